@@ -1,0 +1,1 @@
+"""A distributed multi-GPU fusion runtime for PyTorch."""

@@ -1,0 +1,1 @@
+"""The fusion IR, with its builder, verifier, printer and transformations."""

@@ -1,0 +1,53 @@
+"""What an op must say about itself, all in one place."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, ClassVar
+
+import torch
+
+from fuser_dist.ir.factors import FactorRule
+from fuser_dist.ir.graph import Node, TensorType, Value
+
+if TYPE_CHECKING:
+    from fuser_dist.ir.builder import Builder
+
+Origin = tuple[int, ...]
+"""Where a tile starts within its whole tensor."""
+
+
+class Op(ABC):
+    """Subclasses are frozen dataclasses, compared by value.
+
+    An op holds no extent that sharding could change: where its operands do not imply the result's
+    shape, it reads that from the result's type. So the same op serves a tensor and its tiles.
+    """
+
+    expensive: ClassVar[bool] = False
+    """Whether the op does far more work than it reads. The planner then costs its shardings, and
+    the backward program saves its results rather than compute them again."""
+
+    @abstractmethod
+    def check(self, node: Node) -> None:
+        """Raises `InvalidGraph` unless the node's results have the types that this op gives."""
+
+    @abstractmethod
+    def factors(self, node: Node) -> FactorRule: ...
+
+    @abstractmethod
+    def evaluate(
+        self, operands: Sequence[torch.Tensor], types: Sequence[TensorType], device: torch.device
+    ) -> Sequence[torch.Tensor]:
+        """The results, of `types`, by ATen. They may be views, and any extent may be zero."""
+
+    @abstractmethod
+    def gradient(
+        self, build: Builder, node: Node, cotangents: Sequence[Value | None]
+    ) -> Sequence[Value | None]:
+        """Each operand's cotangent, or None, from the results'; at least one of those is given."""
+
+    def on_tile(self, operands: Sequence[Origin], results: Sequence[Origin]) -> Op:
+        """The op for tiles at these origins. Only ops that see global positions override this."""
+        return self

@@ -1,0 +1,25 @@
+"""The ops of the fusion IR, each with its type rule, factor rule, evaluation and gradient."""
+
+from fuser_dist.ops.aten import Aten, AtenGradient
+from fuser_dist.ops.contract import Contract
+from fuser_dist.ops.elementwise import Elementwise
+from fuser_dist.ops.generators import Full, Iota
+from fuser_dist.ops.markers import CustomGradient, Detach
+from fuser_dist.ops.reduce import Reduce
+from fuser_dist.ops.views import Concat, Rearrange, Reshape, Slice
+
+__all__ = [
+    "Aten",
+    "AtenGradient",
+    "Concat",
+    "Contract",
+    "CustomGradient",
+    "Detach",
+    "Elementwise",
+    "Full",
+    "Iota",
+    "Rearrange",
+    "Reduce",
+    "Reshape",
+    "Slice",
+]

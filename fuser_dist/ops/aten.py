@@ -1,0 +1,152 @@
+"""Any other op of PyTorch, evaluated by ATen on whole operands (nvFuser's ExprEval)."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import torch
+
+from fuser_dist.errors import require
+from fuser_dist.ir.factors import FactorRule
+from fuser_dist.ir.graph import Node, TensorType, Value
+from fuser_dist.ir.op import Op
+from fuser_dist.ops.rules import opaque
+
+if TYPE_CHECKING:
+    from fuser_dist.ir.builder import Builder
+
+
+@dataclass(frozen=True)
+class Operand:
+    """Stands for one of the node's operands among an ATen call's arguments."""
+
+    position: int
+
+
+def is_differentiable(value: Value) -> bool:
+    return value.dtype.is_floating_point or value.dtype.is_complex
+
+
+@dataclass(frozen=True)
+class Aten(Op):
+    """Calls `overload`; the results are the tensors that it returns. Lists are held as tuples."""
+
+    overload: Callable[..., Any]
+    arguments: tuple[object, ...] = field(compare=False)
+    keywords: tuple[tuple[str, object], ...] = field(default=(), compare=False)
+    written: tuple[int, ...] = ()
+    """The operands that the call overwrites. It gets copies, which are the last results."""
+    seeded: bool = False
+    """Whether the call draws random numbers. The last operand then seeds the generator, so that
+    every rank, and any recomputation, draws the same ones."""
+    _spelling: str = field(init=False, repr=False)
+
+    expensive: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        # Arguments are compared as text, since 1, 1.0 and True are equal but promote differently.
+        object.__setattr__(self, "_spelling", repr((self.arguments, self.keywords)))
+
+    def check(self, node: Node) -> None:
+        require(bool(node.results), "it has a result")
+
+    def factors(self, node: Node) -> FactorRule:
+        return opaque(node)
+
+    def evaluate(
+        self, operands: Sequence[torch.Tensor], types: Sequence[TensorType], device: torch.device
+    ) -> Sequence[torch.Tensor]:
+        # Many of ATen's ops mishandle, or refuse, a layout that the user's tensor never had.
+        tensors = [
+            (x.clone() if i in self.written else x).contiguous() for i, x in enumerate(operands)
+        ]
+
+        def bind(argument: object) -> object:
+            if isinstance(argument, tuple):
+                return [bind(item) for item in argument]
+            if isinstance(argument, Operand):
+                return tensors[argument.position]
+            return device if isinstance(argument, torch.device) else argument
+
+        gpus = [device] if self.seeded and device.type == "cuda" else []
+        with torch.random.fork_rng(gpus, enabled=self.seeded):
+            if self.seeded:
+                index = torch.cuda.device(device).idx if gpus else 0
+                generator = (
+                    torch.cuda.default_generators[index] if gpus else torch.default_generator
+                )
+                generator.manual_seed(int(operands[-1]))
+            returned = self.overload(
+                *map(bind, self.arguments), **{name: bind(x) for name, x in self.keywords}
+            )
+        return [*tensors_in(returned), *(tensors[i] for i in self.written)]
+
+    def gradient(
+        self, build: Builder, node: Node, cotangents: Sequence[Value | None]
+    ) -> Sequence[Value | None]:
+        given = {i: g for i, g in enumerate(cotangents) if g}
+        wanted = [i for i, x in enumerate(node.operands) if build.needs_gradient(x)]
+        op = AtenGradient(self, tuple(given), tuple(wanted))
+        types = [node.operands[i].type for i in wanted]
+        gradients = build.emit(op, [*node.operands, *given.values()], types)
+        return [
+            gradients[wanted.index(i)] if i in wanted else None for i in range(len(node.operands))
+        ]
+
+    def __str__(self) -> str:
+        return str(self.overload).removesuffix(".default")
+
+
+@dataclass(frozen=True)
+class AtenGradient(Op):
+    """Runs `forward` again under autograd. Takes its operands and then the cotangents of the
+    results `given`; returns the gradients of the operands `wanted`."""
+
+    forward: Aten
+    given: tuple[int, ...]
+    wanted: tuple[int, ...]
+
+    expensive: ClassVar[bool] = True
+
+    def check(self, node: Node) -> None:
+        types = [node.operands[i].type for i in self.wanted]
+        require(types == [x.type for x in node.results], "gradients have their operands' types")
+
+    def factors(self, node: Node) -> FactorRule:
+        return opaque(node)
+
+    def evaluate(
+        self, operands: Sequence[torch.Tensor], types: Sequence[TensorType], device: torch.device
+    ) -> Sequence[torch.Tensor]:
+        count = len(operands) - len(self.given)
+        primals = [x.detach().requires_grad_(i in self.wanted) for i, x in enumerate(operands)]
+        with torch.enable_grad():
+            results = self.forward.evaluate(primals[:count], (), device)
+        pairs = zip(self.given, primals[count:], strict=True)
+        live = {i: g.contiguous() for i, g in pairs if results[i].requires_grad}
+        if not live:
+            return [torch.zeros_like(primals[i]) for i in self.wanted]
+        gradients = torch.autograd.grad(
+            [results[i] for i in live],
+            [primals[i] for i in self.wanted],
+            list(live.values()),
+            materialize_grads=True,
+        )
+        return [gradient.detach().to_dense() for gradient in gradients]
+
+    def gradient(
+        self, build: Builder, node: Node, cotangents: Sequence[Value | None]
+    ) -> Sequence[Value | None]:
+        raise NotImplementedError("a backward graph is never differentiated")
+
+    def __str__(self) -> str:
+        return f"{self.forward}.backward"
+
+
+def tensors_in(nested: object) -> list[torch.Tensor]:
+    """The tensors among an ATen call's arguments or results, in order."""
+    if isinstance(nested, list | tuple):
+        return [tensor for item in nested for tensor in tensors_in(item)]
+    return [nested] if isinstance(nested, torch.Tensor) else []

@@ -1,0 +1,93 @@
+"""Reductions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+
+from fuser_dist.errors import require
+from fuser_dist.ir.factors import FactorRule
+from fuser_dist.ir.graph import Node, TensorType, Value
+from fuser_dist.ir.op import Op
+from fuser_dist.ir.term import Scalar, Term
+from fuser_dist.ops.rules import labelled
+from host_ir.program import Operator
+
+if TYPE_CHECKING:
+    from fuser_dist.ir.builder import Builder
+
+
+def widened(dtype: torch.dtype) -> torch.dtype:
+    """The dtype in which sums and longer formulas over `dtype` are computed."""
+    return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
+
+
+def identity(operator: Operator, dtype: torch.dtype) -> Scalar:
+    """What reducing no elements gives."""
+    if operator in ("sum", "prod"):
+        return int(operator == "prod")
+    if dtype == torch.bool:
+        return operator == "min"
+    if dtype.is_floating_point:
+        return math.inf if operator == "min" else -math.inf
+    return torch.iinfo(dtype).max if operator == "min" else torch.iinfo(dtype).min
+
+
+@dataclass(frozen=True)
+class Reduce(Op):
+    """Drops `dims`, which ascend. Half types accumulate in float32; max and min keep a NaN."""
+
+    operator: Operator
+    dims: tuple[int, ...]
+
+    def check(self, node: Node) -> None:
+        (x,) = node.operands
+        known = tuple(dim for dim in range(x.ndim) if dim in self.dims)
+        require(bool(known) and known == self.dims, "the reduced dimensions exist and ascend")
+        kept = TensorType(tuple(x.shape[dim] for dim in self._kept(x.ndim)), x.dtype)
+        require(node.result.type == kept, f"the result is a {kept}")
+
+    def factors(self, node: Node) -> FactorRule:
+        ndim = node.operands[0].ndim
+        return labelled(node, [range(ndim)], [self._kept(ndim)], operator=self.operator)
+
+    def evaluate(
+        self, operands: Sequence[torch.Tensor], types: Sequence[TensorType], device: torch.device
+    ) -> Sequence[torch.Tensor]:
+        (x,), shape, dtype = operands, types[0].shape, types[0].dtype
+        if x.numel() == 0:
+            return [torch.full(shape, identity(self.operator, dtype), dtype=dtype, device=device)]
+        if self.operator == "sum":
+            return [x.sum(self.dims, dtype=dtype)]
+        if self.operator == "prod":
+            rows = x.permute(*self._kept(x.ndim), *self.dims).reshape(*shape, -1)
+            return [rows.prod(-1, dtype=widened(dtype)).to(dtype)]
+        return [x.amax(self.dims) if self.operator == "max" else x.amin(self.dims)]
+
+    def gradient(
+        self, build: Builder, node: Node, cotangents: Sequence[Value | None]
+    ) -> Sequence[Value | None]:
+        x, dims = Term(build, node.operands[0]), self.dims
+        g, y = (Term(build, build.unsqueeze(v, dims)) for v in (*cotangents, node.result) if v)
+        if self.operator == "sum":
+            return [build.broadcast(g.value, x.value.shape)]
+        if self.operator == "prod":
+            # The product of the other elements, with no division by a zero.
+            zero = x.apply("eq", 0)
+            own, nonzero = zero.to(torch.int64), zero.where(1, x)
+            others = nonzero.reduce("prod", dims) / nonzero
+            return [(g * (own.reduce("sum", dims) > own).where(0, others)).value]
+        wins = x.apply("eq", y) | x.apply("ne", x)
+        wide = widened(x.value.dtype)
+        share = g.to(wide) / wins.to(wide).reduce("sum", dims)
+        return [wins.where(share.to(x.value.dtype), 0).value]
+
+    def _kept(self, ndim: int) -> list[int]:
+        return [dim for dim in range(ndim) if dim not in self.dims]
+
+    def __str__(self) -> str:
+        return f"{self.operator}[{','.join(map(str, self.dims))}]"

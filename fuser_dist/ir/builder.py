@@ -25,6 +25,7 @@ from fuser_dist.ops import (
     Slice,
 )
 from fuser_dist.ops.elementwise import TABLE
+from fuser_dist.ops.indexing import Accumulate, Lookup, Put, Take
 from fuser_dist.ops.views import resized
 from host_ir.program import Operator
 
@@ -206,6 +207,26 @@ class Builder:
         op = Contract(*(tuple(numbers[label] for label in own) for own in labels))
         shape = tuple(extents[label] for label in result_labels)
         return self.emit(op, [left, right], TensorType(shape, left.dtype))
+
+    def take(self, table: Value, indices: Sequence[Value], dims: Sequence[int | None]) -> Value:
+        op = Take(Lookup.whole(dims, table.shape))
+        return self.emit(op, [table, *indices], TensorType(indices[0].shape, table.dtype))
+
+    def put(
+        self, table: Value, items: Value, indices: Sequence[Value], dims: Sequence[int | None]
+    ) -> Value:
+        return self.emit(Put(Lookup.whole(dims, table.shape)), [table, items, *indices], table.type)
+
+    def accumulate(
+        self,
+        operator: Operator,
+        items: Value,
+        indices: Sequence[Value],
+        dims: Sequence[int | None],
+        shape: Shape,
+    ) -> Value:
+        op = Accumulate(operator, Lookup.whole(dims, shape))
+        return self.emit(op, [items, *indices], TensorType(shape, items.dtype))
 
     def _value(self, name: str, type: TensorType) -> Value:
         name = re.sub(r"[\W_]+", "_", name, flags=re.ASCII).strip("_")

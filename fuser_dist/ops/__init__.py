@@ -4,11 +4,13 @@ from fuser_dist.ops.aten import Aten, AtenGradient
 from fuser_dist.ops.contract import Contract
 from fuser_dist.ops.elementwise import Elementwise
 from fuser_dist.ops.generators import Full, Iota
+from fuser_dist.ops.indexing import Accumulate, Put, Take
 from fuser_dist.ops.markers import CustomGradient, Detach
 from fuser_dist.ops.reduce import Reduce
 from fuser_dist.ops.views import Concat, Rearrange, Reshape, Slice
 
 __all__ = [
+    "Accumulate",
     "Aten",
     "AtenGradient",
     "Concat",
@@ -18,8 +20,10 @@ __all__ = [
     "Elementwise",
     "Full",
     "Iota",
+    "Put",
     "Rearrange",
     "Reduce",
     "Reshape",
     "Slice",
+    "Take",
 ]

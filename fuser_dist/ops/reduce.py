@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -35,6 +35,27 @@ def identity(operator: Operator, dtype: torch.dtype) -> Scalar:
     if dtype.is_floating_point:
         return math.inf if operator == "min" else -math.inf
     return torch.iinfo(dtype).max if operator == "min" else torch.iinfo(dtype).min
+
+
+def reduction_gradient(
+    operator: Operator, x: Term, g: Term, among_rivals: Callable[[Operator, Term], Term]
+) -> Term:
+    """The cotangent of `x`, whose elements each went into a result with the cotangent `g`.
+
+    `among_rivals` gives each element the reduction over all that went into the same result.
+    """
+    if operator == "sum":
+        return g
+    if operator == "prod":
+        # The product of the other elements, with no division by a zero.
+        zero = x.apply("eq", 0)
+        own, nonzero = zero.to(torch.int64), zero.where(1, x)
+        others = among_rivals("prod", nonzero) / nonzero
+        return g * (among_rivals("sum", own) > own).where(0, others)
+    wins = x.apply("eq", among_rivals(operator, x)) | x.apply("ne", x)
+    wide = widened(x.value.dtype)
+    share = g.to(wide) / among_rivals("sum", wins.to(wide))
+    return wins.where(share.to(x.value.dtype), 0)
 
 
 @dataclass(frozen=True)
@@ -71,20 +92,13 @@ class Reduce(Op):
     def gradient(
         self, build: Builder, node: Node, cotangents: Sequence[Value | None]
     ) -> Sequence[Value | None]:
-        x, dims = Term(build, node.operands[0]), self.dims
-        g, y = (Term(build, build.unsqueeze(v, dims)) for v in (*cotangents, node.result) if v)
-        if self.operator == "sum":
-            return [build.broadcast(g.value, x.value.shape)]
-        if self.operator == "prod":
-            # The product of the other elements, with no division by a zero.
-            zero = x.apply("eq", 0)
-            own, nonzero = zero.to(torch.int64), zero.where(1, x)
-            others = nonzero.reduce("prod", dims) / nonzero
-            return [(g * (own.reduce("sum", dims) > own).where(0, others)).value]
-        wins = x.apply("eq", y) | x.apply("ne", x)
-        wide = widened(x.value.dtype)
-        share = g.to(wide) / wins.to(wide).reduce("sum", dims)
-        return [wins.where(share.to(x.value.dtype), 0).value]
+        (x,), (g,) = node.operands, cotangents
+        assert g is not None
+        spread = Term(build, build.unsqueeze(g, self.dims))
+        gradient = reduction_gradient(
+            self.operator, Term(build, x), spread, lambda op, term: term.reduce(op, self.dims)
+        )
+        return [build.broadcast(gradient.value, x.shape)]
 
     def _kept(self, ndim: int) -> list[int]:
         return [dim for dim in range(ndim) if dim not in self.dims]

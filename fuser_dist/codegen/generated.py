@@ -1,0 +1,86 @@
+"""A segment as something that the host program can call."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache, cached_property, reduce
+
+import torch
+
+from fuser_dist.codegen.cuda import format_cuda
+from fuser_dist.codegen.launch import Launch
+from fuser_dist.kernel.schedule import Schedule
+from fuser_dist.schedulers import choose
+from fuser_dist.schedulers.scheduler import Scheduler, Segment, Target
+
+Bound = Callable[[Sequence[torch.Tensor], Sequence[int]], None]
+"""A schedule that is ready to run on tensors, given with their addresses."""
+
+
+@cache
+def current_target(device: torch.device) -> Target:
+    """The GPU that `device` is; for any other device, the default one."""
+    if device.type != "cuda":
+        return Target()
+    gpu = torch.cuda.get_device_properties(device)
+    return Target(
+        (gpu.major, gpu.minor), gpu.multi_processor_count, gpu.shared_memory_per_block_optin
+    )
+
+
+class GeneratedKernel:
+    """Call it on the segment's inputs and outputs, with the placements' strides.
+
+    Nothing is compiled before the first call. Addresses that are less aligned than the placements
+    say get a kernel of their own.
+    """
+
+    def __init__(self, segment: Segment, scheduler: Scheduler, target: Target) -> None:
+        self.segment = segment
+        self.scheduler = scheduler
+        self.target = target
+        self._values = segment.graph.inputs + segment.graph.outputs
+        self._planned = tuple(segment.placements[value].alignment for value in self._values)
+        self._bound: dict[tuple[int, ...], Bound] = {}
+
+    @cached_property
+    def schedule(self) -> Schedule:
+        return self.scheduler.schedule(self.segment, self.target)
+
+    @property
+    def source(self) -> str:
+        return format_cuda(self.schedule.kernel)
+
+    @property
+    def workspace(self) -> int:
+        return self.schedule.workspace
+
+    def __call__(self, tensors: Sequence[torch.Tensor]) -> None:
+        addresses = [tensor.data_ptr() for tensor in tensors]
+        alignments = self._planned
+        if reduce(operator.or_, addresses) % 16:
+            alignments = tuple(map(min, alignments, (each & -each for each in addresses)))
+        if alignments not in self._bound:
+            self._bound[alignments] = self.bind(self._schedule_for(alignments), tensors[-1].device)
+        self._bound[alignments](tensors, addresses)
+
+    def bind(self, schedule: Schedule, device: torch.device) -> Bound:
+        return Launch(schedule, device)
+
+    def _schedule_for(self, alignments: tuple[int, ...]) -> Schedule:
+        if alignments == self._planned:
+            return self.schedule
+        placements = {
+            value: replace(self.segment.placements[value], alignment=alignment)
+            for value, alignment in zip(self._values, alignments, strict=True)
+        }
+        segment = replace(self.segment, placements=placements)
+        choice = choose(segment, self.target)
+        if choice.scheduler is None:
+            raise ValueError(
+                f"no kernel takes {self._values} at addresses aligned to {alignments} bytes: "
+                f"{choice.refusals}. Pass a clone of the misaligned tensor."
+            )
+        return choice.scheduler.schedule(segment, self.target)

@@ -1,0 +1,58 @@
+"""CUDA source to a cubin. This needs no GPU."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from fuser_dist.codegen.cache import cached
+from fuser_dist.codegen.packages import cuda_package
+from fuser_dist.kernel.primitive import headers
+
+
+def architecture(capability: tuple[int, int]) -> str:
+    """Hopper's own instructions, such as wgmma, exist only under the name with an `a`."""
+    return f"sm_{capability[0]}{capability[1]}" + "a" * (capability == (9, 0))
+
+
+def compiler_version() -> tuple[int, ...]:
+    return tuple(_call("nvrtcVersion"))
+
+
+def cubin(source: str, capability: tuple[int, int]) -> bytes:
+    """From the cache if it is there."""
+    options = ["--std=c++17", f"--gpu-architecture={architecture(capability)}"]
+    key = repr((compiler_version(), options, headers(), source))
+    return cached(key, lambda: compile_source(source, options)[0])
+
+
+def compile_source(source: str, options: list[str]) -> tuple[bytes, str]:
+    """The cubin, and the compiler's log."""
+    names, texts = ([each.encode() for each in part] for part in (headers(), headers().values()))
+    (program,) = _call(
+        "nvrtcCreateProgram", source.encode(), b"kernel.cu", len(names), texts, names
+    )
+    try:
+        _call("nvrtcCompileProgram", program, len(options), [each.encode() for each in options])
+        return _read(program, "CUBIN"), _log(program)
+    except RuntimeError as error:
+        raise RuntimeError(f"{error}\n{_log(program)}\n{source}") from None
+    finally:
+        _call("nvrtcDestroyProgram", program)
+
+
+def _log(program: Any) -> str:
+    return _read(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
+
+
+def _read(program: Any, product: str) -> bytes:
+    (size,) = _call(f"nvrtcGet{product}Size", program)
+    content = bytearray(size)
+    _call(f"nvrtcGet{product}", program, content)
+    return bytes(content)
+
+
+def _call(function: str, *arguments: Any) -> list[Any]:
+    status, *results = getattr(cuda_package("cuda.bindings.nvrtc"), function)(*arguments)
+    if status.value:
+        raise RuntimeError(f"{function} failed with {status.name}")
+    return results

@@ -1,0 +1,81 @@
+"""One element of a fusion IR node, as a scalar expression. Every scheduler translates through here.
+
+A value of a half type is held in a float, and rounded only by a cast to a half type, by a store,
+and as the operand of a comparison.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from fuser_dist.ir.graph import Node
+from fuser_dist.kernel.builder import KernelBuilder
+from fuser_dist.kernel.expressions import Convert, Expression, Formula, Literal, convert, lift
+from fuser_dist.kernel.types import compute_type, is_integer
+from fuser_dist.ops import Elementwise, Full
+from fuser_dist.ops.elementwise import COMPARISONS, TABLE
+
+# Any other constant may be a function of the extents, like a mean's 1/n.
+_LITERALS = (0, 1, -1, math.inf, -math.inf)
+
+
+def constant(build: KernelBuilder, node: Node) -> Expression:
+    """A `Full` node's value, in its compute type: a literal or a launch argument."""
+    assert isinstance(node.op, Full)
+    value, type = node.op.value, compute_type(node.result.dtype)
+    if isinstance(value, complex) or value not in _LITERALS:
+        return build.scalar("constant", value, type)
+    return lift(value, type)
+
+
+def elementwise(
+    build: KernelBuilder,
+    node: Node,
+    operands: Sequence[Expression],
+    formulas: Mapping[str, str] | None = None,
+) -> Expression:
+    """A name for the node's result in its compute type, from its operands in theirs.
+
+    `formulas` replaces the table's CUDA for some rows.
+    """
+    assert isinstance(node.op, Elementwise)
+    name, dtype = node.op.name, node.result.dtype
+    if name == "copy":
+        return operands[0]
+    if name == "cast":
+        return build.let(node.result.name, rounded(operands[0], dtype))
+    if name in COMPARISONS:
+        operands = [rounded(operand, node.operands[0].dtype) for operand in operands]
+    # A formula may repeat its operands.
+    named = [
+        _typed(build.let(value.name, operand))
+        for value, operand in zip(node.operands, operands, strict=True)
+    ]
+    template = (formulas or {}).get(name, TABLE[name].cuda)
+    formula = Formula(_without_brackets(template), tuple(named), compute_type(dtype))
+    return build.let(node.result.name, formula)
+
+
+def rounded(value: Expression, dtype: torch.dtype) -> Expression:
+    """The nearest value of `dtype`, in its compute type."""
+    if (
+        isinstance(value, Literal)
+        and value.type == compute_type(dtype)
+        and value.value in _LITERALS
+    ):
+        return value
+    return convert(convert(value, dtype), compute_type(dtype))
+
+
+def _typed(operand: Expression) -> Expression:
+    """An integer literal is an `int` to C++, whose overloads and templates need the real type."""
+    plain = isinstance(operand, Literal) and is_integer(operand.type)
+    return Convert(operand, operand.type) if plain and operand.type != torch.int32 else operand
+
+
+def _without_brackets(template: str) -> str:
+    depths = [template.count("(", 0, i) - template.count(")", 0, i) for i in range(len(template))]
+    return template[1:-1] if template.startswith("(") and all(depths[1:]) else template

@@ -1,0 +1,73 @@
+// The device functions that rows of the elementwise table call, beyond CUDA's own.
+#pragma once
+#include <scalars.cuh>
+
+template <class T> constexpr bool floating = same_type<T, float> || same_type<T, double>;
+
+// The quick division is good to 2 ulp, and gives 0 for an infinite divisor.
+__device__ inline float sigmoid(float x) { return __fdividef(1.0f, 1.0f + exp(-x)); }
+__device__ inline double sigmoid(double x) { return 1.0 / (1.0 + exp(-x)); }
+
+template <class T>
+__device__ inline T power(T base, T exponent) {
+  if constexpr (floating<T>) {
+    return pow(base, exponent);
+  } else {
+    if (exponent < 0) return base == -1 && exponent % 2 ? -1 : base == 1 || base == -1;
+    T result = 1;
+    for (; exponent; exponent /= 2, base *= base)
+      if (exponent % 2) result *= base;
+    return result;
+  }
+}
+
+// An integer divisor of 0 gives an unspecified number, as in torch on a GPU.
+template <class T>
+__device__ inline T trunc_divide(T a, T b) {
+  if constexpr (floating<T>) return trunc(a / b);
+  else return b == 0 || b == -1 ? -a : a / b;
+}
+
+template <class T>
+__device__ inline T trunc_remainder(T a, T b) {
+  if constexpr (floating<T>) return fmod(a, b);
+  else return a - trunc_divide(a, b) * b;
+}
+
+template <class T>
+__device__ inline T floor_remainder(T a, T b) {
+  const T rest = trunc_remainder(a, b);
+  return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
+}
+
+template <class T>
+__device__ inline T floor_divide(T a, T b) {
+  const T rest = trunc_remainder(a, b);
+  const bool below = rest != 0 && (rest < 0) != (b < 0);
+  if constexpr (floating<T>) {
+    // `a / b` itself may round up to a whole number that the true quotient does not reach.
+    if (b == 0) return a / b;
+    const T quotient = rint((a - rest) / b) - below;
+    return quotient == 0 ? copysign(T(0), a / b) : quotient;
+  } else {
+    return trunc_divide(a, b) - below;
+  }
+}
+
+// Philox 4x32-10: a float in [0, 1) that depends on nothing but the three arguments.
+__device__ inline float philox_uniform(int64 key, int64 stream, int64 index) {
+  uint32 key_low = key, key_high = key >> 32;
+  uint32 a = index >> 2, b = index >> 34, c = stream, d = stream >> 32;
+#pragma unroll
+  for (int round = 0; round < 10; ++round) {
+    const uint64 first = 0xD2511F53ull * a, second = 0xCD9E8D57ull * c;
+    a = uint32(second >> 32) ^ b ^ key_low;
+    b = uint32(second);
+    c = uint32(first >> 32) ^ d ^ key_high;
+    d = uint32(first);
+    key_low += 0x9E3779B9;
+    key_high += 0xBB67AE85;
+  }
+  const uint32 word = index & 2 ? (index & 1 ? d : c) : (index & 1 ? b : a);
+  return (word >> 8) * 0x1p-24f;
+}

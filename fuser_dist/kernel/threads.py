@@ -1,0 +1,91 @@
+"""Primitives that move vectors, and through which a block's threads meet."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+
+from fuser_dist.kernel.expressions import Address, Buffer, Expression, Operand
+from fuser_dist.kernel.primitive import Place, Primitive, require
+from fuser_dist.kernel.types import compute_type
+
+
+@dataclass(frozen=True)
+class Load(Primitive):
+    """Reads `width` neighbouring elements, aligned to their size or 16 bytes, into registers.
+
+    The registers have memory's dtype or its compute type. With a `count`, only that many elements
+    are read, and the other registers become zero.
+    """
+
+    header = "vectors.cuh"
+    function = "load"
+
+    width: int
+    registers: Address | Buffer
+    memory: Address | Buffer
+    count: Operand | None = None
+
+    def check(self, place: Place) -> None:
+        _check_vector(self.width, self.registers, self.memory)
+
+
+@dataclass(frozen=True)
+class Store(Primitive):
+    """The reverse of `Load`. It rounds floats to a half type."""
+
+    header = "vectors.cuh"
+    function = "store"
+
+    width: int
+    memory: Address | Buffer
+    registers: Address | Buffer
+    count: Operand | None = None
+
+    def check(self, place: Place) -> None:
+        _check_vector(self.width, self.registers, self.memory)
+        buffer = self.memory.buffer if isinstance(self.memory, Address) else self.memory
+        require(buffer.writable, f"{buffer.name} is read-only")
+
+
+@dataclass(frozen=True)
+class SyncBlock(Primitive):
+    header = "scalars.cuh"
+    function = "__syncthreads"
+
+    def check(self, place: Place) -> None:
+        require(not place.divergent, "some threads may not reach a block's barrier")
+
+
+@dataclass(frozen=True)
+class SyncWarp(Primitive):
+    header = "scalars.cuh"
+    function = "__syncwarp"
+
+
+@dataclass(frozen=True)
+class ShuffleXor(Primitive):
+    """The `value` of the lane whose number differs in these `bits`. The whole warp takes part."""
+
+    header = "scalars.cuh"
+    function = "shuffle_xor"
+
+    value: Expression
+    bits: Operand
+
+    @property
+    def type(self) -> torch.dtype:
+        return self.value.type
+
+
+def _check_vector(width: int, registers: Expression, memory: Expression) -> None:
+    require(width & (width - 1) == 0, f"a vector of {width} is not a power of two")
+    require(
+        registers.type.space == "register" != memory.type.space,
+        "a vector moves between registers and memory",
+    )
+    require(
+        registers.type.dtype in (memory.type.dtype, compute_type(memory.type.dtype)),
+        f"registers of {registers.type.dtype} cannot hold {memory.type.dtype}",
+    )

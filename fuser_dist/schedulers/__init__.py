@@ -1,0 +1,28 @@
+"""Schedulers turn segments into kernel IR. Each takes a class of graphs, or says why not."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from fuser_dist.schedulers.scheduler import Scheduler, Segment, Target
+
+SCHEDULERS: tuple[Scheduler, ...] = ()
+"""In order of preference."""
+
+
+@dataclass(frozen=True)
+class Choice:
+    scheduler: Scheduler | None
+    """None leaves the segment to ATen."""
+    refusals: Mapping[str, str]
+    """Why each scheduler that was passed over refused, by its name."""
+
+
+def choose(segment: Segment, target: Target) -> Choice:
+    refusals: dict[str, str] = {}
+    for scheduler in SCHEDULERS:
+        if (refusal := scheduler.refusal(segment, target)) is None:
+            return Choice(scheduler, refusals)
+        refusals[scheduler.name] = refusal
+    return Choice(None, refusals)

@@ -1,0 +1,1 @@
+"""Host models of what device headers do in PTX."""

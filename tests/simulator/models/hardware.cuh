@@ -1,0 +1,18 @@
+#pragma once
+
+extern unsigned char* shared_memory;
+
+inline unsigned pack_bfloat16(float low, float high) {
+  const auto rounded = [](float x) {
+    const unsigned bits = __float_as_uint(x);
+    return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  };
+  return rounded(high) << 16 | rounded(low);
+}
+
+inline unsigned pack_float16(float low, float high) {
+  const auto rounded = [](float x) { return __builtin_bit_cast(unsigned short, _Float16(x)); };
+  return unsigned(rounded(high)) << 16 | rounded(low);
+}
+
+inline float widen_float16(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }

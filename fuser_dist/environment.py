@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -65,6 +66,33 @@ def launcher() -> Launcher | None:
         if rank in os.environ and size in os.environ:
             return Launcher(name, int(os.environ[rank]), int(os.environ[size]))
     return None
+
+
+@dataclass(frozen=True)
+class StoreAddress:
+    host: str
+    port: int
+    is_served: bool
+    """Whether the launcher runs the store, as torchrun does; otherwise rank 0 must."""
+    attempt: str
+
+
+def store_address(launcher: Launcher) -> StoreAddress:
+    """Where the ranks of torchrun or srun meet."""
+    host, port = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT")
+    if launcher.name == "srun":
+        # The first name of a list such as "gpu[07-09,12],cpu3".
+        nodes = re.sub(r"\[(\d+)[^]]*]", r"\1", os.environ.get("SLURM_STEP_NODELIST", ""))
+        is_alone = os.environ.get("SLURM_STEP_NUM_NODES") == "1"
+        host = host or ("127.0.0.1" if is_alone else nodes.partition(",")[0])
+        job, step = (int(os.environ.get(name, 0)) for name in ("SLURM_JOB_ID", "SLURM_STEP_ID"))
+        port = port or str(15000 + (16 * job + step) % 16000)
+    if not host or not port:
+        raise ValueError("RANK and WORLD_SIZE are set, so MASTER_ADDR and MASTER_PORT must be too")
+    is_served = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    return StoreAddress(
+        host, int(port), is_served, os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    )
 
 
 def set_defaults(settings: Mapping[str, str]) -> None:

@@ -9,6 +9,14 @@ class Unsupported(FuserError):
     """The program does something that cannot be compiled."""
 
 
+class DoesNotFit(FuserError):
+    """No plan keeps the memory limit."""
+
+
+class RanksDisagree(FuserError):
+    """The ranks of a mesh were not all asked for the same thing."""
+
+
 class InvalidGraph(AssertionError):
     """A pass built a graph that breaks the IR's rules: a fault in the compiler."""
 

@@ -12,8 +12,7 @@ import torch
 from fuser_dist.codegen.cuda import format_cuda
 from fuser_dist.codegen.launch import Launch
 from fuser_dist.kernel.schedule import Schedule
-from fuser_dist.schedulers import choose
-from fuser_dist.schedulers.scheduler import Scheduler, Segment, Target
+from fuser_dist.schedulers.scheduler import Placement, Scheduler, Segment, Target
 
 Bound = Callable[[Sequence[torch.Tensor], Sequence[int]], None]
 """A schedule that is ready to run on tensors, given with their addresses."""
@@ -34,7 +33,7 @@ class GeneratedKernel:
     """Call it on the segment's inputs and outputs, with the placements' strides.
 
     Nothing is compiled before the first call. Addresses that are less aligned than the placements
-    say get a kernel of their own.
+    say get a kernel of their own. A weight that the kernel cannot read as it lies is copied first.
     """
 
     def __init__(self, segment: Segment, scheduler: Scheduler, target: Target) -> None:
@@ -47,7 +46,7 @@ class GeneratedKernel:
 
     @cached_property
     def schedule(self) -> Schedule:
-        return self.scheduler.schedule(self.segment, self.target)
+        return self._schedule(self.segment)
 
     @property
     def source(self) -> str:
@@ -61,26 +60,35 @@ class GeneratedKernel:
         addresses = [tensor.data_ptr() for tensor in tensors]
         alignments = self._planned
         if reduce(operator.or_, addresses) % 16:
-            alignments = tuple(map(min, alignments, (each & -each for each in addresses)))
+            alignments = tuple(min(each & -each or 16, 16) for each in addresses)
         if alignments not in self._bound:
-            self._bound[alignments] = self.bind(self._schedule_for(alignments), tensors[-1].device)
+            self._bound[alignments] = self._bind_for(alignments, tensors[-1].device)
         self._bound[alignments](tensors, addresses)
 
     def bind(self, schedule: Schedule, device: torch.device) -> Bound:
         return Launch(schedule, device)
 
-    def _schedule_for(self, alignments: tuple[int, ...]) -> Schedule:
-        if alignments == self._planned:
-            return self.schedule
-        placements = {
+    def _bind_for(self, alignments: tuple[int, ...], device: torch.device) -> Bound:
+        given = {
             value: replace(self.segment.placements[value], alignment=alignment)
             for value, alignment in zip(self._values, alignments, strict=True)
         }
-        segment = replace(self.segment, placements=placements)
-        choice = choose(segment, self.target)
-        if choice.scheduler is None:
-            raise ValueError(
-                f"no kernel takes {self._values} at addresses aligned to {alignments} bytes: "
-                f"{choice.refusals}. Pass a clone of the misaligned tensor."
-            )
-        return choice.scheduler.schedule(segment, self.target)
+        segment = replace(self.segment, placements=given)
+        if not self.scheduler.misplaced(segment):
+            is_planned = alignments == self._planned
+            return self.bind(self.schedule if is_planned else self._schedule(segment), device)
+        slots = [self._values.index(value) for value in self.scheduler.misplaced(segment)]
+        bound = self.bind(self._schedule(segment), device)
+
+        def on_copies(tensors: Sequence[torch.Tensor], addresses: Sequence[int]) -> None:
+            tensors = list(tensors)
+            for slot in slots:
+                tensors[slot] = tensors[slot].clone(memory_format=torch.contiguous_format)
+            bound(tensors, [tensor.data_ptr() for tensor in tensors])
+
+        return on_copies
+
+    def _schedule(self, segment: Segment) -> Schedule:
+        copies = {x: Placement.contiguous(x.shape) for x in self.scheduler.misplaced(segment)}
+        segment = replace(segment, placements={**segment.placements, **copies})
+        return self.scheduler.schedule(segment, self.target)

@@ -16,6 +16,7 @@ from fuser_dist.ir.term import Scalar
 from fuser_dist.ops import (
     Concat,
     Contract,
+    Detach,
     Elementwise,
     Full,
     Iota,
@@ -135,6 +136,9 @@ class Builder:
         if x.dtype == dtype:
             return x
         return self.emit(Elementwise("cast"), [x], TensorType(x.shape, dtype))
+
+    def detach(self, x: Value) -> Value:
+        return self.emit(Detach(), [x], x.type, x.name) if self.needs_gradient(x) else x
 
     def rearrange(self, x: Value, dims: Iterable[int | None], shape: Shape | None = None) -> Value:
         """Without a `shape`, new dimensions have extent 1."""

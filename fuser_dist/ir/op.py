@@ -48,6 +48,19 @@ class Op(ABC):
     ) -> Sequence[Value | None]:
         """Each operand's cotangent, or None, from the results'; at least one of those is given."""
 
+    def evaluate_into(
+        self, operands: Sequence[torch.Tensor], results: Sequence[torch.Tensor]
+    ) -> None:
+        """An op with large results overrides this, so that they need not exist twice."""
+        types = [TensorType(tuple(x.shape), x.dtype) for x in results]
+        values = self.evaluate(operands, types, results[0].device)
+        for result, value in zip(results, values, strict=True):
+            result.copy_(value)
+
+    def workspace(self, node: Node, gpu: bool) -> int:
+        """About how many bytes `evaluate_into` allocates."""
+        return sum(x.type.nbytes for x in node.results)
+
     def on_tile(self, operands: Sequence[Origin], results: Sequence[Origin]) -> Op:
         """The op for tiles at these origins. Only ops that see global positions override this."""
         return self

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from fuser_dist.ir.graph import Value
+from fuser_dist.ir.graph import Shape, Value
 from host_ir.program import Operator
 
 if TYPE_CHECKING:
@@ -34,6 +34,18 @@ class Term:
     build: Builder
     value: Value
 
+    @property
+    def shape(self) -> Shape:
+        return self.value.shape
+
+    @property
+    def ndim(self) -> int:
+        return self.value.ndim
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.value.dtype
+
     def apply(self, name: str, *others: Term | Scalar) -> Term:
         """The elementwise op `name` of this term and `others`."""
         operands = [other.value if isinstance(other, Term) else other for other in others]
@@ -53,6 +65,9 @@ class Term:
     def mean(self, dims: Sequence[int]) -> Term:
         count = math.prod(self.value.shape[dim] for dim in dims)
         return self.reduce("sum", dims) * (1 / count if count else math.nan)
+
+    def detach(self) -> Term:
+        return Term(self.build, self.build.detach(self.value))
 
     def __neg__(self) -> Term:
         return self.apply("neg")

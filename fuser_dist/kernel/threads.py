@@ -79,6 +79,17 @@ class ShuffleXor(Primitive):
         return self.value.type
 
 
+@dataclass(frozen=True)
+class CheckIndex(Primitive):
+    """Ends the kernel with an error unless `index` is in `range(extent)`."""
+
+    header = "functions.cuh"
+    function = "check_index"
+
+    index: Expression
+    extent: Expression
+
+
 def _check_vector(width: int, registers: Expression, memory: Expression) -> None:
     require(width & (width - 1) == 0, f"a vector of {width} is not a power of two")
     require(

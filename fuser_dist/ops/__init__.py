@@ -7,6 +7,7 @@ from fuser_dist.ops.generators import Full, Iota
 from fuser_dist.ops.indexing import Accumulate, Put, Take
 from fuser_dist.ops.markers import CustomGradient, Detach
 from fuser_dist.ops.reduce import Reduce
+from fuser_dist.ops.summary import Summarize
 from fuser_dist.ops.views import Concat, Rearrange, Reshape, Slice
 
 __all__ = [
@@ -25,5 +26,6 @@ __all__ = [
     "Reduce",
     "Reshape",
     "Slice",
+    "Summarize",
     "Take",
 ]

@@ -29,7 +29,7 @@ class Row:
     cuda: str
     """An expression of the variables {0}, {1}, ..., to be converted to the result's type."""
     gradient: Callable[..., Sequence[Term | None]] | None = None
-    """From the cotangent `g`, the result `y` and the operands; None where it is zero."""
+    """From the cotangent `g`, the result `y` and the operands. Without a rule it is zero."""
     dtype: torch.dtype | None = None
     """The result's dtype, where it is not the last operand's."""
 
@@ -162,7 +162,7 @@ class Elementwise(Op):
     ) -> Sequence[Value | None]:
         rule = TABLE[self.name].gradient
         if rule is None:
-            return [None] * len(node.operands)
+            return [build.full(0, x.dtype, x.shape) for x in node.operands]
         values = [*cotangents, node.result, *node.operands]
         return [term and term.value for term in rule(*(Term(build, x) for x in values if x))]
 

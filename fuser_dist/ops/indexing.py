@@ -54,7 +54,8 @@ class Lookup:
         return [("indexed", d) if dim is None else dim for d, dim in enumerate(self.dims)]
 
     def at(self, origin: Origin) -> Lookup:
-        return replace(self, starts=tuple(origin[d] for d in self.indexed))
+        starts = zip(self.starts, self.indexed, strict=True)
+        return replace(self, starts=tuple(start + origin[d] for start, d in starts))
 
     def check(self, table: Value, items: Value, indices: Sequence[Value]) -> None:
         require(table.dtype == items.dtype, "table and items have one dtype")
@@ -116,8 +117,9 @@ class Take(Op):
         (table, *indices), (g,), dims = node.operands, cotangents, self.lookup.dims
         assert g is not None
         if any(extent != 1 for dim, extent in enumerate(g.shape) if dim not in dims):
-            gradient = build.accumulate("sum", g, indices, dims, table.shape)
-            return [gradient, *[None] * len(indices)]
+            wide = build.cast(g, widened(g.dtype))
+            gradient = build.accumulate("sum", wide, indices, dims, table.shape)
+            return [build.cast(gradient, g.dtype), *[None] * len(indices)]
         # One item for each row of the table: a comparison finds its place, in any kernel.
         spread = Term(build, build.rearrange(g, dims))
         for d, index in zip(self.lookup.indexed, indices, strict=True):

@@ -5,9 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from fuser_dist.schedulers.nest import Columns, Normalization, Pointwise, Transpose
 from fuser_dist.schedulers.scheduler import Scheduler, Segment, Target
 
-SCHEDULERS: tuple[Scheduler, ...] = ()
+SCHEDULERS: tuple[Scheduler, ...] = (
+    Transpose(),
+    Pointwise(),
+    Columns(),
+    Normalization(),
+)
 """In order of preference."""
 
 
@@ -17,6 +23,12 @@ class Choice:
     """None leaves the segment to ATen."""
     refusals: Mapping[str, str]
     """Why each scheduler that was passed over refused, by its name."""
+
+    @property
+    def reason(self) -> str:
+        """Each different refusal, once."""
+        first = {why: name for name, why in reversed(self.refusals.items())}
+        return "; ".join(f"{name}: {why}" for why, name in reversed(first.items()))
 
 
 def choose(segment: Segment, target: Target) -> Choice:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, ClassVar
 
-from fuser_dist.ir.graph import Graph, Value
+from fuser_dist.ir.graph import Graph, Shape, Value
 
 if TYPE_CHECKING:
     from fuser_dist.kernel.schedule import Schedule
@@ -21,6 +22,8 @@ class Target:
     multiprocessors: int = 132
     shared_memory: int = 227 * 1024
     """The most bytes that one block may use."""
+    deterministic: bool = False
+    """Whether every run must give the same bits, which rules out atomic sums of floats."""
 
 
 @dataclass(frozen=True)
@@ -31,8 +34,12 @@ class Placement:
     alignment: int = 16
     """The largest power of two, up to 16, that divides its address."""
 
+    @staticmethod
+    def contiguous(shape: Shape) -> Placement:
+        return Placement(tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape))))
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, eq=False)
 class Segment:
     """A graph on one rank's tiles, to be run as one kernel.
 
@@ -44,24 +51,38 @@ class Segment:
     placements: Mapping[Value, Placement] = field(default_factory=dict)
 
 
+class Refused(Exception):
+    """Why a scheduler cannot take a segment."""
+
+
 class Scheduler(ABC):
     """Turns a class of segments into kernels.
 
     A segment that is accepted without placements must be accepted, by this scheduler or another,
-    with any placements that respect `innermost`, and on any smaller tile that is not empty.
+    with any placements.
     """
 
     name: ClassVar[str]
 
-    @abstractmethod
     def refusal(self, segment: Segment, target: Target) -> str | None:
-        """Why this scheduler cannot take the segment, or None. The segmenter asks often."""
+        try:
+            self.check(segment, target)
+        except Refused as refusal:
+            return str(refusal)
+        return None
+
+    @abstractmethod
+    def check(self, segment: Segment, target: Target) -> None:
+        """Raises `Refused` unless this scheduler takes the segment. The segmenter asks often."""
 
     @abstractmethod
     def schedule(self, segment: Segment, target: Target) -> Schedule:
         """The kernel and its launch, for an accepted segment with placements."""
 
-    def innermost(self, segment: Segment) -> Mapping[Value, tuple[int, ...]]:
-        """The inputs and outputs whose placement matters, each with the dimensions of which one
-        must have stride 1. Their addresses and other strides must be multiples of 16 bytes."""
-        return {}
+    def addressed(self, segment: Segment) -> Sequence[Value]:
+        """The inputs in which the kernel finds its own way, so that it could not compute them."""
+        return ()
+
+    def misplaced(self, segment: Segment) -> Sequence[Value]:
+        """The inputs that must be copied, contiguous and aligned, before `schedule` is asked."""
+        return ()

@@ -28,6 +28,20 @@ T __shfl_xor_sync(unsigned mask, T value, int bits) {
   return __shfl_sync(mask, value, threadIdx.x % 32 ^ bits);
 }
 
+// Fibers switch only where they wait, so every statement is atomic.
+#define ATOMIC(name, update)                           \
+  template <class T>                                   \
+  T name(T* memory, decltype(+*memory) value) {        \
+    const T old = *memory;                             \
+    *memory = update;                                  \
+    return old;                                        \
+  }
+ATOMIC(atomicAdd, old + value)
+ATOMIC(atomicInc, old >= value ? 0 : old + 1)
+ATOMIC(atomicMax, old > value ? old : value)
+ATOMIC(atomicMin, old < value ? old : value)
+#undef ATOMIC
+
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
 inline unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long long)a * b >> 32; }

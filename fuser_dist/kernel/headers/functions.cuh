@@ -8,6 +8,11 @@ template <class T> constexpr bool floating = same_type<T, float> || same_type<T,
 __device__ inline float sigmoid(float x) { return __fdividef(1.0f, 1.0f + exp(-x)); }
 __device__ inline double sigmoid(double x) { return 1.0 / (1.0 + exp(-x)); }
 
+// The quick exponential's relative error grows with its argument, but where that is negative the
+// result shrinks faster.
+__device__ inline float exp_below_one(float x) { return __expf(x); }
+__device__ inline double exp_below_one(double x) { return exp(x); }
+
 template <class T>
 __device__ inline T power(T base, T exponent) {
   if constexpr (floating<T>) {
@@ -52,6 +57,10 @@ __device__ inline T floor_divide(T a, T b) {
   } else {
     return trunc_divide(a, b) - below;
   }
+}
+
+__device__ inline void check_index(int64 index, int64 extent) {
+  if (uint64(index) >= uint64(extent)) fail_out_of_range();
 }
 
 // Philox 4x32-10: a float in [0, 1) that depends on nothing but the three arguments.

@@ -1,4 +1,4 @@
-// What C++ cannot say: the block's shared memory, and conversions of half types.
+// What C++ cannot say: the block's shared memory, conversions of half types, waits and traps.
 #pragma once
 
 // TMA's swizzles repeat every 1024 bytes.
@@ -24,6 +24,26 @@ __device__ inline unsigned pack_float16(float low, float high) {
   asm("{ .reg .b16 a, b; cvt.rn.f16.f32 a, %1; cvt.rn.f16.f32 b, %2; mov.b32 %0, {a, b}; }"
       : "=r"(pair) : "f"(low), "f"(high));
   return pair;
+}
+
+// Spins until another block has counted up to `count`.
+__device__ inline void wait_for_count(const volatile unsigned* counter, unsigned count) {
+  while (*counter < count) {}
+}
+
+// Hopper adds four floats in one atomic instruction.
+__device__ inline void atomic_add_four(float* memory, const float* values) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(memory), "f"(values[0]),
+               "f"(values[1]), "f"(values[2]), "f"(values[3]) : "memory");
+#else
+  for (int i = 0; i < 4; ++i) atomicAdd(memory + i, values[i]);
+#endif
+}
+
+// Ends the kernel with an error, as torch's own indexing kernels do.
+__device__ inline void fail_out_of_range() {
+  __assertfail("index out of range", "fuser_dist", 0, "generated kernel", 1);
 }
 
 __device__ inline float widen_float16(unsigned short bits) {

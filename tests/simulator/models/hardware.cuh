@@ -15,4 +15,15 @@ inline unsigned pack_float16(float low, float high) {
   return unsigned(rounded(high)) << 16 | rounded(low);
 }
 
+inline void wait_for_count(const volatile unsigned* counter, unsigned count) {
+  simulator::wait_until([=] { return *counter >= count; });
+}
+
+inline void atomic_add_four(float* memory, const float* values) {
+  if (reinterpret_cast<unsigned long>(memory) % 16) simulator::fail("a misaligned atomic");
+  for (int i = 0; i < 4; ++i) memory[i] += values[i];
+}
+
+inline void fail_out_of_range() { simulator::fail("index out of range"); }
+
 inline float widen_float16(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }

@@ -1,0 +1,74 @@
+"""Time and memory of a call."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from itertools import pairwise
+
+import torch
+from torch.autograd import DeviceType
+from torch.profiler import ProfilerActivity
+
+
+def median_seconds(call: Callable[[], object], device: torch.device, repeats: int) -> float:
+    """Calls run back to back, as in a model, so the host counts wherever it holds the GPU up."""
+    if device.type != "cuda":
+        times = [time.perf_counter()]
+        for _ in range(repeats):
+            call()
+            times.append(time.perf_counter())
+        return statistics.median(stop - start for start, stop in pairwise(times))
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
+    torch.cuda.synchronize()
+    events[0].record()
+    for event in events[1:]:
+        call()
+        event.record()
+    torch.cuda.synchronize()
+    return statistics.median(start.elapsed_time(stop) for start, stop in pairwise(events)) / 1000
+
+
+def settled_seconds(call: Callable[[], object], device: torch.device, budget: float) -> float:
+    """The median of as many calls as fit in `budget` seconds, after one that is not counted."""
+    estimate = median_seconds(call, device, 1)
+    return median_seconds(call, device, max(1, min(200, round(budget / estimate))))
+
+
+def peak_bytes(call: Callable[[], object], device: torch.device) -> int | None:
+    """The most that a call adds to what is allocated. Only CUDA's allocator keeps count."""
+    if device.type != "cuda":
+        return None
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    call()
+    return torch.cuda.max_memory_allocated() - before
+
+
+def kept_bytes(call: Callable[[], object], device: torch.device) -> int | None:
+    """What stays allocated for as long as the result of a call lives."""
+    if device.type != "cuda":
+        return None
+    before = torch.cuda.memory_allocated()
+    result = call()
+    kept = torch.cuda.memory_allocated() - before
+    del result
+    return kept
+
+
+def kernel_seconds(call: Callable[[], object], device: torch.device) -> dict[str, float]:
+    """What each kernel (on the CPU, each ATen op) takes of one call, by torch's profiler."""
+    repeats, kind = 5, device.type.upper()
+    with torch.profiler.profile(activities=[getattr(ProfilerActivity, kind)]) as profile:
+        median_seconds(call, device, repeats)
+    seconds: dict[str, float] = defaultdict(float)
+    for event in profile.events():
+        if event.device_type == getattr(DeviceType, kind):
+            seconds[event.name] += event.time_range.elapsed_us() / 1e6 / repeats
+    return dict(seconds)
+
+
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name() if device.type == "cuda" else "CPU"

@@ -1,0 +1,214 @@
+"""Run a layer on a mesh, and check it against unsharded PyTorch."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import math
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+import fuser_dist
+from fuser_dist.cli import files, measure, ranks, reference, tiles
+from fuser_dist.cli import options as shared
+from fuser_dist.cli.errors import CommandError
+from fuser_dist.cli.pair_input import read_pairs
+from fuser_dist.cli.sources import Source, Stored
+from fuser_dist.units import format_bytes, format_dtype, format_mesh, format_seconds
+from fuser_dist.cli.weights import read_layer
+from fuser_dist.cli.workloads import PAIR_WORKLOADS, Workload
+from fuser_dist.launch import team_of
+
+TIMED_CALLS = 3
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    shared.add_mesh(parser, default="the ranks that were launched, or one")
+    add("--workload", choices=PAIR_WORKLOADS, default="triangle")
+    add("--tokens", type=shared.positive, metavar="N", help="default: 64")
+    add("--channels", type=shared.positive, metavar="C", help="default: 128")
+    add("--batch", type=shared.positive, metavar="B", help="default: the mesh's first axis")
+    add("--direction", choices=shared.DIRECTIONS, help="default: the layer's, or outgoing")
+    add("--dtype", type=shared.dtype, help="default: the input's, or bf16 on a GPU, else fp32")
+    add("--seed", type=shared.seed, default=0, help="of the random inputs and weights")
+    add("--input", type=Path, metavar="FILE", help="z, [..., N, N, C], and perhaps its mask")
+    add("--weights", type=Path, metavar="FILE", help="from Boltz, OpenFold3 or Protenix")
+    add("--layer", metavar="PATH", help="which update of --weights, such as layers.0.tri_mul_out")
+    add("--output", type=Path, metavar="FILE", help="a .safetensors file, or else a torch file")
+    shared.add_compiler_options(parser)
+    shared.add_device(parser)
+    shared.add_json(parser)
+
+
+@dataclass(frozen=True)
+class Job:
+    workload: Workload
+    module: nn.Module
+    sources: Sequence[Source]
+    shape: tuple[int, ...]
+    """Of z as the user gave it. The sources have its leading dimensions merged into one."""
+    layer: str | None
+
+
+def main(options: argparse.Namespace) -> int:
+    mesh, job = ranks.start(options, lambda shape: _prepare(options, shape))
+    with torch.no_grad():
+        output, report = _run(job, mesh, options)
+        report |= _check(job, output)
+    if ranks.is_first():
+        print(json.dumps(report) if options.json else _format(job, report))
+    if not report["ok"]:
+        if ranks.is_first():
+            print(f"fuser-dist: error: {_failure(report)}", file=sys.stderr)
+        return 1
+    if options.output:
+        _write(options.output, output, job.shape)
+    return 0
+
+
+def _prepare(options: argparse.Namespace, mesh_shape: shared.MeshShape) -> Job:
+    if options.layer and not options.weights:
+        raise CommandError("--layer chooses among --weights, which is missing")
+    if options.weights and options.workload != "triangle":
+        raise CommandError(f"--weights is for the triangle workload, not {options.workload}")
+    if options.output and ranks.is_first():
+        files.check_writable(options.output)
+    z, mask = read_pairs(options.input) if options.input else (None, None)
+    layer = options.weights and read_layer(options.weights, options.layer, options.direction)
+
+    claims: dict[str, dict[str, int]] = {"batch": {}, "tokens": {}, "channels": {}}
+    if z is not None:
+        for name, size in zip(claims, (z.shape[:-3].numel(), *z.shape[-2:]), strict=True):
+            claims[name][f"z in {options.input}"] = size
+    if layer:
+        claims["channels"][str(options.weights)] = layer.module.g_out.in_features
+    defaults = {"batch": mesh_shape[0], "tokens": 64, "channels": 128}
+    sizes = {name: _agreed(name, claims[name], options) or defaults[name] for name in claims}
+
+    workload = PAIR_WORKLOADS[options.workload](
+        **sizes,
+        dtype=options.dtype or (shared.default_dtype(options.device) if z is None else z.dtype),
+        direction=layer.module.direction if layer else options.direction or "outgoing",
+        seed=options.seed,
+    )
+    module = layer.module if layer else workload.random_module()
+    sources = workload.inputs()
+    if z is not None:
+        mask = torch.ones(()).expand(z.shape[:-1]) if mask is None else mask
+        given = z.reshape(workload.unit), mask.reshape(workload.unit[:3])
+        sources = [Stored(tensor, workload.dtype) for tensor in given[: len(sources)]]
+    shape = workload.unit if z is None else tuple(z.shape)
+    return Job(workload, module, sources, shape, layer.name if layer else None)
+
+
+def _agreed(name: str, claims: dict[str, int], options: argparse.Namespace) -> int | None:
+    """The size on which the files and the option agree, if any of them names one."""
+    if asked := getattr(options, name):
+        claims = claims | {f"--{name}": asked}
+    if len(set(claims.values())) > 1:
+        sides = ", ".join(f"{size} from {origin}" for origin, size in claims.items())
+        raise CommandError(f"sizes disagree on {name}: {sides}")
+    return next(iter(claims.values()), None)
+
+
+def _run(job: Job, mesh: DeviceMesh, options: argparse.Namespace) -> tuple[DTensor, dict[str, Any]]:
+    workload, device = job.workload, torch.device(mesh.device_type)
+    module = job.module.to(device, workload.dtype).eval()
+    compiled = fuser_dist.compile(
+        module, strategy=options.strategy, memory_limit=options.memory_limit
+    )
+    arguments = [tiles.distribute(source, mesh) for source in job.sources]
+    start = time.perf_counter()
+    with ranks.shared_errors():
+        explanation = compiled.explain(*arguments)
+    compiled(*arguments)
+    first = time.perf_counter() - start
+    seconds = measure.median_seconds(lambda: compiled(*arguments), device, TIMED_CALLS)
+    peak = measure.peak_bytes(lambda: compiled(*arguments), device)
+    before = team_of(mesh).communicator.bytes_sent
+    output = compiled(*arguments)
+    sent = team_of(mesh).communicator.bytes_sent - before
+    return output, {
+        "workload": workload.name,
+        "mesh": list(mesh.shape),
+        "device": measure.device_name(device),
+        "batch": workload.batch,
+        "tokens": workload.tokens,
+        "channels": workload.channels,
+        "direction": workload.direction if workload.directed else None,
+        "dtype": format_dtype(workload.dtype),
+        "strategy": options.strategy,
+        "layer": job.layer,
+        "plan": str(explanation),
+        "first_call_seconds": first,
+        "seconds": max(ranks.from_all(seconds)),
+        "peak_memory": None if peak is None else max(ranks.from_all(peak)),
+        "predicted_peak_memory": explanation.forward.peak_memory,
+        "bytes_sent": max(ranks.from_all(sent)),
+        "tile_bytes": arguments[0].to_local().nbytes,
+    }
+
+
+def _check(job: Job, output: DTensor) -> dict[str, Any]:
+    """Every rank gets rank 0's verdict."""
+    tile = output.to_local()
+    finite = all(ranks.from_all(all(bool(row.isfinite().all()) for row in tile.flatten(0, 1))))
+    tolerance = reference.TOLERANCES[output.dtype] * math.sqrt(job.workload.blocks)
+    error, checked = None, 0
+    if finite and (sample := reference.sample(job.workload, job.module, tile.device)):
+        shape = (*map(len, sample.output), output.shape[-1])
+        actual = tile.new_empty(shape) if ranks.is_first() else None
+        tiles.collect(output, sample.output, actual)
+        if actual is not None:
+            expected = sample.module(*reference.read_inputs(sample, job.sources, tile.device))
+            error = reference.relative_error(actual, expected)
+        error, checked = ranks.from_all(error)[0], math.prod(shape[:3])
+    ok = finite and (error is None or error <= tolerance)
+    return {"error": error, "tolerance": tolerance, "pairs_checked": checked, "ok": ok}
+
+
+def _write(path: Path, output: DTensor, shape: tuple[int, ...]) -> None:
+    with ranks.shared_errors():
+        whole = files.tensor_beside(path, output.shape, output.dtype) if ranks.is_first() else None
+    tiles.collect(output, tuple(map(torch.arange, output.shape[:3])), whole)
+    if whole is not None:
+        files.write_tensors(path, {"z": whole.view(shape)})
+
+
+def _failure(report: dict[str, Any]) -> str:
+    if report["error"] is None:
+        return "the result is not finite: check the input and the weights, or widen --dtype"
+    return f"the error {report['error']:.1e} is over the tolerance {report['tolerance']:.0e}"
+
+
+def _format(job: Job, report: dict[str, Any]) -> str:
+    def size(count: int) -> str:
+        return f"{format_bytes(count)} ({count / report['tile_bytes']:.2f} tiles)"
+
+    pairs, checked = math.prod(job.workload.unit[:3]), report["pairs_checked"]
+    extent = "every pair" if checked == pairs else f"{checked:,} of {pairs:,} pairs"
+    layer = f", weights of {job.layer}" if job.layer else ""
+    first = format_seconds(report["first_call_seconds"])
+    lines = {
+        "ran": f"{job.workload}{layer}",
+        "on": f"{format_mesh(report['mesh'])} ranks, {report['device']}",
+        "time": f"{format_seconds(report['seconds'])} a call, measured (the first took {first})",
+        "peak memory": f"{size(report['predicted_peak_memory'])} a rank, predicted"
+        if report["peak_memory"] is None
+        else f"{size(report['peak_memory'])} a rank, measured",
+        "sent": f"{size(report['bytes_sent'])} by the busiest rank, counted",
+        "error": "not checked"
+        if report["error"] is None
+        else f"{report['error']:.1e} against float64 on {extent} (limit {report['tolerance']:.0e})",
+    }
+    return "\n".join([report["plan"], "", *(f"{key:<13}{text}" for key, text in lines.items())])

@@ -1,0 +1,12 @@
+"""The programs that the command runs: plain PyTorch, which the compiler has never heard of."""
+
+from fuser_dist.cli.workloads.general import CrossEntropy, EdgeUpdate, Variance
+from fuser_dist.cli.workloads.pairs import GatedTriangle, SwiGLU, Triangle
+from fuser_dist.cli.workloads.workload import Workload
+
+PAIR_WORKLOADS: dict[str, type[Workload]] = {
+    workload.name: workload for workload in (Triangle, GatedTriangle, SwiGLU)
+}
+WORKLOADS = PAIR_WORKLOADS | {
+    workload.name: workload for workload in (CrossEntropy, EdgeUpdate, Variance)
+}

@@ -1,0 +1,98 @@
+"""What the subcommands need to know of a program."""
+
+from __future__ import annotations
+
+import copy
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import nn
+
+from fuser_dist.cli.sources import Random, Region, Source, normal
+from fuser_dist.units import format_dtype
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Work that no implementation can avoid, in one pass over memory."""
+
+    tensors: int = 0
+    """How many tensors of the workload's unit size are read or written."""
+    projections: int = 0
+    """How many channels x channels matrices every row is multiplied by."""
+    products: int = 0
+    """How many triangle products are left to cuBLAS."""
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A float64 module that gives a region of the output from a region of each input."""
+
+    module: nn.Module
+    inputs: Region
+    output: Region
+
+
+@dataclass(frozen=True)
+class Workload(ABC):
+    tokens: int
+    channels: int
+    dtype: torch.dtype
+    batch: int = 1
+    direction: str = "outgoing"
+    blocks: int = 1
+    seed: int = 0
+
+    name: ClassVar[str]
+    usual_tokens: ClassVar[int] = 1024
+    usual_channels: ClassVar[int] = 128
+    directed: ClassVar[bool] = False
+    differentiable: ClassVar[int] = 1
+    """How many of the first inputs get a gradient."""
+    forward: ClassVar[tuple[Stage, ...]] = ()
+    backward: ClassVar[tuple[Stage, ...]] = ()
+
+    @abstractmethod
+    def module(self) -> nn.Module: ...
+
+    @abstractmethod
+    def inputs(self) -> Sequence[Source]: ...
+
+    @property
+    @abstractmethod
+    def unit(self) -> tuple[int, ...]:
+        """The shape of the large tensor in which memory is counted."""
+
+    @property
+    def unit_bytes(self) -> int:
+        return math.prod(self.unit) * self.dtype.itemsize
+
+    def cotangent(self) -> Source:
+        return self.normal(self.unit, 9)
+
+    def sample(self, module: nn.Module, elements: int) -> Sample | None:
+        """A reference that reads about `elements` of the input, if there is one."""
+        return Sample(copy.deepcopy(module).double(), (), ())
+
+    def random_module(self) -> nn.Module:
+        """No weight is left at 0 or 1, where it would hide a fault."""
+        module = self.module()
+        generator = torch.Generator().manual_seed(self.seed)
+        for name, parameter in module.named_parameters():
+            noise = torch.randn(parameter.shape, generator=generator)
+            if parameter.ndim > 1:
+                parameter.data = noise / math.sqrt(parameter.shape[-1])
+            else:
+                parameter.data = 0.2 * noise + name.endswith("weight")
+        return module
+
+    def normal(self, shape: Sequence[int], stream: int) -> Random:
+        return Random(tuple(shape), self.dtype, self.seed, stream, normal)
+
+    def __str__(self) -> str:
+        name = f"{self.name} ({self.direction})" if self.directed else self.name
+        return f"{name}, {format_dtype(self.dtype)}{list(self.unit)}"

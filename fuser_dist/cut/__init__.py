@@ -1,0 +1,1 @@
+"""Cuts a planned joint graph into a forward and a backward graph."""

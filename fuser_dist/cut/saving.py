@@ -1,0 +1,114 @@
+"""What backward is handed by forward, and what it computes again.
+
+Saved are the operands and results of large contractions, in whichever sharding is smallest, and a
+residual stream. Norms, gates and projections by small weights are recomputed: they fuse into
+kernels that read the same memory anyway.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+from fuser_dist.cut.minimum import cheapest_cut
+from fuser_dist.ir.graph import Graph, Node, Value
+from fuser_dist.ops import Contract, Elementwise, Rearrange, Reduce
+from fuser_dist.sharding.reshard import Reshard
+from fuser_dist.sharding.tiles import is_view, sharding_of
+
+_SHORT_ROW = 1024
+"""A reduction or a projection over at most this many elements is cheap to repeat."""
+
+
+@dataclass(frozen=True)
+class Cut:
+    forward: Graph
+    """Returns the outputs, and then the saved values that are not inputs left as they were."""
+    backward: Graph
+    """Takes the saved values and then the cotangents."""
+    saved: tuple[Value, ...]
+
+
+def cut(joint: Graph, inputs: int, outputs: int, overwritten: Collection[int]) -> Cut:
+    """`inputs` and `outputs` count the joint graph's primal ones. The caller will change the
+    inputs at the indices `overwritten` after forward, so those are saved as copies."""
+    primals, cotangents = joint.inputs[:inputs], joint.inputs[inputs:]
+    forward = Graph(primals, joint.cone(joint.outputs[:outputs]).nodes, joint.outputs[:outputs])
+    gradients = joint.outputs[outputs:]
+    known = set(forward.values)
+    needed = [value for value in joint.cone(gradients, known).inputs if value in known]
+    intact = {value for index, value in enumerate(primals) if index not in overwritten}
+    unrepeatable = set(_unrepeatable(forward))
+
+    def keep(value: Value) -> int | None:
+        if value in intact:
+            return 0
+        return None if is_view(forward.producers.get(value)) else value.type.nbytes
+
+    def compute(node: Node) -> int | None:
+        if node in unrepeatable:
+            return None
+        if isinstance(node.op, Reshard) and node.op.group:
+            return node.result.type.nbytes // 4 + 1
+        return 0
+
+    saved = tuple(cheapest_cut(forward.cone(needed), keep, compute))
+    handed = tuple(value for value in saved if value not in intact)
+    backward = joint.cone(gradients, saved)
+    return Cut(
+        Graph(primals, forward.nodes, forward.outputs + handed),
+        Graph(saved + cotangents, _just_in_time(backward, cotangents), gradients),
+        saved,
+    )
+
+
+def _unrepeatable(forward: Graph) -> Iterator[Node]:
+    depth = dict.fromkeys(forward.inputs, 0)
+    for node in forward.nodes:
+        depths = [depth[operand] for operand in node.operands]
+        depth.update(dict.fromkeys(node.results, max(depths, default=0) + node.op.expensive))
+        makers = [forward.producers.get(operand) for operand in node.operands]
+        if node.op.expensive and not _is_short(node):
+            yield node
+            for maker in makers:
+                while maker and (is_view(maker) or isinstance(maker.op, Reshard)):
+                    maker = forward.producers.get(maker.operands[0])
+                if maker:
+                    yield maker
+        elif isinstance(node.op, Reduce):
+            # A gradient finds the winners of max and min by comparing, so it needs the same bits.
+            if node.op.operator in ("max", "min") or not _is_short(node):
+                yield node
+        elif node.op == Elementwise("add") and len(set(depths)) > 1:
+            # A residual stream: to compute it again would be to run all the layers before it.
+            if not any(maker and isinstance(maker.op, Rearrange) for maker in makers):
+                yield node
+
+
+def _is_short(node: Node) -> bool:
+    """Whether a node reduces short rows, or multiplies them by one matrix."""
+    if isinstance(node.op, Contract):
+        op, shape = node.op, sharding_of(node.operands[0]).shape
+        summed = [n for n, label in zip(shape, op.left, strict=True) if label not in op.result]
+        batched = set(op.left) & set(op.right) & set(op.result)
+        return not batched and math.prod(summed) <= _SHORT_ROW
+    if isinstance(node.op, Reduce):
+        return math.prod(node.operands[0].shape[dim] for dim in node.op.dims) <= _SHORT_ROW
+    return False
+
+
+def _just_in_time(backward: Graph, cotangents: Collection[Value]) -> tuple[Node, ...]:
+    """The nodes in order, with each that needs no cotangent just before its first user."""
+    live, done = set(cotangents), set(backward.inputs)
+    nodes: list[Node] = []
+    targets = []
+    for node in backward.nodes:
+        if not live.isdisjoint(node.operands):
+            live.update(node.results)
+            targets.append(node.results[0])
+    for target in (*targets, *backward.outputs):
+        for node in backward.cone([target], done).nodes:
+            nodes.append(node)
+            done.update(node.results)
+    return tuple(nodes)

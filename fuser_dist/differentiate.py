@@ -1,0 +1,78 @@
+"""Reverse-mode differentiation of the fusion IR, into one graph of forward and backward."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from fuser_dist.ir.builder import Builder
+from fuser_dist.ir.graph import Graph, Node, Value
+from fuser_dist.ops import CustomGradient, Detach
+from fuser_dist.ops.aten import is_differentiable
+from fuser_dist.ops.markers import Marker
+
+
+@dataclass(frozen=True)
+class Joint:
+    """The graph takes the inputs, then a cotangent for each output that is `differentiable`. It
+    returns the outputs, then a gradient for each input in `gradients`."""
+
+    graph: Graph
+    differentiable: tuple[int, ...]
+    gradients: tuple[int, ...]
+
+
+class _Reverse(Builder):
+    def __init__(self) -> None:
+        super().__init__()
+        self.active: set[Value] = set()
+
+    def needs_gradient(self, value: Value) -> bool:
+        return value in self.active
+
+
+def differentiate(graph: Graph, wanted: Collection[int]) -> Joint:
+    """By the inputs at the indices `wanted`. With none, this only removes the markers."""
+    build = _Reverse()
+    values = {x: build.input(x.name, x.type) for x in graph.inputs}
+    active = {graph.inputs[index] for index in wanted}
+    tape: list[tuple[Node, Node]] = []
+    for node in graph.nodes:
+        operands = tuple(values[x] for x in node.operands)
+        is_marker = isinstance(node.op, Marker)
+        results = operands[: len(node.results)] if is_marker else build.repeat(node, operands)
+        values.update(zip(node.results, results, strict=True))
+        if not active.isdisjoint(_sources(node)):
+            active.update(filter(is_differentiable, node.results))
+            tape.append((node, Node(node.op, operands, results, node.source)))
+
+    # Cotangents are kept by the old values: a marker's result and operand are one new value.
+    cotangents: dict[Value, Value] = {}
+
+    def add(value: Value, share: Value | None) -> None:
+        if share and value in active:
+            earlier = cotangents.get(value)
+            cotangents[value] = build.elementwise("add", earlier, share) if earlier else share
+
+    build.source = None
+    differentiable = tuple(index for index, x in enumerate(graph.outputs) if x in active)
+    for output in map(graph.outputs.__getitem__, differentiable):
+        add(output, build.input(f"d_{output.name}", output.type))
+    for old, new in reversed(tape):
+        if any(given := [cotangents.get(x) for x in old.results]):
+            build.source = old.source
+            build.active = {values[x] for x in old.operands if x in active}
+            for operand, share in zip(
+                old.operands, old.op.gradient(build, new, given), strict=True
+            ):
+                add(operand, share)
+    found = {index: cotangents[x] for index, x in enumerate(graph.inputs) if x in cotangents}
+    outputs = [*(values[x] for x in graph.outputs), *found.values()]
+    return Joint(build.finish(outputs), differentiable, tuple(found))
+
+
+def _sources(node: Node) -> tuple[Value, ...]:
+    """The operands to which a gradient can flow."""
+    if isinstance(node.op, CustomGradient):
+        return node.operands[len(node.results) :]
+    return () if isinstance(node.op, Detach) else node.operands

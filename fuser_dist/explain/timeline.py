@@ -1,0 +1,58 @@
+"""When each step of a rank would run, by the cost model."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from fuser_dist.lower.kernels import SegmentKernel
+from fuser_dist.lower.products import ProductKernel
+from fuser_dist.sharding import cost
+from host_ir.program import Event, Wait
+from host_ir.unroll import Call, Step, Transfer
+
+
+@dataclass(frozen=True)
+class Interval:
+    """In seconds. A step that takes no time starts and stops where the compute stream stands."""
+
+    step: Step
+    start: float
+    stop: float
+
+
+def project(steps: Sequence[Step], topology: cost.Topology) -> Iterator[Interval]:
+    compute = communication = 0
+    ends: dict[Event, int] = {}
+    for step in steps:
+        start = stop = compute
+        match step:
+            case Call():
+                stop = compute = start + _kernel_time(step)
+            case Transfer():
+                start = max(compute, communication)
+                traffic = topology.traffic_time(step.bytes_sent, step.collective.group)
+                stop = communication = ends[step.event] = start + cost.LATENCY + traffic
+            case Wait(event):
+                start = stop = compute = max(compute, ends.pop(event))
+        yield Interval(step, start / cost.PICOSECONDS, stop / cost.PICOSECONDS)
+
+
+def _kernel_time(call: Call) -> int:
+    moved = sum(
+        view.buffer.dtype.itemsize
+        * math.prod(n for n, stride in zip(view.shape, view.strides, strict=True) if stride)
+        for view in call.inputs + call.outputs
+    )
+    arithmetic = 0
+    if isinstance(call.kernel, ProductKernel):
+        left, right = call.inputs
+        arithmetic = cost.product_time((*left.shape, right.shape[-1]), left.buffer.dtype)
+    elif isinstance(call.kernel, SegmentKernel):
+        arithmetic = sum(
+            cost.product_time(node.op.factors(node).extents, node.operands[0].dtype)
+            for node in call.kernel.graph.nodes
+            if node.op.expensive and node.operands
+        )
+    return max(cost.memory_time(moved), arithmetic)

@@ -1,0 +1,1 @@
+"""From a PyTorch module or function to the fusion IR."""

@@ -1,0 +1,66 @@
+"""Torch's tensors share memory and change; the IR's values do neither."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from fuser_dist.errors import Unsupported
+from fuser_dist.ir.builder import Builder
+from fuser_dist.ir.graph import Value
+from fuser_dist.ops import CustomGradient, Detach, Rearrange, Reshape, Slice
+
+
+@dataclass(eq=False)
+class Storage:
+    value: Value
+    """What it holds now."""
+
+
+@dataclass(frozen=True)
+class Alias:
+    """One of the user's tensors: a view, which is taken again whenever it is read."""
+
+    storage: Storage
+    view: Callable[[Value], Value] = lambda value: value
+
+    def read(self) -> Value:
+        return self.view(self.storage.value)
+
+    def viewed(self, view: Callable[[Value], Value]) -> Alias:
+        return Alias(self.storage, lambda value: view(self.view(value)))
+
+    def write(self, build: Builder, new: Value) -> None:
+        """Undoes the view's steps, last to first, with `new` in place of its elements."""
+        part = self.read()
+        while part is not self.storage.value:
+            node = build.producers[part]
+            whole = node.operands[0]
+            match node.op:
+                case Detach():
+                    new = unseen_by_autograd(build, whole, new)
+                case Slice():
+                    new = node.op.put(build, whole, new)
+                case Reshape():
+                    new = build.reshape(new, whole.shape)
+                case Rearrange(dims) if part.type.nbytes == whole.type.nbytes:
+                    back = [dims.index(dim) if dim in dims else None for dim in range(whole.ndim)]
+                    new = build.rearrange(new, back)
+                case _:
+                    raise Unsupported(
+                        f"a view made by {node.op} cannot be written to, at {build.source}. "
+                        "Clone it first, or use the op's out-of-place form."
+                    )
+            part = whole
+        self.storage.value = new
+
+
+def unseen_by_autograd(build: Builder, old: Value, new: Value) -> Value:
+    """`new`, whose gradient goes to `old` as if nothing had been written."""
+    return build.emit(CustomGradient(_unchanged), [new, old], new.type, new.name)
+
+
+def _unchanged(
+    build: Builder, cotangents: Sequence[Value | None], operands: Sequence[Value]
+) -> Sequence[Value | None]:
+    return cotangents

@@ -1,0 +1,156 @@
+"""Translates a trace, making mutation, autocast's casts and inner `no_grad` explicit.
+
+An op is translated directly if there is a translation, else through the ops that torch composes it
+of, and else it is left to ATen.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import fx
+
+from fuser_dist.errors import Unsupported
+from fuser_dist.frontend.aliases import Alias, Storage, unseen_by_autograd
+from fuser_dist.frontend.call import Call, Randomness
+from fuser_dist.frontend.fallback import leave_to_aten
+from fuser_dist.frontend.trace import (
+    Context,
+    OpOverload,
+    Trace,
+    decomposition,
+    is_autocast,
+    number_in,
+    pytree,
+)
+from fuser_dist.frontend.translations import translate, translation_of
+from fuser_dist.ir.builder import Builder
+from fuser_dist.ir.graph import Graph, TensorType, Value
+
+
+class Importer:
+    def __init__(self, trace: Trace) -> None:
+        self.constants: list[torch.Tensor] = []
+        self.mutated: tuple[int, ...] = ()
+        self._trace = trace
+        self._build = Builder()
+        self._randomness = Randomness(self._build)
+        self._inputs: list[tuple[Value, Alias]] = []
+        self._attributes: dict[int, Alias] = {}
+        self._differentiated = torch.is_grad_enabled()
+
+    @property
+    def random(self) -> bool:
+        return self._randomness.key is not None
+
+    def translate(self, module: fx.GraphModule, names: Sequence[str]) -> Graph:
+        placeholders = module.graph.find_nodes(op="placeholder")
+        inputs = list(map(self._input, names, map(_like, placeholders)))
+        outputs = [alias.read() for alias in self._run(module, inputs, None)]
+        written = {i: x.read() for i, (old, x) in enumerate(self._inputs) if x.read() is not old}
+        self.mutated = tuple(written)
+        graph = self._build.finish([*outputs, *written.values()])
+        key = [self._randomness.key] if self._randomness.key else []
+        return replace(graph, inputs=(*(value for value, _ in self._inputs), *key))
+
+    def _input(self, name: str, like: torch.Tensor) -> Alias:
+        value = self._build.input(name, TensorType(tuple(like.shape), like.dtype))
+        self._inputs.append((value, Alias(Storage(value))))
+        return self._inputs[-1][1]
+
+    def _run(self, module: fx.GraphModule, inputs: Sequence[Alias], outer: Context | None) -> Any:
+        found: dict[fx.Node, Any] = dict(zip(module.graph.nodes, inputs, strict=False))
+        for node in module.graph.nodes:
+            given: Any = fx.map_arg((node.args, node.kwargs), found.get)
+            if node.op == "output":
+                return given[0][0]
+            if node.op == "get_attr":
+                found[node] = self._attribute(getattr(module, str(node.target)))
+            elif node.target is operator.getitem:
+                found[node] = given[0][0][given[0][1]]
+            elif isinstance(node.target, OpOverload):
+                context = outer or node.meta["context"]
+                self._build.source = context.source
+                likes: Any = fx.map_arg((node.args, node.kwargs), _like)
+                call = Call(self._build, node.target, likes, _like(node), self._randomness)
+                found[node] = self._call(*self._autocast(call, given, context))
+
+    def _attribute(self, constant: object) -> object:
+        if not isinstance(constant, torch.Tensor):
+            return constant
+        if id(constant) not in self._attributes:
+            real = self._trace.real(constant)
+            if real is constant and real.ndim == 0:
+                return Alias(Storage(self._build.full(number_in(real), real.dtype)))
+            self.constants.append(real)
+            self._attributes[id(constant)] = self._input("constant", real)
+        return self._attributes[id(constant)]
+
+    def _autocast(self, call: Call, given: Any, context: Context) -> tuple[Call, Any, Context]:
+        """The trace has no casts, but a result's dtype says what autocast made of the operands."""
+        if context.autocast is None or not is_autocast(call.overload, self._trace.device):
+            return call, given, context
+        dtype = call.dtype if call.dtype.is_floating_point else torch.float32
+
+        def is_cast(x: torch.Tensor | Value) -> bool:
+            return x.dtype.is_floating_point and x.dtype not in (dtype, torch.float64)
+
+        def cast(x: Alias) -> Alias:
+            return Alias(Storage(self._build.cast(x.read(), dtype))) if is_cast(x.read()) else x
+
+        likes = pytree.tree_map_only(
+            torch.Tensor, lambda x: x.to(dtype) if is_cast(x) else x, call.likes
+        )
+        given = pytree.tree_map_only(Alias, cast, given)
+        return replace(call, likes=likes), given, replace(context, autocast=None)
+
+    def _call(self, call: Call, given: Any, context: Context) -> Any:
+        """`given` holds the arguments and keywords, and so does what is returned, with aliases."""
+        if not call.results and not call.written(given):
+            return None
+        if not translation_of(call) and not call.has_hidden_writes:
+            with torch.autocast(self._trace.device.type, context.autocast, bool(context.autocast)):
+                composed = decomposition(call.overload, *call.likes)
+            if composed is not None:
+                aliases = [x for x in pytree.tree_leaves(given) if isinstance(x, Alias)]
+                return self._run(composed, aliases, context)
+        detached = self._differentiated and not context.grad
+        results = iter((self._view if call.is_view else self._compute)(call, given, detached))
+        return pytree.tree_map_only(torch.Tensor, lambda _: next(results), call.returned)
+
+    def _view(self, call: Call, given: Any, detached: bool) -> list[Alias]:
+        (base, *rest), keywords = given
+        if call.overload._schema.is_mutable and any(base is x for _, x in self._inputs):
+            raise Unsupported(f"{call.overload} changes an argument, at {self._build.source}")
+
+        def view(index: int, value: Value) -> Value:
+            return _values(call, ((Alias(Storage(value)), *rest), keywords), detached)[index]
+
+        return [base.viewed(partial(view, index)) for index in range(len(call.results))]
+
+    def _compute(self, call: Call, given: Any, detached: bool) -> list[Alias]:
+        values, targets = _values(call, given, detached), call.written(given)
+        for target, new in zip(targets, values[len(values) - len(targets) :], strict=True):
+            old = target.read()
+            target.write(
+                self._build, unseen_by_autograd(self._build, old, new) if detached else new
+            )
+        if targets and not call.has_hidden_writes and len(targets) == len(call.results):
+            return targets
+        return [Alias(Storage(value)) for value in values]
+
+
+def _values(call: Call, given: Any, detached: bool) -> list[Value]:
+    """The call's results, which end with the new contents of what it writes."""
+    arguments, keywords = pytree.tree_map_only(Alias, Alias.read, given)
+    values = translate(call, arguments, keywords) or leave_to_aten(call, arguments, keywords)
+    return list(map(call.build.detach, values)) if detached else values
+
+
+def _like(node: fx.Node) -> Any:
+    return node.meta.get("val")

@@ -1,0 +1,14 @@
+"""ATen's ops in terms of the IR's. Importing a module registers its translations."""
+
+from fuser_dist.frontend.translations import (  # noqa: F401
+    arithmetic,
+    generators,
+    indexing,
+    layers,
+    products,
+    reductions,
+    shapes,
+)
+from fuser_dist.frontend.translations.table import TRANSLATIONS, translate, translation_of
+
+__all__ = ["TRANSLATIONS", "translate", "translation_of"]

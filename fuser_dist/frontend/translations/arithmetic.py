@@ -1,0 +1,213 @@
+"""Elementwise ops, with torch's type promotion."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial, reduce
+from typing import Any
+
+import torch
+
+from fuser_dist.frontend.call import Call
+from fuser_dist.frontend.translations.table import translates
+from fuser_dist.ir.builder import rounded
+from fuser_dist.ir.term import Scalar, Term
+from fuser_dist.ops.elementwise import COMPARISONS, TABLE
+from fuser_dist.ops.reduce import widened
+
+Operand = Term | Scalar
+
+_ROUNDINGS = ("floor", "ceil", "trunc", "round")
+_POWERS = {1: "copy", 2: "square", 0.5: "sqrt", -0.5: "rsqrt", -1: "reciprocal"}
+
+
+def promoted(*operands: Operand) -> torch.dtype:
+    """As in torch, a number or a tensor of no dimensions counts only if it is of a higher kind."""
+    likes: list[Any] = [
+        torch.empty((0,) * min(x.ndim, 1), dtype=x.dtype, device="meta")
+        if isinstance(x, Term)
+        else x
+        for x in operands
+    ]
+    return (
+        reduce(torch.promote_types, (torch.result_type(likes[0], like) for like in likes))
+        if len(likes) != 2
+        else torch.result_type(*likes)
+    )
+
+
+def unified(call: Call, *operands: Operand) -> list[Term]:
+    """The operands in the dtype that the op computes in.
+
+    Torch computes on half types in float32, so a number that they cannot hold widens the op.
+    """
+    dtype = promoted(*operands)
+    if call.dtype.is_floating_point and not dtype.is_floating_point:
+        dtype = call.dtype
+    if not all(
+        x.dtype == dtype or not x.dtype.is_floating_point
+        if isinstance(x, Term)
+        else rounded(x, dtype) == x
+        for x in operands
+    ):
+        dtype = widened(dtype)
+    return [call.tensor(x, dtype) for x in operands]
+
+
+def _row(name: str, call: Call, *operands: Operand) -> Term:
+    first, *rest = unified(call, *operands)
+    if name in _ROUNDINGS and not first.dtype.is_floating_point:
+        return first
+    return first.apply(name, *rest)
+
+
+def _comparison(name: str, call: Call, a: Operand, b: Operand) -> Term:
+    dtype = promoted(a, b)
+    if not dtype.is_floating_point and not isinstance(b, Term) and rounded(b, dtype) != b:
+        return None  # type: ignore[return-value]
+    return call.tensor(a, dtype).apply(name, call.tensor(b, dtype))
+
+
+def _logical(name: str, call: Call, a: Term, b: Term) -> Term:
+    return a.to(torch.bool).apply(name, b.to(torch.bool))
+
+
+for _name in TABLE.keys() - {"copy", "cast", "where", "uniform", "trunc_divide"}:
+    translates(_name)(partial(_comparison if _name in COMPARISONS else _row, _name))
+for _name in ("and", "or", "xor"):
+    translates(f"logical_{_name}")(partial(_logical, f"bitwise_{_name}"))
+    translates(f"__{_name}__ __i{_name}__")(partial(_row, f"bitwise_{_name}"))
+
+
+@translates("round")
+def round_(call: Call, x: Term, decimals: int = 0) -> Term | None:
+    return None if decimals else _row("round", call, x)
+
+
+@translates("logical_not")
+def logical_not(call: Call, x: Term) -> Term:
+    return ~x.to(torch.bool)
+
+
+@translates("bitwise_not")
+def bitwise_not(call: Call, x: Term) -> Term:
+    return ~x if x.dtype == torch.bool else x.apply("bitwise_not")
+
+
+def _scaled(name: str, call: Call, a: Operand, b: Operand, alpha: Scalar = 1) -> Term:
+    if alpha == 1:
+        return _row(name, call, a, b)
+    left, right = (x.to(widened(x.dtype)) for x in unified(call, a, b))
+    return left.apply(name, right * alpha)
+
+
+translates("add")(partial(_scaled, "add"))
+translates("sub")(partial(_scaled, "sub"))
+translates("rsub")(lambda call, a, b, alpha: _scaled("sub", call, b, a, alpha))
+
+
+@translates("div")
+def divide(call: Call, a: Operand, b: Operand, rounding_mode: str | None = None) -> Term:
+    return _row(f"{rounding_mode}_divide" if rounding_mode else "div", call, a, b)
+
+
+@translates("pow")
+def power(call: Call, base: Operand, exponent: Operand) -> Term:
+    if isinstance(exponent, Term) or exponent not in (*_POWERS, 3) or call.dtype == torch.bool:
+        return _row("pow", call, base, exponent)
+    x = call.tensor(base, call.dtype)
+    return x * x * x if exponent == 3 else x.apply(_POWERS[exponent])  # type: ignore[index]
+
+
+@translates("where", computes=False)
+def where(call: Call, condition: Term, a: Operand, b: Operand) -> Term:
+    return condition.to(torch.bool).where(call.tensor(a, call.dtype), call.tensor(b, call.dtype))
+
+
+@translates("masked_fill", computes=False)
+def masked_fill(call: Call, x: Term, mask: Term, value: Operand) -> Term:
+    return where(call, mask, value, x)
+
+
+@translates("clamp clip")
+def clamp(call: Call, x: Term, low: Operand | None, high: Operand | None = None) -> Term | None:
+    """At a bound the gradient passes whole, unlike that of `maximum`."""
+    if isinstance(low, Term) and isinstance(high, Term):
+        return None
+    x = x.to(call.dtype)
+    for bound, beyond in ((low, "lt"), (high, "gt")):
+        if bound is not None:
+            limit = call.tensor(bound, x.dtype)
+            replaced = x.apply(beyond, limit)
+            if isinstance(bound, Term) or bound != bound:
+                replaced |= limit.apply("ne", limit)
+            x = replaced.where(limit, x)
+    return x
+
+
+translates("clamp_min")(clamp)
+translates("clamp_max")(lambda call, x, high: clamp(call, x, None, high))
+translates("isnan")(lambda call, x: x.apply("ne", x))
+
+
+@translates("isinf")
+def isinf(call: Call, x: Term) -> Term | None:
+    return x.apply("abs").apply("eq", math.inf) if x.dtype.is_floating_point else None
+
+
+@translates("nan_to_num")
+def nan_to_num(
+    call: Call, x: Term, nan: float | None, high: float | None, low: float | None
+) -> Term:
+    if not x.dtype.is_floating_point:
+        return x
+    limits = torch.finfo(x.dtype)
+    y = x.apply("eq", math.inf).where(limits.max if high is None else high, x)
+    y = x.apply("eq", -math.inf).where(limits.min if low is None else low, y)
+    return x.apply("ne", x).where(nan or 0, y)
+
+
+def _formula(names: str) -> Callable[[Callable[..., Term]], None]:
+    """Registers a function of floating tensors, which is computed in float32 or wider."""
+
+    def register(function: Callable[..., Term]) -> None:
+        @translates(names)
+        def translation(call: Call, *arguments: Any, **options: Any) -> Term | None:
+            if not call.dtype.is_floating_point:
+                return None
+            dtype = widened(call.dtype)
+            return function(
+                *(x.to(dtype) if isinstance(x, Term) else x for x in arguments), **options
+            )
+
+    return register
+
+
+_formula("silu")(lambda x: x * x.apply("sigmoid"))
+_formula("leaky_relu")(lambda x, slope: (x > 0).where(x, x * slope))
+_formula("hardtanh")(lambda x, low, high: (x <= low).where(low, (x >= high).where(high, x)))
+_formula("threshold")(lambda x, threshold, value: (x <= threshold).where(value, x))
+_formula("addcmul")(lambda x, a, b, value: x + a * b * value)
+_formula("addcdiv")(lambda x, a, b, value: x + a / b * value)
+_formula("lerp")(lambda start, end, weight: start + (end - start) * weight)
+
+
+@_formula("gelu")
+def _gelu(x: Term, approximate: str) -> Term:
+    if approximate == "tanh":
+        return x * 0.5 * (1 + ((x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)).apply("tanh"))
+    return x * 0.5 * (1 + (x * math.sqrt(0.5)).apply("erf"))
+
+
+# A branch that is not taken must stay finite, or its gradient is zero times infinity.
+@_formula("softplus")
+def _softplus(x: Term, beta: float, threshold: float) -> Term:
+    linear = x * beta > threshold
+    return linear.where(x, linear.where(0, x * beta).apply("exp").apply("log1p") / beta)
+
+
+@_formula("elu")
+def _elu(x: Term, alpha: float, scale: float, input_scale: float) -> Term:
+    negative = ((x > 0).where(0, x) * input_scale).apply("expm1") * alpha
+    return (x > 0).where(x, negative) * scale

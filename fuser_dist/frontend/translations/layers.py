@@ -1,0 +1,227 @@
+"""Norms, softmax, attention and losses, as compositions.
+
+Norms and softmax state their gradients: term by term they would take more passes over a row.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from fuser_dist.frontend.call import Call
+from fuser_dist.frontend.translations.generators import dropout
+from fuser_dist.frontend.translations.products import matrix_product
+from fuser_dist.frontend.translations.reductions import listed
+from fuser_dist.frontend.translations.table import translates
+from fuser_dist.ir.builder import Builder
+from fuser_dist.ir.graph import Value
+from fuser_dist.ir.term import Term
+from fuser_dist.ops import CustomGradient
+from fuser_dist.ops.attention import scaled_dot_product_attention
+from fuser_dist.ops.reduce import widened
+from fuser_dist.ops.views import resized
+
+_NONE, _MEAN, _SUM = range(3)
+
+
+@dataclass(frozen=True)
+class _RowGradient:
+    """The gradient of a function of rows, from its result `y` and any further operands."""
+
+    dims: tuple[int, ...]
+
+    def of(self, g: Term, y: Term, *kept: Term) -> Term:
+        raise NotImplementedError
+
+    def attach(self, y: Term, x: Term, *kept: Term) -> Term:
+        operands = [each.value for each in (y, x, *kept)]
+        return Term(
+            y.build, y.build.emit(CustomGradient(self), operands, y.value.type, y.value.name)
+        )
+
+    def __call__(
+        self, build: Builder, cotangents: Sequence[Value | None], operands: Sequence[Value]
+    ) -> Sequence[Value | None]:
+        (g,), (y, _, *kept) = cotangents, operands
+        return [g and self.of(*(Term(build, each) for each in (g, y, *kept))).value]
+
+
+@dataclass(frozen=True)
+class _NormGradient(_RowGradient):
+    centered: bool
+
+    def of(self, g: Term, y: Term, *kept: Term) -> Term:
+        centered = g - g.mean(self.dims) if self.centered else g
+        return (centered - y * (g * y).mean(self.dims)) * kept[0]
+
+
+class _SoftmaxGradient(_RowGradient):
+    def of(self, g: Term, y: Term, *kept: Term) -> Term:
+        return y * (g - (g * y).reduce("sum", self.dims))
+
+
+class _LogSoftmaxGradient(_RowGradient):
+    def of(self, g: Term, y: Term, *kept: Term) -> Term:
+        return g - y.apply("exp") * g.reduce("sum", self.dims)
+
+
+def normalized(x: Term, count: int, eps: float, centered: bool = True) -> Term:
+    """Over the last `count` dimensions."""
+    x, dims = x.to(widened(x.dtype)), tuple(range(x.ndim - count, x.ndim))
+    deviation = x - x.mean(dims) if centered else x
+    scale = (deviation.apply("square").mean(dims) + eps).apply("rsqrt")
+    return _NormGradient(dims, centered).attach(deviation * scale, x, scale)
+
+
+def _affine(x: Term, weight: Term | None, bias: Term | None) -> Term:
+    x = x * weight.to(x.dtype) if weight else x
+    return x + bias.to(x.dtype) if bias else x
+
+
+@translates("layer_norm")
+def layer_norm(
+    call: Call,
+    x: Term,
+    shape: Sequence[int],
+    weight: Term | None,
+    bias: Term | None,
+    eps: float,
+    _: bool,
+) -> Term:
+    return _affine(normalized(x, len(shape), eps), weight, bias)
+
+
+@translates("rms_norm")
+def rms_norm(
+    call: Call, x: Term, shape: Sequence[int], weight: Term | None, eps: float | None
+) -> Term:
+    eps = torch.finfo(widened(x.dtype)).eps if eps is None else eps
+    return _affine(normalized(x, len(shape), eps, centered=False), weight, None)
+
+
+@translates("group_norm")
+def group_norm(
+    call: Call, x: Term, groups: int, weight: Term | None, bias: Term | None, eps: float, _: bool
+) -> Term:
+    build, (batch, channels, *rest) = call.build, x.shape
+    grouped = call.term(build.reshape(x.value, (batch, groups, channels // groups, *rest)))
+    y = call.term(build.reshape(normalized(grouped, x.ndim - 1, eps).value, x.shape))
+    spread = (
+        each and call.term(build.unsqueeze(each.value, range(1, x.ndim - 1)))
+        for each in (weight, bias)
+    )
+    return _affine(y, *spread)
+
+
+def _shifted(x: Term, dtype: torch.dtype, dim: int) -> tuple[Term, Term, tuple[int, ...]]:
+    x, dims = x.to(dtype).to(widened(dtype)), tuple(listed(x, dim))
+    return x, x - x.reduce("max", dims), dims
+
+
+def _softmax(x: Term, dtype: torch.dtype, dim: int) -> Term:
+    x, shifted, dims = _shifted(x, dtype, dim)
+    powers = shifted.apply("exp")
+    return _SoftmaxGradient(dims).attach(powers * powers.reduce("sum", dims).apply("reciprocal"), x)
+
+
+@translates("softmax _softmax special_softmax")
+def softmax(call: Call, x: Term, dim: int, *_: object) -> Term:
+    return _softmax(x, call.dtype, dim)
+
+
+@translates("log_softmax _log_softmax special_log_softmax")
+def log_softmax(call: Call, x: Term, dim: int, *_: object) -> Term:
+    x, shifted, dims = _shifted(x, call.dtype, dim)
+    y = shifted - shifted.apply("exp").reduce("sum", dims).apply("log")
+    return _LogSoftmaxGradient(dims).attach(y, x)
+
+
+@translates("scaled_dot_product_attention")
+def attention(
+    call: Call,
+    query: Term,
+    key: Term,
+    value: Term,
+    mask: Term | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool = False,
+) -> Value:
+    build, scale = call.build, query.shape[-1] ** -0.5 if scale is None else scale
+    if enable_gqa:
+        key, value = (_shared_among_heads(x, query.shape[-3]) for x in (key, value))
+    if is_causal:
+        row, column = (call.term(build.iota((query.shape[-2], key.shape[-2]), d)) for d in (0, 1))
+        mask = column <= row
+    if mask and mask.dtype == torch.bool:
+        mask = mask.where(call.tensor(0, query.dtype), -math.inf)
+    if not dropout_p:
+        operands = query.value, key.value, value.value, mask.value if mask else None
+        return scaled_dot_product_attention(build, *operands, scale)
+    # Dropout needs each probability, so the logits are a value of the graph.
+    keys = call.term(build.rearrange(key.value, [*range(key.ndim - 2), key.ndim - 1, key.ndim - 2]))
+    logits = matrix_product(query, keys).to(widened(query.dtype)) * scale
+    logits = logits + mask.to(logits.dtype) if mask else logits
+    hidden = logits.detach().reduce("max", [logits.ndim - 1]).apply("eq", -math.inf)
+    weights = hidden.where(0, _softmax(hidden.where(0, logits), logits.dtype, -1))
+    return matrix_product(dropout(call, weights, dropout_p, True).to(value.dtype), value).value
+
+
+def _shared_among_heads(x: Term, heads: int) -> Term:
+    copies = x.build.unsqueeze(x.value, [x.ndim - 2])
+    copies = x.build.broadcast(copies, resized(copies.shape, x.ndim - 2, heads // x.shape[-3]))
+    return Term(x.build, x.build.reshape(copies, resized(x.shape, x.ndim - 3, heads)))
+
+
+def _reduced(losses: Term, reduction: int) -> Term:
+    if reduction == _NONE:
+        return losses
+    total = Term(losses.build, losses.build.reduce("sum", losses.value, range(losses.ndim)))
+    return total if reduction == _SUM else total / math.prod(losses.shape)
+
+
+def _difference(call: Call, x: Term, target: Term) -> Term:
+    return x.to(widened(call.dtype)) - target.to(widened(call.dtype))
+
+
+@translates("mse_loss")
+def mse_loss(call: Call, x: Term, target: Term, reduction: int) -> Term:
+    return _reduced(_difference(call, x, target).apply("square"), reduction)
+
+
+@translates("huber_loss")
+def huber_loss(call: Call, x: Term, target: Term, reduction: int, delta: float) -> Term:
+    error = _difference(call, x, target).apply("abs")
+    return _reduced(
+        (error < delta).where(error * error * 0.5, (error - delta / 2) * delta), reduction
+    )
+
+
+@translates("smooth_l1_loss")
+def smooth_l1_loss(call: Call, x: Term, target: Term, reduction: int, beta: float) -> Term:
+    if beta == 0:
+        return _reduced(_difference(call, x, target).apply("abs"), reduction)
+    return huber_loss(call, x, target, reduction, beta) / beta
+
+
+@translates("nll_loss nll_loss_nd nll_loss2d")
+def nll_loss(
+    call: Call, x: Term, target: Term, weight: Term | None, reduction: int, ignored: int
+) -> Term:
+    build, wide, target = call.build, widened(call.dtype), target.to(torch.int64)
+    counted = target.apply("ne", ignored)
+    index = [counted.where(target, 0).value]
+    dims = [0, None, *range(1, target.ndim)] if target.ndim else [None]
+    scale = (
+        call.term(build.take(weight.value, index, [None])).to(wide)
+        if weight
+        else call.tensor(1, wide)
+    )
+    losses = counted.where(-call.term(build.take(x.value, index, dims)).to(wide) * scale, 0)
+    if reduction == _MEAN:
+        return _reduced(losses, _SUM) / _reduced(counted.where(scale, 0), _SUM)
+    return _reduced(losses, reduction)

@@ -1,0 +1,104 @@
+"""Linear layers, matmul and einsum: all contractions, with no dimension flattened."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+from fuser_dist.frontend.call import Call
+from fuser_dist.frontend.translations.table import translates
+from fuser_dist.ir.term import Scalar, Term
+from fuser_dist.ops.reduce import widened
+
+
+class Labelled(NamedTuple):
+    term: Term
+    labels: Sequence[Hashable]
+
+    def only(self, kept: Sequence[Hashable]) -> Labelled:
+        """Summed over its other labels."""
+        build, labels = self.term.build, self.labels
+        dims = [dim for dim, label in enumerate(labels) if label not in kept]
+        if all(self.term.shape[dim] == 1 for dim in dims):
+            value = build.squeeze(self.term.value, dims)
+        else:
+            value = build.reduce("sum", self.term.value, dims)
+        return Labelled(Term(build, value), [label for label in labels if label in kept])
+
+    def arranged(self, labels: Sequence[Hashable]) -> Term:
+        dims = [self.labels.index(label) if label in self.labels else None for label in labels]
+        return Term(self.term.build, self.term.build.rearrange(self.term.value, dims))
+
+
+def contract(left: Labelled, right: Labelled, result: Sequence[Hashable]) -> Term:
+    """An einsum of two operands, in which an extent of 1 broadcasts."""
+    extents = [dict(zip(x.labels, x.term.shape, strict=True)) for x in (left, right)]
+    left, right = (
+        x.only([label for label, n in own.items() if n != 1 or other.get(label, 1) == 1])
+        for x, own, other in zip((left, right), extents, extents[::-1], strict=True)
+    )
+    left, right = left.only([*right.labels, *result]), right.only([*left.labels, *result])
+    if all(label in result for label in left.labels):
+        return left.arranged(result) * right.arranged(result)
+    build = left.term.build
+    return Term(
+        build, build.contract(left.term.value, left.labels, right.term.value, right.labels, result)
+    )
+
+
+def matrix_product(a: Term, b: Term) -> Term:
+    def labels(x: Term, *matrix: str) -> list[Hashable]:
+        return [*range(2 - x.ndim, 0), *matrix] if x.ndim > 1 else ["k"]
+
+    result = [*range(2 - max(a.ndim, b.ndim), 0), *["i"] * (a.ndim > 1), *["j"] * (b.ndim > 1)]
+    return contract(Labelled(a, labels(a, "i", "k")), Labelled(b, labels(b, "k", "j")), result)
+
+
+@translates("matmul linalg_matmul mm.default bmm.default mv dot")
+def matmul(call: Call, a: Term, b: Term) -> Term:
+    return matrix_product(a, b)
+
+
+@translates("addmm.default baddbmm.default addmv")
+def add_product(call: Call, x: Term, a: Term, b: Term, beta: Scalar, alpha: Scalar) -> Term:
+    wide = widened(call.dtype)
+    product = matrix_product(a, b).to(wide) * alpha
+    return product + x.to(wide) * beta if beta else product
+
+
+@translates("linear")
+def linear(call: Call, x: Term, weight: Term, bias: Term | None) -> Term:
+    rows, features = list(range(x.ndim - 1)), ["out"] * (weight.ndim - 1)
+    y = contract(
+        Labelled(x, [*rows, "in"]), Labelled(weight, [*features, "in"]), [*rows, *features]
+    )
+    return y + bias.to(y.dtype) if bias else y
+
+
+@translates("einsum")
+def einsum(
+    call: Call, equation: str, terms: Sequence[Term], path: Sequence[int] | None
+) -> Term | None:
+    sides, arrow, target = equation.replace(" ", "").partition("->")
+    operands = [
+        Labelled(x.to(call.dtype), _labels(side, x.ndim))
+        for x, side in zip(terms, sides.split(","), strict=True)
+    ]
+    if any(len(set(x.labels)) < len(x.labels) for x in operands):
+        return None
+    once = "".join(sorted(label for label in sides if label.isalpha() and sides.count(label) == 1))
+    result = _labels(target if arrow else f"...{once}", len(call.shape))
+    steps = list(zip(path[::2], path[1::2], strict=True)) if path else []
+    while len(operands) > 1:
+        first, second = sorted(steps.pop(0)) if steps else (0, 1)
+        right, left = operands.pop(second), operands.pop(first)
+        wanted = [*result, *(label for x in operands for label in x.labels)]
+        kept = [x for x in dict.fromkeys(wanted) if x in left.labels or x in right.labels]
+        operands.insert(len(operands) if path else 0, Labelled(contract(left, right, kept), kept))
+    return operands[0].only(result).arranged(result)
+
+
+def _labels(side: str, ndim: int) -> list[Hashable]:
+    """The dimensions that an ellipsis stands for are numbered from its end."""
+    before, _, after = side.partition("...")
+    return [*before, *range(len(before) + len(after) - ndim, 0), *after]

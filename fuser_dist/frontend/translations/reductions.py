@@ -1,0 +1,142 @@
+"""Reductions. Half types are widened first, so that sums across ranks are wide too."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from fuser_dist.frontend.call import Call
+from fuser_dist.frontend.translations.table import translates
+from fuser_dist.ir.graph import Value
+from fuser_dist.ir.term import Term
+from fuser_dist.ops.reduce import widened
+from host_ir.program import Operator
+
+Dims = int | Sequence[int] | None
+
+
+def listed(x: Term, dims: Dims) -> list[int]:
+    """No dimensions means all of them."""
+    dims = [dims] if isinstance(dims, int) else dims or range(x.ndim)
+    return sorted(dim % x.ndim for dim in dims) if x.ndim else []
+
+
+def shaped(call: Call, reduced: Term, dims: Sequence[int]) -> Value:
+    """From a reduction that has kept its dimensions, the call's result."""
+    return call.build.squeeze(reduced.value, dims if len(call.shape) < reduced.ndim else ())
+
+
+def _reduce(operator: Operator, call: Call, x: Term, dims: Dims = None, _: bool = False) -> Value:
+    dims = listed(x, dims)
+    x = x.to(call.dtype)
+    wide = x.to(widened(x.dtype)) if operator in ("sum", "prod") else x
+    return shaped(call, wide.reduce(operator, dims), dims)
+
+
+def _quantify(operator: Operator, call: Call, x: Term, dims: Dims = None, _: bool = False) -> Value:
+    dims = [] if dims == [] else listed(x, dims)
+    return shaped(call, x.to(torch.bool).reduce(operator, dims), dims)
+
+
+translates("sum")(partial(_reduce, "sum"))
+translates("prod")(partial(_reduce, "prod"))
+translates("amax max.default")(partial(_reduce, "max"))
+translates("amin min.default")(partial(_reduce, "min"))
+translates("any")(partial(_quantify, "max"))
+translates("all")(partial(_quantify, "min"))
+
+
+@translates("mean")
+def mean(call: Call, x: Term, dims: Dims = None, _: bool = False) -> Value:
+    dims = listed(x, dims)
+    total = x.to(call.dtype).to(widened(call.dtype)).reduce("sum", dims)
+    return shaped(call, total / math.prod(x.shape[dim] for dim in dims), dims)
+
+
+def position_of(operator: Operator, x: Term, dims: Sequence[int]) -> Term:
+    """Where the first of the largest or smallest elements lies, in row-major order over `dims`."""
+    build, x = x.build, x.detach()
+    position = Term(build, build.full(0, torch.int64, x.shape))
+    for dim in dims:
+        steps = Term(build, build.iota(x.shape, dim))
+        position = steps if dim == dims[0] else position * x.shape[dim] + steps
+    wins = x.apply("eq", x.reduce(operator, dims)) | x.apply("ne", x)
+    return wins.where(position, torch.iinfo(torch.int64).max).reduce("min", dims)
+
+
+def _argument(operator: Operator, call: Call, x: Term, dim: int | None, _: bool) -> Value:
+    dims = listed(x, dim)
+    return shaped(call, position_of(operator, x, dims), dims)
+
+
+def _with_argument(operator: Operator, call: Call, x: Term, dim: int, _: bool) -> list[Value]:
+    """The gradient goes to the one element that the index names."""
+    dims = listed(x, dim)
+    position = position_of(operator, x, dims)
+    if dims and call.build.needs_gradient(x.value):
+        chosen = position.apply("eq", call.term(call.build.iota(x.shape, dims[0])))
+        x = chosen.where(x, -math.inf if operator == "max" else math.inf)
+    return [shaped(call, each, dims) for each in (x.reduce(operator, dims), position)]
+
+
+translates("argmax")(partial(_argument, "max"))
+translates("argmin")(partial(_argument, "min"))
+translates("max.dim")(partial(_with_argument, "max"))
+translates("min.dim")(partial(_with_argument, "min"))
+
+
+@translates("var_mean.correction")
+def variance_and_mean(
+    call: Call, x: Term, dims: Dims, correction: float | None, keepdim: bool
+) -> list[Value]:
+    dims, x = listed(x, dims), x.to(widened(x.dtype))
+    count = math.prod(x.shape[dim] for dim in dims)
+    center = x.reduce("sum", dims) / count
+    # The deviations add up to zero, and so does their gradient through the mean.
+    squares = (x - center.detach()).apply("square").reduce("sum", dims)
+    variance = squares / max(count - (1 if correction is None else correction), 0)
+    return [shaped(call, each, dims) for each in (variance, center)]
+
+
+@translates("var.correction")
+def variance(call: Call, *arguments: Any, **options: Any) -> Value:
+    return variance_and_mean(call, *arguments, **options)[0]
+
+
+@translates("std_mean.correction")
+def deviation_and_mean(call: Call, *arguments: Any, **options: Any) -> list[Term]:
+    spread, center = map(call.term, variance_and_mean(call, *arguments, **options))
+    return [_root(spread), center]
+
+
+@translates("std.correction")
+def deviation(call: Call, *arguments: Any, **options: Any) -> Term:
+    return deviation_and_mean(call, *arguments, **options)[0]
+
+
+@translates("linalg_vector_norm")
+def vector_norm(call: Call, x: Term, order: float, dims: Dims, _: bool) -> Value | None:
+    dims, x = listed(x, dims), x.to(widened(call.dtype))
+    if order == 2:
+        return shaped(call, _root(x.apply("square").reduce("sum", dims)), dims)
+    if order in (1, math.inf):
+        return shaped(call, x.apply("abs").reduce("sum" if order == 1 else "max", dims), dims)
+    return None
+
+
+@translates("logsumexp")
+def logsumexp(call: Call, x: Term, dims: Dims, _: bool) -> Value:
+    dims, x = listed(x, dims), x.to(widened(call.dtype))
+    peak = x.detach().reduce("max", dims)
+    peak = peak.apply("abs").apply("eq", math.inf).where(0, peak)
+    return shaped(call, (x - peak).apply("exp").reduce("sum", dims).apply("log") + peak, dims)
+
+
+def _root(x: Term) -> Term:
+    """A square root whose gradient at zero is zero, as that of torch's norms is."""
+    zero = x.apply("eq", 0)
+    return zero.where(0, zero.where(1, x).apply("sqrt"))

@@ -1,0 +1,189 @@
+"""Views, copies and casts."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from fuser_dist.frontend.call import Call
+from fuser_dist.frontend.translations.table import translates
+from fuser_dist.ir.graph import Value
+from fuser_dist.ir.term import Scalar, Term
+from fuser_dist.ops.views import resized
+
+
+def wrapped(dim: int, ndim: int) -> int:
+    """A tensor of no dimensions takes 0 and -1."""
+    return dim % max(ndim, 1)
+
+
+@translates(
+    "alias clone contiguous lift_fresh lift_fresh_copy resolve_conj resolve_neg", computes=False
+)
+@translates("expand expand_as broadcast_to", computes=False)
+def same(call: Call, x: Term, *_: Any) -> Term:
+    return x
+
+
+@translates("to _to_copy type_as", computes=False)
+def convert(call: Call, x: Term, *_: Any) -> Term | None:
+    return x if x.dtype.is_complex == call.dtype.is_complex else None
+
+
+@translates("copy", computes=False)
+def copy(call: Call, target: Term, source: Term, *_: Any) -> Term | None:
+    # Leading extents of 1 are dropped, as in an assignment.
+    extra = range(max(source.ndim - target.ndim, 0))
+    return convert(call, call.term(call.build.squeeze(source.value, extra)))
+
+
+@translates("detach", computes=False)
+def detach(call: Call, x: Term) -> Term:
+    return x.detach()
+
+
+@translates(
+    "view.default _unsafe_view reshape view_as reshape_as flatten unflatten", computes=False
+)
+def reshape(call: Call, x: Term, *_: Any) -> Value:
+    return call.build.reshape(x.value, call.shape)
+
+
+@translates("unsqueeze", computes=False)
+def unsqueeze(call: Call, x: Term, dim: int) -> Value:
+    return call.build.unsqueeze(x.value, [dim % (x.ndim + 1)])
+
+
+@translates("squeeze", computes=False)
+def squeeze(call: Call, x: Term, dims: int | Sequence[int] | None = None) -> Value:
+    named = range(x.ndim) if dims is None else [dims] if isinstance(dims, int) else dims
+    ones = [dim % x.ndim for dim in named if x.ndim and x.shape[dim] == 1]
+    return call.build.squeeze(x.value, ones)
+
+
+@translates("permute", computes=False)
+def permute(call: Call, x: Term, dims: Sequence[int]) -> Value:
+    return call.build.rearrange(x.value, [dim % x.ndim for dim in dims])
+
+
+@translates("transpose t", computes=False)
+def transpose(call: Call, x: Term, first: int = 0, second: int = -1) -> Value:
+    dims = list(range(x.ndim))
+    if dims:
+        dims[first], dims[second] = dims[second], dims[first]
+    return call.build.rearrange(x.value, dims)
+
+
+@translates("slice", computes=False)
+def slice_(call: Call, x: Term, dim: int, start: int | None, stop: int | None, step: int) -> Value:
+    return call.build.slice(x.value, dim % x.ndim, *slice(start, stop, step).indices(x.shape[dim]))
+
+
+@translates("select", computes=False)
+def select(call: Call, x: Term, dim: int, index: int) -> Value:
+    dim, index = dim % x.ndim, index % x.shape[dim]
+    return call.build.squeeze(call.build.slice(x.value, dim, index, index + 1), [dim])
+
+
+@translates("split split_with_sizes chunk unsafe_split unsafe_chunk", computes=False)
+def split(call: Call, x: Term, _: Any, dim: int) -> list[Value]:
+    ends = itertools.accumulate((part.shape[dim] for part in call.results), initial=0)
+    return [call.build.slice(x.value, dim % x.ndim, *span) for span in itertools.pairwise(ends)]
+
+
+@translates("unbind", computes=False)
+def unbind(call: Call, x: Term, dim: int) -> list[Value]:
+    return [select(call, x, dim, index) for index in range(x.shape[dim])]
+
+
+@translates("cat concat concatenate", computes=False)
+def concatenate(call: Call, parts: Sequence[Term], dim: int) -> Value:
+    # Torch skips empty vectors, whatever the others' shape.
+    values = [part.to(call.dtype).value for part in parts if part.ndim == len(call.shape)]
+    return call.build.concat(values, dim % len(call.shape))
+
+
+@translates("stack", computes=False)
+def stack(call: Call, parts: Sequence[Term], dim: int) -> Value:
+    return concatenate(call, [call.term(unsqueeze(call, part, dim)) for part in parts], dim)
+
+
+@translates("repeat", computes=False)
+def repeat(call: Call, x: Term, counts: Sequence[int]) -> Value:
+    build = call.build
+    value = build.unsqueeze(x.value, range(len(counts) - x.ndim))
+    for dim, count in enumerate(counts):
+        if count != 1:
+            copies = build.unsqueeze(value, [dim])
+            copies = build.broadcast(copies, resized(copies.shape, dim, count))
+            value = build.reshape(copies, resized(value.shape, dim, call.shape[dim]))
+    return value
+
+
+@translates("constant_pad_nd")
+def pad(call: Call, x: Term, widths: Sequence[int], fill: Scalar) -> Value:
+    build, value = call.build, x.value
+    for dim, before, after in zip(range(x.ndim)[::-1], widths[::2], widths[1::2], strict=False):
+        value = build.slice(value, dim, max(-before, 0), value.shape[dim] + min(after, 0))
+        first, last = (
+            build.full(fill, x.dtype, resized(value.shape, dim, max(n, 0))) for n in (before, after)
+        )
+        value = build.concat([first, value, last], dim)
+    return value
+
+
+@translates("roll", computes=False)
+def roll(call: Call, x: Term, shifts: Sequence[int], dims: Sequence[int]) -> Value | None:
+    if not dims or 0 in x.shape:
+        return None
+    build, value = call.build, x.value
+    for shift, dim in zip(shifts, (dim % x.ndim for dim in dims), strict=True):
+        cut = -shift % x.shape[dim]
+        value = build.concat(
+            [build.slice(value, dim, cut, x.shape[dim]), build.slice(value, dim, 0, cut)], dim
+        )
+    return value
+
+
+def _triangle(call: Call, x: Term, diagonal: int, comparison: str) -> Term:
+    row, column = (call.term(call.build.iota(x.shape, x.ndim + dim)) for dim in (-2, -1))
+    return (column - row).apply(comparison, diagonal).where(x, call.tensor(0, x.dtype))
+
+
+translates("tril")(lambda call, x, diagonal: _triangle(call, x, diagonal, "le"))
+translates("triu")(lambda call, x, diagonal: _triangle(call, x, diagonal, "ge"))
+
+
+@translates("diagonal", computes=False)
+def diagonal(call: Call, x: Term, offset: int, first: int, second: int) -> Value:
+    """A strided slice of the two dimensions, flattened, and so a view that can be written."""
+    build, pair = call.build, [first % x.ndim, second % x.ndim]
+    rows, columns = (x.shape[dim] for dim in pair)
+    matrices = build.rearrange(x.value, [dim for dim in range(x.ndim) if dim not in pair] + pair)
+    flat = build.reshape(matrices, (*call.shape[:-1], rows * columns))
+    start = (offset if offset >= 0 else -offset * columns) if call.shape[-1] else 0
+    stop = min(start + call.shape[-1] * (columns + 1), rows * columns)
+    return build.slice(flat, flat.ndim - 1, start, stop, columns + 1)
+
+
+@translates("diag_embed", computes=False)
+def diag_embed(call: Call, x: Term, offset: int, first: int, second: int) -> Value:
+    build, ndim = call.build, len(call.shape)
+    pair = [first % ndim, second % ndim]
+    steps = call.term(build.iota(x.shape, x.ndim - 1))
+    places = {pair[0]: steps + max(-offset, 0), pair[1]: steps + max(offset, 0)}
+    batch = iter(range(x.ndim - 1))
+    dims = [None if dim in pair else next(batch) for dim in range(ndim)]
+    zeros = build.full(0, x.dtype, call.shape)
+    return build.put(zeros, x.value, [places[dim].value for dim in sorted(pair)], dims)
+
+
+@translates("flip", computes=False)
+def flip(call: Call, x: Term, dims: Sequence[int]) -> Value:
+    flipped = sorted(dim % x.ndim for dim in dims if x.ndim)
+    indices = [
+        (x.shape[dim] - 1 - call.term(call.build.iota(x.shape, dim))).value for dim in flipped
+    ]
+    kept = [None if dim in flipped else dim for dim in range(x.ndim)]
+    return call.build.take(x.value, indices, kept) if flipped else x.value

@@ -1,0 +1,35 @@
+// A thread's share of 16 rows by 16 columns: eight floats, in wgmma's order. Number i lies in row
+// lane / 4 + (i & 2) * 4 and column lane % 4 * 2 + (i & 1) + (i & 4) * 2.
+#pragma once
+#include <hopper.cuh>
+
+template <class T>
+__device__ inline void pack_fragment(uint32* pairs, const float* fragment) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) pairs[i] = T::pack(fragment[2 * i], fragment[2 * i + 1]);
+}
+
+template <class T, bool Transposed>
+__device__ inline void load_fragment(float* fragment, const void* line) {
+  uint32 pairs[4];
+  if constexpr (Transposed) ldmatrix_transposed(pairs, line);
+  else ldmatrix_plain(pairs, line);
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    if constexpr (same_type<T, bfloat16>) {
+      fragment[2 * i] = __uint_as_float(pairs[i] << 16);
+      fragment[2 * i + 1] = __uint_as_float(pairs[i] & 0xffff0000);
+    } else {
+      fragment[2 * i] = widen_float16(pairs[i]);
+      fragment[2 * i + 1] = widen_float16(pairs[i] >> 16);
+    }
+  }
+}
+
+template <class T, bool Transposed>
+__device__ inline void store_fragment(void* line, const float* fragment) {
+  uint32 pairs[4];
+  pack_fragment<T>(pairs, fragment);
+  if constexpr (Transposed) stmatrix_transposed(line, pairs);
+  else stmatrix_plain(line, pairs);
+}

@@ -1,0 +1,47 @@
+// How blocks share results through global memory. One thread speaks for its block, between two of
+// the block's barriers, so its fences order the other threads' accesses too.
+#pragma once
+#include <scalars.cuh>
+
+// Whether this is the last of `blocks` to arrive. The counter then wraps to zero.
+__device__ inline bool arrives_last(uint32* counter, int blocks) {
+  __threadfence();
+  const bool last = atomicInc(counter, blocks - 1) == blocks - 1;
+  __threadfence();
+  return last;
+}
+
+// Waits for all `blocks`. The last of them to leave resets both counters.
+__device__ inline void meet_blocks(uint32* counters, int blocks) {
+  __threadfence();
+  atomicAdd(counters, 1);
+  wait_for_count(counters, blocks);
+  if (arrives_last(counters + 1, blocks)) counters[0] = 0;
+}
+
+// The multiprocessor's own cache may hold the line from before another block wrote to it.
+template <class T>
+__device__ inline T load_coherent(const T* memory) { return *static_cast<const volatile T*>(memory); }
+
+template <int Width, class T>
+__device__ inline void atomic_sum(T* memory, const T* values) {
+  constexpr int step = same_type<T, float> && Width >= 4 ? 4 : 1;
+#pragma unroll
+  for (int i = 0; i < Width; i += step) {
+    if constexpr (step == 4) atomic_add_four(memory + i, values + i);
+    else if constexpr (same_type<T, int64>) atomicAdd((uint64*)(memory + i), uint64(values[i]));
+    else atomicAdd(memory + i, values[i]);
+  }
+}
+
+template <int Width, class T>
+__device__ inline void atomic_max(T* memory, const T* values) {
+#pragma unroll
+  for (int i = 0; i < Width; ++i) atomicMax(memory + i, values[i]);
+}
+
+template <int Width, class T>
+__device__ inline void atomic_min(T* memory, const T* values) {
+#pragma unroll
+  for (int i = 0; i < Width; ++i) atomicMin(memory + i, values[i]);
+}

@@ -1,0 +1,193 @@
+// Hopper's asynchronous instructions. Only sm_90a has them all.
+#pragma once
+#include <scalars.cuh>
+
+struct alignas(64) TensorMap {
+  uint64 opaque[16];
+};
+
+__device__ inline uint32 shared_address(const void* pointer) {
+  return uint32(__cvta_generic_to_shared(pointer));
+}
+
+// ---- Warps and warpgroups
+
+// The shuffle tells the compiler that a warp agrees, so that it may use uniform registers.
+__device__ inline int warp_uniform(int value) { return __shfl_sync(0xffffffff, value, 0); }
+
+__device__ inline bool elect_one() {
+  uint32 elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
+               : "=r"(elected));
+  return elected;
+}
+
+template <int Threads>
+__device__ inline void sync_threads(int barrier) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(Threads) : "memory");
+}
+
+template <int Count, bool More>
+__device__ inline void set_registers() {
+  if constexpr (More) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count));
+  else asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count));
+}
+
+// ---- mbarriers
+
+template <int Arrivals>
+__device__ inline void mbarrier_init(uint64* barrier) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(barrier)),
+               "n"(Arrivals) : "memory");
+}
+
+__device__ inline void mbarrier_invalidate(uint64* barrier) {
+  asm volatile("mbarrier.inval.shared::cta.b64 [%0];" ::"r"(shared_address(barrier)) : "memory");
+}
+
+__device__ inline void mbarrier_arrive(uint64* barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(barrier))
+               : "memory");
+}
+
+template <int Bytes>
+__device__ inline void mbarrier_arrive_expecting(uint64* barrier) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(
+                   shared_address(barrier)), "n"(Bytes) : "memory");
+}
+
+__device__ inline void mbarrier_wait(uint64* barrier, int parity) {
+  asm volatile(
+      "{ .reg .pred done; again:\n"
+      "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+      "@!done bra again; }" ::"r"(shared_address(barrier)), "r"(parity) : "memory");
+}
+
+// ---- The tensor memory accelerator
+
+__device__ inline void fence_async_proxy() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+// `at` is the text of the coordinates, which are operands 3 and on.
+#define TMA_COPIES(rank, at, parameters, ...)                                                   \
+  __device__ inline void tma_load(void* box, const TensorMap& map, uint64* barrier,             \
+                                  TMA_LIST parameters) {                                        \
+    asm volatile("cp.async.bulk.tensor." #rank "d.shared::cluster.global"                       \
+                 ".mbarrier::complete_tx::bytes [%0], [%1, {" at "}], [%2];"                    \
+                 ::"r"(shared_address(box)), "l"(&map), "r"(shared_address(barrier)),           \
+                 __VA_ARGS__ : "memory");                                                       \
+  }                                                                                             \
+  __device__ inline void tma_store(const TensorMap& map, const void* box, TMA_LIST parameters) { \
+    asm volatile("cp.async.bulk.tensor." #rank "d.global.shared::cta.bulk_group"                \
+                 " [%1, {" at "}], [%0];"                                                       \
+                 ::"r"(shared_address(box)), "l"(&map), "n"(0), __VA_ARGS__ : "memory");        \
+  }
+#define TMA_LIST(...) __VA_ARGS__
+TMA_COPIES(2, "%3, %4", (int a, int b), "r"(a), "r"(b))
+TMA_COPIES(3, "%3, %4, %5", (int a, int b, int c), "r"(a), "r"(b), "r"(c))
+TMA_COPIES(4, "%3, %4, %5, %6", (int a, int b, int c, int d), "r"(a), "r"(b), "r"(c), "r"(d))
+TMA_COPIES(5, "%3, %4, %5, %6, %7", (int a, int b, int c, int d, int e), "r"(a), "r"(b), "r"(c),
+           "r"(d), "r"(e))
+
+__device__ inline void tma_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+template <int Pending>
+__device__ inline void tma_wait() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Pending) : "memory");
+}
+
+// ---- Four 8 x 8 matrices of half elements, between shared memory and a warp's registers
+
+#define MATRICES(name, suffix)                                                                  \
+  __device__ inline void ldmatrix_##name(uint32* r, const void* line) {                         \
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4" suffix ".shared.b16 {%0, %1, %2, %3}, [%4];"   \
+                 : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])                               \
+                 : "r"(shared_address(line)) : "memory");                                       \
+  }                                                                                             \
+  __device__ inline void stmatrix_##name(void* line, const uint32* r) {                         \
+    asm volatile("stmatrix.sync.aligned.m8n8.x4" suffix ".shared.b16 [%4], {%0, %1, %2, %3};"   \
+                 ::"r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3]), "r"(shared_address(line))        \
+                 : "memory");                                                                   \
+  }
+MATRICES(plain, "")
+MATRICES(transposed, ".trans")
+
+// ---- wgmma
+
+// The low word of a matrix descriptor: the address in units of 16 bytes, to which offsets may be
+// added, and 8192 bytes between groups of 64 columns of a transposed operand. The high word is
+// always 1024 bytes between groups of 8 lines, and the 128-byte swizzle.
+__device__ inline int matrix_descriptor(const void* matrix) {
+  return (shared_address(matrix) & 0x3ffff) >> 4 | (8192 >> 4) << 16;
+}
+#define DESCRIPTOR(low) "l"(uint64(1024 >> 4 | 1 << 30) << 32 | uint32(low))
+
+__device__ inline void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+
+__device__ inline void wgmma_commit() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+template <int Pending>
+__device__ inline void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
+}
+
+// The compiler does not know that wgmma is asynchronous. It cannot move uses of these past this.
+template <int Count, class T>
+__device__ inline void pin_registers(T* registers) {
+#pragma unroll
+  for (int i = 0; i < Count; ++i) {
+    if constexpr (same_type<T, float>) asm volatile("" : "+f"(registers[i])::"memory");
+    else asm volatile("" : "+r"(registers[i])::"memory");
+  }
+}
+
+#define SUMS_4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
+#define SUMS_16(i) SUMS_4(i), SUMS_4(i + 4), SUMS_4(i + 8), SUMS_4(i + 12)
+#define SUMS_32 SUMS_16(0), SUMS_16(16)
+#define SUMS_64 SUMS_32, SUMS_16(32), SUMS_16(48)
+#define FIRST_32                                                                                \
+  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, "  \
+  "%20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define FIRST_64                                                                                \
+  FIRST_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
+  "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define WGMMA_OF(type, shape, flag, text, sums, ...)                                            \
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, " flag ", 0;\n"                                  \
+               "wgmma.mma_async.sync.aligned." shape ".f32." type "." type " " text "; }"       \
+               : sums : "r"(int(accumulate)), __VA_ARGS__)
+#define WGMMA(shape, flag, text, count, ...)                                                    \
+  if constexpr (same_type<T, bfloat16>) WGMMA_OF("bf16", shape, flag, text, SUMS_##count, __VA_ARGS__); \
+  else WGMMA_OF("f16", shape, flag, text, SUMS_##count, __VA_ARGS__)
+
+template <class T, int Columns, bool TransposeA, bool TransposeB>
+__device__ inline void wgmma(float* d, const uint32* a, int b, bool accumulate) {
+  static_assert(Columns == 64 && !TransposeA);
+  WGMMA("m64n64k16", "%32", "{" FIRST_32 "}, {%33, %34, %35, %36}, %37, p, 1, 1, %38", 32,
+        "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), DESCRIPTOR(b), "n"(int(TransposeB)));
+}
+
+template <class T, int Columns, bool TransposeA, bool TransposeB>
+__device__ inline void wgmma(float* d, int a, int b, bool accumulate) {
+  if constexpr (Columns == 64) {
+    WGMMA("m64n64k16", "%32", "{" FIRST_32 "}, %33, %34, p, 1, 1, %35, %36", 32, DESCRIPTOR(a),
+          DESCRIPTOR(b), "n"(int(TransposeA)), "n"(int(TransposeB)));
+  } else {
+    WGMMA("m64n128k16", "%64", "{" FIRST_64 "}, %65, %66, p, 1, 1, %67, %68", 64, DESCRIPTOR(a),
+          DESCRIPTOR(b), "n"(int(TransposeA)), "n"(int(TransposeB)));
+  }
+}
+
+// ---- The special function unit: one instruction each, good to about 22 bits (tanh: 11)
+
+#define APPROXIMATE(name, instruction)                         \
+  __device__ inline float approximate_##name(float x) {        \
+    float y;                                                   \
+    asm(instruction " %0, %1;" : "=f"(y) : "f"(x));            \
+    return y;                                                  \
+  }
+APPROXIMATE(exp2, "ex2.approx.ftz.f32")
+APPROXIMATE(reciprocal, "rcp.approx.ftz.f32")
+APPROXIMATE(tanh, "tanh.approx.f32")

@@ -1,0 +1,77 @@
+"""Ends the whole job when one rank fails, and says once which rank it was and why.
+
+A launcher ends a job as soon as one rank exits non-zero. So a failing rank must exit without waiting
+for anyone, and those that only lost it must not speak over it.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+import time
+import traceback
+from contextlib import suppress
+from types import TracebackType
+
+import torch.distributed as dist
+
+from host_ir import Network, RankLost
+
+_GRACE = 3.0
+"""The seconds for which a rank that has nothing to say lets another speak."""
+
+
+def watch(network: Network, store: dist.Store) -> None:
+    def end_job(kind: type[BaseException], error: BaseException, _: TracebackType | None) -> None:
+        if issubclass(kind, KeyboardInterrupt):
+            os._exit(130)
+        report = _report(network, store, error)
+        sys.stdout.flush()
+        if _is_first(network, store, error):
+            sys.stderr.write(report)
+            sys.stderr.flush()
+        else:
+            time.sleep(_GRACE)
+        os._exit(1)
+
+    sys.excepthook = end_job
+    threading.Thread(target=_post_waits, args=(network, store), daemon=True).start()
+
+
+def _report(network: Network, store: dist.Store, error: BaseException) -> str:
+    if not isinstance(error, RankLost):
+        return f"fuser_dist: rank {network.rank} failed:\n" + "".join(
+            traceback.format_exception(error)
+        )
+    chain = [network.rank, error.rank]
+    with suppress(RuntimeError):
+        while store.check([key := f"waits/{chain[-1]}"]) and (awaited := store.get(key)):
+            if int(awaited) in chain:
+                break
+            chain.append(int(awaited))
+    if error.timed_out:
+        cause = f"stalled or is cut off: no answer in {network.timeout:g} s (FUSER_TIMEOUT)"
+    else:
+        cause = "left the job while the others still needed it"
+    return f"fuser_dist: rank {chain[-1]} {cause}\n"
+
+
+def _is_first(network: Network, store: dist.Store, error: BaseException) -> bool:
+    try:
+        return store.add("failures", 1) == 1
+    except RuntimeError:
+        # The store went with rank 0, whose next rank speaks for all.
+        return network.rank == 1 or not isinstance(error, RankLost)
+
+
+def _post_waits(network: Network, store: dist.Store) -> None:
+    """Tells whom this rank has long been waiting for, so that blame can pass on to that one."""
+    posted = ""
+    with suppress(RuntimeError):
+        while True:
+            time.sleep(min(network.timeout / 8, 10))
+            rank, since = network.waiting or ("", 0)
+            awaited = str(rank) if time.monotonic() - since > network.timeout / 8 else ""
+            if awaited != posted:
+                store.set(f"waits/{network.rank}", posted := awaited)

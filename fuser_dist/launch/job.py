@@ -1,0 +1,127 @@
+"""This process among the others: its device, its connections, and torch's default group."""
+
+from __future__ import annotations
+
+import atexit
+import dataclasses
+import json
+import math
+import os
+import socket
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import cache
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from fuser_dist import environment
+from fuser_dist.errors import FuserError
+from fuser_dist.launch import faults
+from fuser_dist.launch.rendezvous import open_store
+from fuser_dist.problem import mesh_of
+from fuser_dist.units import format_mesh
+from host_ir import Network
+
+
+def init_mesh(
+    shape: Sequence[int] | int | None = None, device: str | torch.device | None = None
+) -> DeviceMesh:
+    """A mesh of one to three named axes over all the ranks; by default, of one.
+
+    Joins the default process group, or starts it: under mpirun, torchrun or srun, or in a lone
+    process. `device` is "cuda" where there is a GPU, and else "cpu".
+    """
+    kind = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu")).type
+    if kind != "cpu" and not (kind == "cuda" and torch.cuda.is_available()):
+        raise FuserError(
+            f"device {kind} is not available: choose cpu, or cuda where there is a GPU"
+        )
+    launcher = environment.launcher()
+    size = dist.get_world_size() if dist.is_initialized() else launcher.size if launcher else 1
+    extents = (size,) if shape is None else (shape,) if isinstance(shape, int) else tuple(shape)
+    mesh = mesh_of(extents)
+    if mesh.size != size:
+        raise FuserError(
+            f"the mesh {format_mesh(extents)} needs {math.prod(extents)} ranks, but there "
+            f"{'is 1' if size == 1 else f'are {size}'}: start them with mpirun -np {mesh.size}"
+        )
+    if not dist.is_initialized():
+        _start(launcher, kind)
+    network()
+    return init_device_mesh(kind, extents, mesh_dim_names=mesh.names)
+
+
+@cache
+def network() -> Network:
+    """The connections that compiled programs use. The default process group has been started."""
+    store = dist.PrefixStore("fuser_dist", dist.distributed_c10d._get_default_store())
+    connections = Network(store, dist.get_rank(), environment.timeout())
+    if dist.get_world_size() > 1:
+        faults.watch(connections, store)
+    atexit.register(connections.close)
+    return connections
+
+
+@dataclass(frozen=True)
+class Seat:
+    """Where a rank runs."""
+
+    host: str
+    device: str
+    memory: int
+
+    @staticmethod
+    def here(device: torch.device) -> Seat:
+        if device.type == "cuda":
+            gpu = torch.cuda.get_device_properties(device)
+            return Seat(socket.gethostname(), str(gpu.uuid), gpu.total_memory)
+        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        return Seat(socket.gethostname(), "cpu", memory)
+
+
+def seats(device: torch.device, ranks: Sequence[int]) -> list[Seat]:
+    own = json.dumps(dataclasses.astuple(Seat.here(device)))
+    told = network().share(f"seat/{device.type}", own, ranks)
+    return [Seat(*json.loads(text)) for text in told]
+
+
+def _start(launcher: environment.Launcher | None, kind: str) -> None:
+    rank, size = (launcher.rank, launcher.size) if launcher else (0, 1)
+    store, timeout = open_store(launcher), environment.timeout()
+    early = Network(dist.PrefixStore("fuser_dist_start", store), rank, timeout)
+    hosts = early.share("host", socket.gethostname(), range(size))
+    neighbours = hosts.count(hosts[rank])
+    if neighbours == size:
+        environment.set_defaults({"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"})
+    torch.set_num_threads(min(torch.get_num_threads(), max((os.cpu_count() or 1) // neighbours, 1)))
+    if kind == "cuda":
+        torch.cuda.set_device(hosts[:rank].count(hosts[rank]) % torch.cuda.device_count())
+        gpus = early.share("gpu", Seat.here(torch.device("cuda")).device, range(size))
+        if len(set(gpus)) < size:
+            _share_gpus(rank, size, len(set(gpus)))
+    backend = "cpu:gloo,cuda:nccl" if kind == "cuda" else "gloo"
+    dist.init_process_group(
+        backend, store=store, rank=rank, world_size=size, timeout=timedelta(seconds=timeout)
+    )
+    atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+
+
+def _share_gpus(rank: int, size: int, gpus: int) -> None:
+    """NCCL refuses two ranks on one GPU, unless it takes them to be on different hosts."""
+    environment.set_defaults(
+        {
+            "NCCL_HOSTID": f"fuser-dist-{rank}",
+            "NCCL_IB_DISABLE": "1",
+            "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES": "1",
+        }
+    )
+    if rank == 0:
+        print(
+            f"fuser_dist: {size} ranks share {gpus} GPU{'s' * (gpus > 1)}. That is for testing: "
+            "results are right, and times mean nothing.",
+            file=sys.stderr,
+        )

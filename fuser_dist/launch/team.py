@@ -1,0 +1,103 @@
+"""The ranks of one mesh, as a compiled function sees them."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+
+from fuser_dist.errors import FuserError, RanksDisagree
+from fuser_dist.launch.job import Seat, network, seats
+from fuser_dist.problem import mesh_of
+from host_ir import Communicator, LoneCommunicator, NetworkCommunicator, SymmetricCommunicator
+
+_CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True, eq=False)
+class Team:
+    communicator: Communicator
+    device: torch.device
+    memory: int
+    """That of the rank with least, so that all plan alike."""
+    ranks: tuple[int, ...] = (0,)
+    _quarrels: itertools.count[int] = field(default_factory=itertools.count)
+
+    def agree(self, digest: int, describe: Callable[[], str], flag: bool = False) -> bool:
+        """Raises on every rank unless all give one `digest`. Returns whether any gave `flag`.
+
+        The digests travel between hosts' CPUs, so no device is waited for.
+        """
+        if len(self.ranks) == 1:
+            return flag
+        highest, lowest, any_flag = self._maxima([digest, -digest, flag])
+        if highest != -lowest:
+            name = f"quarrel/{hash(self.ranks)}/{self.device.type}/{next(self._quarrels)}"
+            raise RanksDisagree(
+                _difference(self.ranks, network().share(name, describe(), self.ranks))
+            )
+        return bool(any_flag)
+
+    def _maxima(self, numbers: Sequence[int]) -> list[int]:
+        """In each round a rank hears from one twice as far away."""
+        here, size = self.communicator.rank, len(self.ranks)
+        known, heard = torch.tensor(numbers, device=_CPU), torch.tensor(numbers, device=_CPU)
+        for distance in (1 << power for power in range((size - 1).bit_length())):
+            sends, receives = {(here + distance) % size: known}, {(here - distance) % size: heard}
+            network().exchange(self.ranks, _CPU, sends, receives)
+            known = torch.maximum(known, heard)
+        return known.tolist()
+
+
+@cache
+def lone_team(device: torch.device, axes: int = 1) -> Team:
+    return Team(LoneCommunicator(mesh_of((1,) * axes)), device, Seat.here(device).memory)
+
+
+def team_of(mesh: DeviceMesh, symmetric: bool = False) -> Team:
+    if mesh not in _RANKS:
+        if mesh.get_coordinate() is None:
+            raise FuserError(f"this rank is not part of {mesh}")
+        _RANKS[mesh] = tuple(mesh.mesh.flatten().tolist())
+    device = (
+        torch.device("cuda", torch.cuda.current_device()) if mesh.device_type == "cuda" else _CPU
+    )
+    return _team(_RANKS[mesh], tuple(mesh.shape), device, symmetric)
+
+
+_RANKS: dict[DeviceMesh, tuple[int, ...]] = {}
+
+
+@cache
+def _team(
+    ranks: tuple[int, ...], shape: tuple[int, ...], device: torch.device, symmetric: bool
+) -> Team:
+    if len(ranks) == 1:
+        return lone_team(device, len(shape))
+    places = seats(device, ranks)
+    names = [place.host for place in places]
+    if symmetric and (device.type != "cuda" or len(set(names)) > 1):
+        raise FuserError("the symmetric transport needs GPUs on one host")
+    kind = SymmetricCommunicator if symmetric else NetworkCommunicator
+    communicator = kind(
+        mesh_of(shape),
+        network(),
+        ranks,
+        "symmetric" if symmetric else "nccl" if device.type == "cuda" else "gloo",
+        [names.index(name) for name in names],
+    )
+    memory = min(place.memory // places.count(place) for place in set(places))
+    return Team(communicator, device, memory, ranks)
+
+
+def _difference(ranks: Sequence[int], descriptions: Sequence[str]) -> str:
+    """The first lines in which the first rank and another differ."""
+    other = next((i for i, text in enumerate(descriptions) if text != descriptions[0]), -1)
+    sides = descriptions[0].splitlines(), descriptions[other].splitlines()
+    pairs = [(a, b) for a, b in itertools.zip_longest(*sides, fillvalue="nothing more") if a != b]
+    lines = [f"  rank {ranks[0]} has {a}\n  rank {ranks[other]} has {b}" for a, b in pairs[:3]]
+    return "\n".join(["the ranks disagree:", *lines])

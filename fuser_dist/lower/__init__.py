@@ -1,0 +1,1 @@
+"""From a segmented graph to a host program: memory orders, launches and collectives."""

@@ -1,0 +1,123 @@
+"""Evaluates a segment with ATen, a block of rows at a time.
+
+A kernel keeps its intermediate values in registers. ATen stores each of them, so it is given blocks
+that are small enough for the program's memory to be about what it would be on a GPU.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+
+import torch
+
+from fuser_dist.ir.follow import Thread, follow
+from fuser_dist.ir.graph import Graph, Node, TensorType, Value
+from fuser_dist.ir.interpret import interpret
+from fuser_dist.ops import Elementwise, Rearrange
+from fuser_dist.ops.reduce import widened
+from fuser_dist.ops.views import resized
+
+_SMALL = 1 << 16
+"""Bytes of intermediate values that are not worth dividing."""
+
+
+class Blocks:
+    """Call it on the graph's inputs and outputs."""
+
+    def __init__(self, graph: Graph, gpu: bool) -> None:
+        self._graph, self._gpu = graph, gpu
+        self._is_one_op = len(graph.nodes) == 1 and graph.nodes[0].op.expensive
+
+    @cached_property
+    def workspace(self) -> int:
+        if self._is_one_op:
+            (node,) = self._graph.nodes
+            return node.op.workspace(node, self._gpu)
+        _, blocks = self._division
+        return _peak(blocks[0][2]) * (1 + (len(blocks) > 1 and bool(self._division[0].summed)))
+
+    def __call__(self, tensors: Sequence[torch.Tensor]) -> None:
+        graph = self._graph
+        given = dict(zip(graph.inputs + graph.outputs, tensors, strict=True))
+        if self._is_one_op:
+            (node,) = graph.nodes
+            node.op.evaluate_into(
+                [given[x] for x in node.operands], [given[x] for x in node.results]
+            )
+            return
+        thread, blocks = self._division
+        sums: dict[Value, torch.Tensor] = {}
+        for start, length, block in blocks:
+            parts = {
+                x: t.narrow(thread.dims[x], start, length) if x in thread.dims else t
+                for x, t in given.items()
+            }
+            results = interpret(block, [parts[x] for x in graph.inputs], tensors[-1].device)
+            for value in graph.outputs:
+                result = results.pop(0)
+                if value not in thread.summed:
+                    parts[value].copy_(result)
+                else:
+                    sums[value] = result.to(widened(value.dtype)) + sums.get(value, 0)
+            del result
+        for value, total in sums.items():
+            given[value].copy_(total)
+
+    @cached_property
+    def _division(self) -> tuple[Thread, list[tuple[int, int, Graph]]]:
+        """The dimension that is divided, and each block's start, length and graph."""
+        graph = self._graph
+        largest = max(graph.values, key=lambda value: math.prod(value.shape))
+        allowed = max(max(x.type.nbytes for x in graph.inputs + graph.outputs) // 4, _SMALL)
+        wanted = -(-_peak(graph) // allowed)
+        dims = sorted(range(largest.ndim), key=lambda dim: -min(largest.shape[dim], wanted))
+        for dim in dims if wanted > 1 else ():
+            if thread := follow(graph.nodes, largest, dim):
+                extent = largest.shape[dim]
+                step = max(extent // wanted, 1)
+                spans = [(start, min(step, extent - start)) for start in range(0, extent, step)]
+                return thread, [(*span, _block(graph, thread, *span)) for span in spans]
+        return Thread({}, frozenset()), [(0, 0, graph)]
+
+
+def _block(graph: Graph, thread: Thread, start: int, length: int) -> Graph:
+    values = {x: x for x in graph.values}
+    for x, dim in thread.dims.items():
+        values[x] = Value(x.name, TensorType(resized(x.shape, dim, length), x.dtype))
+
+    def origins(among: Sequence[Value]) -> list[tuple[int, ...]]:
+        return [tuple(start * (thread.dims.get(x) == dim) for dim in range(x.ndim)) for x in among]
+
+    def shortened(node: Node) -> Node:
+        op = node.op.on_tile(origins(node.operands), origins(node.results))
+        operands, results = (
+            tuple(map(values.__getitem__, each)) for each in (node.operands, node.results)
+        )
+        return replace(node, op=op, operands=operands, results=results)
+
+    inputs, outputs = (
+        tuple(map(values.__getitem__, each)) for each in (graph.inputs, graph.outputs)
+    )
+    return Graph(inputs, tuple(map(shortened, graph.nodes)), outputs)
+
+
+def _peak(graph: Graph) -> int:
+    """The most bytes that `interpret` holds. An op may copy its operands first."""
+    sizes = {x: x.type.nbytes for x in graph.inputs}
+    held: dict[Value, int] = {}
+    peak = 0
+    for node in graph.nodes:
+        operands = [sizes[x] for x in node.operands]
+        for value in node.results:
+            is_view = isinstance(node.op, Rearrange)
+            sizes[value] = operands[0] if is_view else value.type.nbytes
+            held[value] = 0 if is_view and node.operands[0] not in held else sizes[value]
+        copies = 0 if isinstance(node.op, Elementwise | Rearrange) else sum(operands)
+        peak = max(peak, sum(held.values()) + copies)
+        for operand in node.operands:
+            if graph.users[operand][-1] is node and operand not in graph.outputs:
+                held.pop(operand, None)
+    return peak

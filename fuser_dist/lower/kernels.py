@@ -1,0 +1,114 @@
+"""Segments as the host program's opaque kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import torch
+
+from fuser_dist.codegen import GeneratedKernel
+from fuser_dist.ir.graph import Graph, Node, TensorType, Value
+from fuser_dist.lower.blocks import Blocks
+from fuser_dist.lower.views import first
+from fuser_dist.schedulers import Choice, choose
+from fuser_dist.schedulers.scheduler import Placement, Segment, Target
+from host_ir.integers import Int
+
+Run = Callable[[Sequence[torch.Tensor]], None]
+
+
+@dataclass(frozen=True)
+class Backend:
+    """Segments are formed for `target` on any device, so that a CPU runs the GPU's program."""
+
+    target: Target = field(default_factory=Target)
+    generated: type[GeneratedKernel] | None = GeneratedKernel
+    """None has ATen evaluate every segment."""
+
+
+@dataclass(frozen=True, eq=False)
+class SegmentKernel:
+    """Its arguments are those of its extents, strides and origins that differ between ranks."""
+
+    graph: Graph
+    shapes: Mapping[Value, Sequence[Int]]
+    strides: Mapping[Value, Sequence[Int]]
+    origins: Mapping[Value, Sequence[Int]]
+    """Where tiles start, for the ops that see global positions."""
+    backend: Backend
+    _bound: dict[tuple[int, ...], tuple[Run, int]] = field(default_factory=dict)
+
+    @cached_property
+    def arguments(self) -> tuple[Int, ...]:
+        tables = (self.shapes, self.strides, self.origins)
+        numbers = (n for table in tables for each in table.values() for n in each)
+        return tuple(dict.fromkeys(n for n in numbers if not isinstance(n, int)))
+
+    @cached_property
+    def largest(self) -> Segment:
+        return self._segment(tuple(map(first, self.arguments)))
+
+    @cached_property
+    def choice(self) -> Choice:
+        return choose(self.largest, self.backend.target)
+
+    @cached_property
+    def name(self) -> str:
+        kind = self.choice.scheduler.name if self.choice.scheduler else "aten"
+        return f"{kind}_{self.graph.outputs[0].name}"
+
+    def bind(self, arguments: Sequence[int]) -> Run:
+        return self._prepared(tuple(arguments))[0]
+
+    def workspace(self, arguments: Sequence[int]) -> int:
+        """That of the largest tile, which stands for all."""
+        return self._prepared(tuple(map(first, self.arguments)))[1]
+
+    def _prepared(self, arguments: tuple[int, ...]) -> tuple[Run, int]:
+        if arguments not in self._bound:
+            is_largest = arguments == tuple(map(first, self.arguments))
+            segment = self.largest if is_largest else self._segment(arguments)
+            target, generated = self.backend.target, self.backend.generated
+            choice = self.choice if is_largest else generated and choose(segment, target)
+            if generated and choice and choice.scheduler:
+                kernel = generated(segment, choice.scheduler, target)
+                self._bound[arguments] = kernel, kernel.workspace
+            else:
+                blocks = Blocks(segment.graph, gpu=generated is not None)
+                self._bound[arguments] = blocks, blocks.workspace
+        return self._bound[arguments]
+
+    def _segment(self, arguments: Sequence[int]) -> Segment:
+        known = dict(zip(self.arguments, arguments, strict=True))
+
+        def numbers(expressions: Sequence[Int]) -> tuple[int, ...]:
+            return tuple(n if isinstance(n, int) else known[n] for n in expressions)
+
+        values = {
+            x: Value(x.name, TensorType(numbers(self.shapes[x]), x.dtype))
+            for x in self.graph.values
+        }
+
+        def on_tile(node: Node) -> Node:
+            op = node.op
+            if node.results[0] in self.origins:
+                op = op.on_tile(
+                    *(
+                        [numbers(self.origins[x]) for x in each]
+                        for each in (node.operands, node.results)
+                    )
+                )
+            operands, results = (
+                tuple(values[x] for x in each) for each in (node.operands, node.results)
+            )
+            return Node(op, operands, results, node.source)
+
+        inputs, outputs = (
+            tuple(values[x] for x in each) for each in (self.graph.inputs, self.graph.outputs)
+        )
+        graph = Graph(inputs, tuple(map(on_tile, self.graph.nodes)), outputs)
+        return Segment(
+            graph, {values[x]: Placement(numbers(each)) for x, each in self.strides.items()}
+        )

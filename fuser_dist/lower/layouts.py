@@ -1,0 +1,74 @@
+"""Proposes where each value should lie, from what its users want: the reorder pass.
+
+cuBLAS wants planes, a collective wants its axis outermost, and a concatenation wants its parts in
+place. A generated kernel stores wherever it is asked to, so most wishes cost nothing. A wish that
+the producer cannot meet costs a generated copy.
+"""
+
+from __future__ import annotations
+
+from fuser_dist.ir.graph import Graph, Node, Value
+from fuser_dist.lower.messages import part, wire_order
+from fuser_dist.lower.products import Matrices
+from fuser_dist.lower.views import Order, back_through, fresh, narrowed, order_of
+from fuser_dist.ops import Concat, Contract
+from fuser_dist.ops.attention import Attention, AttentionGradient
+from fuser_dist.segment.fused import Fused
+from fuser_dist.sharding.reshard import Kind, Reshard
+from fuser_dist.sharding.tiles import is_view
+from host_ir.program import View
+
+
+def propose(graph: Graph, returned: int) -> dict[Value, View]:
+    """The first `returned` outputs go to the caller, contiguous."""
+    proposals = {value: fresh(value) for value in graph.outputs[:returned]}
+    for node in reversed(graph.nodes):
+        for operand, view in _wishes(node, proposals):
+            if view is not None:
+                proposals.setdefault(operand, view)
+    return proposals
+
+
+def left_to_aten(node: Node) -> Node | None:
+    """The one op of a step that no scheduler takes."""
+    if (
+        isinstance(node.op, Fused)
+        and not node.op.choice.scheduler
+        and len(node.op.graph.nodes) == 1
+    ):
+        return node.op.graph.nodes[0]
+    return None
+
+
+def in_order(value: Value, order: Order) -> View:
+    """Planes are padded, so that kernels and cuBLAS find their rows aligned."""
+    proper = [dim for dim in order if value.shape[dim] > 1]
+    return fresh(value, order, padded=len(proper) > 2 and proper[-1] != max(proper))
+
+
+def _wishes(node: Node, proposals: dict[Value, View]) -> list[tuple[Value, View | None]]:
+    if inner := left_to_aten(node):
+        if isinstance(inner.op, Contract):
+            return [(x, Matrices(inner).planes(index)) for index, x in enumerate(inner.operands)]
+        if isinstance(inner.op, Attention | AttentionGradient):
+            for value in inner.op.with_heads(inner):
+                *batch, heads, sequence, width = range(value.ndim)
+                proposals.setdefault(value, fresh(value, [*batch, sequence, heads, width]))
+        return []
+    if isinstance(node.op, Fused):
+        return []
+    operand, wanted = node.operands[0], proposals.get(node.result)
+    if isinstance(node.op, Concat):
+        whole = proposals.setdefault(node.result, fresh(node.result))
+        spans = zip(node.operands, node.op.spans(node), strict=True)
+        return [
+            (x, narrowed(whole, node.op.dim, start, stop - start)) for x, (start, stop) in spans
+        ]
+    if not isinstance(node.op, Reshard):
+        return [(operand, wanted and back_through(node, wanted))]
+    if node.op.kind is Kind.STORE and wanted and len(node.op.sides) == operand.ndim:
+        return [(operand, part(node.op, wanted, of_source=False))]
+    if not node.op.group:
+        return [(operand, wanted and in_order(operand, order_of(wanted)))] * is_view(node)
+    order = wire_order(node.op, order_of(wanted) if wanted else range(operand.ndim))
+    return [(operand, in_order(operand, order))]

@@ -1,0 +1,81 @@
+"""Contractions as cuBLAS's batched matrix products."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from fuser_dist.ir.graph import Node
+from fuser_dist.lower.views import fresh, merged, proper
+from fuser_dist.ops import Contract
+from host_ir.program import View
+
+
+@dataclass(frozen=True)
+class Matrices:
+    """A contraction's operands and result, each as batch, row and column dimensions."""
+
+    node: Node
+
+    def groups(self, index: int) -> list[list[int]]:
+        """`index` counts the two operands and then the result."""
+        op = self.node.op
+        assert isinstance(op, Contract)
+        batch = [label for label in op.result if label in op.left and label in op.right]
+        rows = [label for label in op.result if label not in op.right]
+        columns = [label for label in op.result if label not in op.left]
+        summed = [label for label in op.left if label not in op.result]
+        own, *matrix = (
+            (op.left, rows, summed),
+            (op.right, summed, columns),
+            (op.result, rows, columns),
+        )[index]
+        return [[own.index(label) for label in labels] for labels in (batch, *matrix)]
+
+    def planes(self, index: int) -> View:
+        """The layout that suits cuBLAS: whole matrices one after another, with aligned rows.
+
+        A matrix keeps the order that its dimensions have in the value, since cuBLAS transposes.
+        """
+        batch, *matrix = self.groups(index)
+        outer, inner = sorted(matrix, key=lambda dims: max(dims, default=-1))
+        value = (*self.node.operands, self.node.result)[index]
+        return fresh(value, batch + outer + inner, padded=bool(batch) and len(inner) == 1)
+
+    def view(self, index: int, view: View) -> View | None:
+        """`view` in three dimensions, if cuBLAS can take it as it lies."""
+        groups = self.groups(index)
+        found = [each for dims in groups if (each := merged(view, dims))]
+        if len(found) < 3:
+            return None
+        shape, strides = zip(*found, strict=True)
+        moving = [
+            stride
+            for stride, dims in zip(strides[1:], groups[1:], strict=True)
+            if proper(view, dims)
+        ]
+        if 0 in moving or (moving and 1 not in moving):
+            return None
+        return View(view.buffer, shape, strides, view.offset)
+
+
+@dataclass(frozen=True, eq=False)
+class ProductKernel:
+    name: str
+    node: Node
+    reason: str
+
+    def bind(self, arguments: Sequence[int]) -> Callable[[Sequence[torch.Tensor]], None]:
+        def multiply(tensors: Sequence[torch.Tensor]) -> None:
+            left, right, result = tensors
+            if len(result) == 1:
+                torch.mm(left[0], right[0], out=result[0])
+            else:
+                torch.bmm(left, right, out=result)
+
+        return multiply
+
+    def workspace(self, arguments: Sequence[int]) -> int:
+        return 0

@@ -1,0 +1,218 @@
+"""Writes the host program of a segmented graph."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from fuser_dist.ir.builder import Builder
+from fuser_dist.ir.graph import Graph, Node, TensorType, Value
+from fuser_dist.ir.op import Op
+from fuser_dist.ir.term import Scalar
+from fuser_dist.lower import views
+from fuser_dist.lower.kernels import Backend, SegmentKernel
+from fuser_dist.lower.layouts import in_order, left_to_aten, propose
+from fuser_dist.lower.messages import communicate, part, wire_order
+from fuser_dist.lower.products import Matrices, ProductKernel
+from fuser_dist.ops import Accumulate, Concat, Contract, Elementwise, Put
+from fuser_dist.ops.reduce import identity
+from fuser_dist.segment.fused import Fused
+from fuser_dist.sharding.reshard import Kind, Reshard
+from fuser_dist.sharding.sharding import span_of
+from fuser_dist.sharding.tiles import loop_of, sharding_of
+from host_ir.integers import Int
+from host_ir.passes import manage_memory, overlap
+from host_ir.program import Event, Instruction, Launch, Loop, Mesh, Program, View, When
+
+_COMBINERS = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}
+
+
+def lower(
+    name: str,
+    graph: Graph,
+    arguments: Sequence[View],
+    returned: int,
+    donated: Sequence[View],
+    mesh: Mesh,
+    backend: Backend,
+) -> Program:
+    """The first `returned` outputs are contiguous, each in memory of its own. The others, which
+    are saved for backward, stay as they lie. `donated` arguments are freed at their last use."""
+    lowering = _Lowering(
+        mesh, backend, dict(zip(graph.inputs, arguments, strict=True)), propose(graph, returned)
+    )
+    body: list[Instruction] = []
+    loops = []
+    for loop, nodes in itertools.groupby(graph.nodes, loop_of):
+        instructions = [each for node in nodes for each in lowering.step(node)]
+        body += [Loop(loop.variable, tuple(instructions))] if loop else instructions
+        loops += [loop.variable] if loop else []
+    results = [lowering.views[value] for value in graph.outputs]
+    taken = {view.buffer for view in arguments}
+    for index, value in enumerate(graph.outputs):
+        view, wanted = results[index], views.fresh(value)
+        is_own = view.buffer not in taken and view.offset == 0
+        is_whole = view.buffer.size == wanted.buffer.size and views.is_dense(
+            view, range(value.ndim)
+        )
+        if index < returned and is_own and is_whole:
+            results[index] = replace(wanted, buffer=view.buffer)
+        elif index < returned or view.buffer in {each.buffer for each in arguments}:
+            body.append(lowering.copy(view, wanted))
+            results[index] = wanted
+        taken.add(results[index].buffer)
+    program = Program(name, mesh, tuple(arguments), tuple(body), tuple(results))
+    return manage_memory(overlap(program, loops), {view.buffer for view in donated})
+
+
+class _Lowering:
+    def __init__(
+        self,
+        mesh: Mesh,
+        backend: Backend,
+        arguments: dict[Value, View],
+        proposals: Mapping[Value, View],
+    ) -> None:
+        self.views = arguments
+        self._mesh, self._backend, self._proposals = mesh, backend, proposals
+
+    def step(self, node: Node) -> list[Instruction]:
+        inner = left_to_aten(node)
+        match node.op:
+            case Fused(_, choice) if inner and isinstance(inner.op, Contract):
+                return self._product(inner, choice.reason)
+            case Fused(graph):
+                return self._segment(graph)
+            case Concat(dim):
+                whole = self._place(node.result)
+                spans = zip(node.operands, node.op.spans(node), strict=True)
+                parts = [
+                    (self.views[x], views.narrowed(whole, dim, a, b - a)) for x, (a, b) in spans
+                ]
+                return [self.copy(*each) for each in parts if each[0] != each[1]]
+            case Reshard():
+                return self._reshard(node.op, node.operands[0], node.result)
+        (operand,) = node.operands
+        source, copies = self.views[operand], []
+        if (view := views.through(node, source)) is None:
+            copies.append(self.copy(source, whole := views.fresh(operand)))
+            view = views.through(node, whole)
+        assert view is not None
+        self.views[node.result] = view
+        return copies
+
+    def copy(self, source: View, target: View) -> Launch:
+        return self._pointwise("copy", [source], target)
+
+    def _place(self, value: Value, otherwise: View | None = None) -> View:
+        self.views[value] = self._proposals.get(value) or otherwise or views.fresh(value)
+        return self.views[value]
+
+    def _segment(self, graph: Graph) -> list[Instruction]:
+        inputs, outputs = (
+            [self.views[x] for x in graph.inputs],
+            list(map(self._place, graph.outputs)),
+        )
+        origins = {
+            x: tuple(span_of(tiling).start for tiling in sharding_of(x).dimensions)
+            for node in graph.nodes
+            if type(node.op).on_tile is not Op.on_tile
+            for x in node.operands + node.results
+        }
+        shapes = {x: sharding_of(x).tile for x in graph.values}
+        launch = self._launch(graph, inputs, outputs, shapes, origins)
+        # A scatter writes only some of its result, which must hold the rest already.
+        before: list[Instruction] = []
+        for value, view in zip(graph.outputs, outputs, strict=True):
+            node = graph.producers[value]
+            if isinstance(node.op, Accumulate):
+                before.append(self._fill(identity(node.op.operator, value.dtype), view))
+            elif isinstance(node.op, Put):
+                before.append(self.copy(self._viewed(graph, node.operands[0]), view))
+        return [*before, launch]
+
+    def _viewed(self, graph: Graph, value: Value) -> View:
+        """Where a segment's input lies, seen through the segment's own views."""
+        if value not in graph.producers:
+            return self.views[value]
+        node = graph.producers[value]
+        view = views.through(node, self._viewed(graph, node.operands[0]))
+        assert view is not None
+        return view
+
+    def _product(self, node: Node, reason: str) -> list[Instruction]:
+        matrices, result = Matrices(node), node.result
+        copies: list[Instruction] = []
+        operands = []
+        for index, value in enumerate(node.operands):
+            if (view := matrices.view(index, self.views[value])) is None:
+                copies.append(self.copy(self.views[value], planes := matrices.planes(index)))
+                view = matrices.view(index, planes)
+            operands.append(view)
+        wanted = self._proposals.get(result)
+        self.views[result] = wanted if wanted and matrices.view(2, wanted) else matrices.planes(2)
+        left, right, product = (*operands, matrices.view(2, self.views[result]))
+        assert left and right and product
+        return [
+            *copies,
+            Launch(ProductKernel(f"cublas_{result.name}", node, reason), (left, right), (product,)),
+        ]
+
+    def _reshard(self, step: Reshard, operand: Value, result: Value) -> list[Instruction]:
+        source, wanted = self.views[operand], self._proposals.get(result)
+        order = views.order_of(wanted or source)
+        if step.group:
+            order = wire_order(step, order)
+            target = self._place(result, in_order(result, order))
+            return communicate(
+                step, source, target, order, self._mesh, Event(result.name), self.copy
+            )
+        if step.kind is Kind.SLICE and len(step.sides) == result.ndim:
+            self.views[result] = part(step, source, of_source=True)
+            return []
+        target = self._place(result, in_order(result, order))
+        if step.kind is Kind.ACCUMULATE:
+            assert step.source.loop is not None
+            index = step.source.loop.variable
+            combine = self._pointwise(_COMBINERS[step.source.operator], [target, source], target)
+            return [
+                When(index, 0, 1, (self.copy(source, target),)),
+                When(index, 1, index.extent, (combine,)),
+            ]
+        ends = part(step, source, of_source=True), part(step, target, of_source=False)
+        return [self.copy(*ends)] if ends[0] != ends[1] else []
+
+    def _fill(self, number: Scalar, target: View) -> Launch:
+        return self._pointwise("copy", [], target, number)
+
+    def _pointwise(
+        self, name: str, sources: Sequence[View], target: View, number: Scalar = 0
+    ) -> Launch:
+        """An elementwise op of views, or of `number` if there are none."""
+        build, dtype = Builder(), target.buffer.dtype
+        shape = tuple(map(views.first, target.shape))
+        values = [
+            build.input(view.buffer.name, TensorType(shape, view.buffer.dtype)) for view in sources
+        ]
+        operands = [build.cast(x, dtype) for x in values] or [build.full(number, dtype, shape)]
+        result = build.emit(
+            Elementwise(name), operands, TensorType(shape, dtype), target.buffer.name
+        )
+        graph = build.finish([result])
+        shapes = {x: target.shape[: x.ndim] for x in graph.values}
+        return self._launch(graph, sources, [target], shapes, {})
+
+    def _launch(
+        self,
+        graph: Graph,
+        inputs: Sequence[View],
+        outputs: Sequence[View],
+        shapes: Mapping[Value, Sequence[Int]],
+        origins: Mapping[Value, Sequence[Int]],
+    ) -> Launch:
+        placed = zip(graph.inputs + graph.outputs, [*inputs, *outputs], strict=True)
+        kernel = SegmentKernel(
+            graph, shapes, {x: view.strides for x, view in placed}, origins, self._backend
+        )
+        return Launch(kernel, tuple(inputs), tuple(outputs), kernel.arguments)

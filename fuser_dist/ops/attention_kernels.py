@@ -1,0 +1,177 @@
+"""The two ways to attend within a chunk: `flex_attention` on a GPU, and a softmax by ATen."""
+
+from __future__ import annotations
+
+import functools
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+
+import torch
+from torch.nn.attention.flex_attention import flex_attention
+
+Labels = tuple[int, ...]
+"""Names for a tensor's dimensions. Those of the logits are their positions from the end."""
+
+ROW, HEAD, QUERY, KEY, KEY_WIDTH, VALUE_WIDTH = range(-4, 2)
+
+Chunk = dict[int, slice]
+"""A part of the logits, by label. The keys are never cut."""
+
+
+class Kernel(ABC):
+    """Holds the query, the key, the value and the biases, in the form in which it reads them."""
+
+    def __init__(
+        self, operands: Sequence[torch.Tensor], labels: Sequence[Labels], scale: float
+    ) -> None:
+        self.operands, self.labels, self.scale = list(operands), list(labels), scale
+
+    @property
+    @abstractmethod
+    def cut(self) -> tuple[int, int]:
+        """The innermost label to cut, and the most of it that a chunk may have."""
+
+    def prepare(self, pieces: list[torch.Tensor]) -> list[torch.Tensor]:
+        """What to call the kernel on, from a chunk of each operand. Ends may be padded."""
+        return pieces
+
+    @abstractmethod
+    def __call__(self, pieces: Sequence[torch.Tensor]) -> torch.Tensor: ...
+
+
+class Softmax(Kernel):
+    """Stores a chunk's logits, in float32 or wider."""
+
+    @property
+    def cut(self) -> tuple[int, int]:
+        query, key = self.operands[:2]
+        # Several copies of a chunk's logits are alive at once. Together they match the query.
+        queries = max(min(max(query.numel() // 8, 2**15), 2**24) // key.shape[-2], 1)
+        for label in range(QUERY, -query.ndim, -1):
+            if queries < query.shape[label]:
+                return label, queries
+            queries //= query.shape[label]
+        return -query.ndim, queries
+
+    def __call__(self, pieces: Sequence[torch.Tensor]) -> torch.Tensor:
+        wide = torch.promote_types(pieces[0].dtype, torch.float32)
+        query, key, value = (x.to(wide) for x in pieces[:3])
+        logits = (query * self.scale) @ key.mT
+        for bias, labels in zip(pieces[3:], self.labels[3:], strict=True):
+            dims = range(-logits.ndim, 0)
+            logits += bias[tuple(slice(None) if dim in labels else None for dim in dims)]
+        hidden = logits.detach().amax(-1, keepdim=True) == -math.inf
+        attended = logits.masked_fill_(hidden, 0).softmax(-1) @ value
+        return attended.masked_fill(hidden, 0).to(pieces[0].dtype)
+
+
+BLOCK = 128
+"""Sequences are padded to a multiple of this. Only then can a kernel that is compiled for any
+length do without bounds checks, and read the biases with wide loads."""
+
+
+class Flex(Kernel):
+    """Never stores a logit. One compilation serves every number of rows and every length."""
+
+    @staticmethod
+    def takes(operands: Sequence[torch.Tensor]) -> bool:
+        query, _, value = operands[:3]
+        return (
+            query.is_cuda
+            and query.dtype in (torch.bfloat16, torch.float16, torch.float32)
+            and all(16 <= x.shape[-1] <= 256 for x in (query, value))
+        )
+
+    def __init__(
+        self, operands: Sequence[torch.Tensor], labels: Sequence[Labels], scale: float
+    ) -> None:
+        super().__init__(operands, labels, scale)
+        if not any(KEY in own for own in labels[3:]):
+            # The padded keys need a bias to hide them.
+            self.operands.append(operands[1].new_zeros(operands[1].shape[-2]))
+            self.labels.append((KEY,))
+        self.biases = range(3, len(self.operands))
+        for i in self.biases:
+            bias, own = self.operands[i], self.labels[i]
+            self.operands[i] = bias = _padded(bias, own, [*range(bias.ndim)], -math.inf)
+            peak = bias.amax(-1) if KEY in own else bias
+            self.operands.append(peak.float().nan_to_num(neginf=0))
+            self.labels.append(tuple(label for label in own if label != KEY))
+
+    @property
+    def cut(self) -> tuple[int, int]:
+        # This bounds the copies that `prepare` makes, and keeps the kernel's offsets in 32 bits.
+        row = max(x.shape[-3] * _round_up(x.shape[-2]) * x.shape[-1] for x in self.operands[:3])
+        return ROW, max(2**25 // row, 1)
+
+    def prepare(self, pieces: list[torch.Tensor]) -> list[torch.Tensor]:
+        # Strides are compiled in, so every caller gets the layout that a projection leaves.
+        ndim = pieces[0].ndim
+        order = [*range(ndim - 3), ndim - 2, ndim - 3, ndim - 1]
+        return [_padded(pieces[i], self.labels[i], order, 0) for i in range(3)] + pieces[3:]
+
+    def __call__(self, pieces: Sequence[torch.Tensor]) -> torch.Tensor:
+        for piece, labels in zip(pieces, self.labels, strict=True):
+            for dim, label in enumerate(labels):
+                if label in (ROW, QUERY, KEY):
+                    torch._dynamo.maybe_mark_dynamic(piece, dim)
+        # Past its limit of variants Dynamo would run eagerly, and store the logits.
+        with torch._dynamo.config.patch(cache_size_limit=256):
+            return _compiled()(pieces, self.labels, len(self.biases), self.scale)
+
+
+@functools.cache
+def _compiled() -> Callable[..., torch.Tensor]:
+    return torch.compile(_flex, fullgraph=True, dynamic=False)
+
+
+def _flex(
+    pieces: Sequence[torch.Tensor], labels: Sequence[Labels], count: int, scale: float
+) -> torch.Tensor:
+    """After the query, key and value come `count` biases, and then each one's largest over keys.
+
+    Backward gets its probabilities from the log-sum-exp, and near -1e9 that has no digits left
+    for the log of the sum. So a logit takes its biases, rounding as it does in eager PyTorch, and
+    then gives back their peaks: a fully masked row is all zeros, and its gradient is eager's.
+    """
+    for piece, own in zip(pieces, labels):
+        for extent, label in zip(piece.shape, own):
+            if label in (QUERY, KEY):
+                torch._check(extent % BLOCK == 0)
+    # Dimensions outside the rows have extent 1 in a chunk.
+    query, key, value, *terms = (
+        piece.view([extent for extent, label in zip(piece.shape, own) if label >= ROW])
+        for piece, own in zip(pieces, labels)
+    )
+    read = [[label for label in own if label >= ROW] for own in labels[3:]]
+
+    def biased(
+        logit: torch.Tensor, row: torch.Tensor, head: torch.Tensor, i: torch.Tensor, j: torch.Tensor
+    ) -> torch.Tensor:
+        position = row, head, i, j
+        found = [x[tuple(position[label] for label in own)] for x, own in zip(terms, read)]
+        return sum(found[:count], logit) - sum(found[count + 1 :], found[count])
+
+    attended = flex_attention(query, key, value, biased, scale=scale)
+    return attended[(None,) * (pieces[0].ndim - 4)]
+
+
+def _round_up(length: int) -> int:
+    return -(-length // BLOCK) * BLOCK
+
+
+def _padded(x: torch.Tensor, labels: Labels, order: list[int], fill: float) -> torch.Tensor:
+    """`x`, dense with its dimensions in `order`, and its sequences padded with `fill`."""
+    pairs = zip(x.shape, labels, strict=True)
+    shape = tuple(_round_up(n) if label in (QUERY, KEY) else n for n, label in pairs)
+    strides = tuple(
+        math.prod(shape[d] for d in order[order.index(dim) + 1 :]) for dim in range(x.ndim)
+    )
+    if shape == x.shape and x.permute(order).is_contiguous():
+        return x.as_strided(shape, strides).detach()
+    padded = x.new_empty_strided(shape, strides)
+    for dim, extent in enumerate(x.shape):
+        padded.narrow(dim, extent, shape[dim] - extent).fill_(fill)
+    padded[tuple(map(slice, x.shape))] = x
+    return padded

@@ -1,0 +1,152 @@
+"""The compiler's stages, in order."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from fuser_dist.cut.bucket import bucket_gradients
+from fuser_dist.cut.saving import Cut, cut
+from fuser_dist.cut.unused import without_cotangents
+from fuser_dist.differentiate import Joint, differentiate
+from fuser_dist.ir.graph import Graph
+from fuser_dist.ir.verify import verify
+from fuser_dist.lower import views
+from fuser_dist.lower.program import lower
+from fuser_dist.problem import Machine, Problem
+from fuser_dist.segment.one_pass import in_one_pass
+from fuser_dist.segment.segmenter import segment
+from fuser_dist.sharding.placements import expressible
+from fuser_dist.sharding.plan import Planned, Planner
+from fuser_dist.sharding.propagate import Shardings
+from fuser_dist.sharding.sharding import Sharding
+from fuser_dist.simplify import simplify
+from fuser_dist.stream.contractions import stream_contractions
+from fuser_dist.stream.rows import stream_rows
+from host_ir import Program, View
+from host_ir import verify as verify_program
+
+
+@dataclass(frozen=True, eq=False)
+class Sharded:
+    """The stages that do not depend on how much memory there is."""
+
+    problem: Problem
+    machine: Machine
+    joint: Joint
+    planner: Planner
+
+    @property
+    def outputs(self) -> Sequence[Sharding]:
+        return self.planner.outputs[: len(self.problem.graph.outputs)]
+
+
+def shard(problem: Problem, machine: Machine) -> Sharded:
+    joint = differentiate(_checked(simplify(problem.graph)), problem.trained)
+    graph = _checked(simplify(joint.graph))
+    results = graph.outputs[: len(problem.graph.outputs)]
+
+    shardings = Shardings(graph, problem.as_nvfuser)
+    for value, sharding in zip(graph.inputs, problem.shardings, strict=False):
+        shardings.fix(value, sharding, "given")
+    shardings.propagate(results)
+    outputs = [shardings.of[value].with_partial(()) for value in results]
+    if not problem.as_nvfuser:
+        outputs = [expressible(sharding, machine.mesh) for sharding in outputs]
+    outputs[problem.returned :] = [problem.shardings[index] for index in problem.mutated]
+
+    # Forward is settled first, so that training lays the outputs out as inference does.
+    cotangents = graph.inputs[len(problem.shardings) :]
+    for value, index in zip(cotangents, joint.differentiable, strict=True):
+        shardings.fix(value, outputs[index], "as its output")
+    shardings.propagate(graph.outputs)
+    outputs += [problem.shardings[index] for index in joint.gradients]
+    planner = Planner(shardings, outputs, len(results), machine.topology, problem.strategy)
+    return Sharded(problem, machine, joint, planner)
+
+
+@dataclass(frozen=True)
+class Lowered:
+    segments: Graph
+    program: Program
+
+
+@dataclass(frozen=True, eq=False)
+class Compilation:
+    """The later stages, each run when it is first asked for.
+
+    Forward returns the graph's outputs and then what it saves. Backward takes the saved values and
+    then the cotangents.
+    """
+
+    sharded: Sharded
+    scratch: int | None
+    """The bytes that a contraction, or a run of kernels, may hold for itself."""
+    _backwards: dict[tuple[bool, ...], tuple[Lowered, list[bool]]] = field(default_factory=dict)
+
+    @cached_property
+    def planned(self) -> Planned:
+        return self.sharded.planner.plan(self.scratch)
+
+    @cached_property
+    def halves(self) -> Cut:
+        problem = self.sharded.problem
+        joint = _checked(stream_contractions(self.planned.graph, self.planned.plans))
+        return cut(joint, len(problem.shardings), len(problem.graph.outputs), problem.mutated)
+
+    @cached_property
+    def forward(self) -> Lowered:
+        problem, graph = self.sharded.problem, self.halves.forward
+        arguments = list(map(views.argument, graph.inputs, problem.strides))
+        return self._lower("forward", graph, arguments, len(problem.graph.outputs), [])
+
+    @cached_property
+    def saved(self) -> tuple[int, ...]:
+        """Where backward's first arguments are among forward's arguments and then its results."""
+        graph = self.halves.forward
+        places = {value: index for index, value in enumerate(graph.inputs + graph.outputs)}
+        return tuple(places[value] for value in self.halves.saved)
+
+    def backward(self, present: tuple[bool, ...]) -> tuple[Lowered, list[bool]]:
+        """For the cotangents that are `present`; and which of the gradients it returns."""
+        if present not in self._backwards:
+            forward, graph = self.forward.program, self.halves.backward
+            cotangents = graph.inputs[len(self.saved) :]
+            given = [value for value, there in zip(cotangents, present, strict=True) if there]
+            graph, kept = without_cotangents(graph, given, set(cotangents) - set(given))
+            known = forward.arguments + forward.results
+            saved = list(map(views.passed_on, graph.inputs, [known[i] for i in self.saved]))
+            donated = [
+                view
+                for view, index in zip(saved, self.saved, strict=True)
+                if index >= len(forward.arguments) + len(self.sharded.outputs)
+            ]
+            arguments = [*saved, *map(views.fresh, given)]
+            graph = bucket_gradients(graph)
+            lowered = self._lower("backward", graph, arguments, len(graph.outputs), donated)
+            self._backwards[present] = lowered, kept
+        return self._backwards[present]
+
+    @property
+    def passes(self) -> list[Lowered]:
+        """Forward, and in training the backward for every output."""
+        joint = self.sharded.joint
+        if not joint.gradients:
+            return [self.forward]
+        return [self.forward, self.backward((True,) * len(joint.differentiable))[0]]
+
+    def _lower(
+        self, name: str, graph: Graph, arguments: list[View], returned: int, donated: list[View]
+    ) -> Lowered:
+        machine = self.sharded.machine
+        graph = segment(_checked(in_one_pass(graph)), machine.backend.target)
+        graph = _checked(stream_rows(graph, self.scratch))
+        program = lower(name, graph, arguments, returned, donated, machine.mesh, machine.backend)
+        verify_program(program)
+        return Lowered(graph, program)
+
+
+def _checked(graph: Graph) -> Graph:
+    verify(graph)
+    return graph

@@ -1,0 +1,86 @@
+"""What a front end asks of the compiler, and the machine that it is for."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+
+from fuser_dist.errors import Unsupported
+from fuser_dist.ir.graph import Graph
+from fuser_dist.lower.kernels import Backend
+from fuser_dist.sharding.cost import Topology
+from fuser_dist.sharding.placements import from_placements, to_placements
+from fuser_dist.sharding.sharding import Sharding, mesh_axes
+from host_ir import Mesh, Transport
+
+AXIS_NAMES = {1: ("ranks",), 2: ("rows", "columns"), 3: ("data", "rows", "columns")}
+MOST_RANKS = 4096
+MOST_ELEMENTS = 1 << 48
+RANKS_PER_HOST = 8
+H100_MEMORY = 80 * 10**9
+MEMORY_PERCENT = 90
+"""Of a rank's memory, what a call may fill by default, its arguments included."""
+
+
+@dataclass(frozen=True)
+class Problem:
+    """The graph returns its results, and then the new contents of the inputs that are `mutated`."""
+
+    graph: Graph
+    shardings: tuple[Sharding, ...]
+    strides: tuple[tuple[int, ...] | None, ...]
+    """Of each input's tile; None if it is contiguous."""
+    trained: tuple[int, ...] = ()
+    """The inputs whose gradients are wanted."""
+    mutated: tuple[int, ...] = ()
+    strategy: str = "auto"
+    memory_limit: int | None = None
+    as_nvfuser: bool = False
+    """Whether ties go nvFuser's way, and outputs may have shardings that a DTensor cannot."""
+
+    def __post_init__(self) -> None:
+        for value in self.graph.values:
+            if value.type.nbytes > MOST_ELEMENTS * value.dtype.itemsize:
+                raise Unsupported(f"{value} is {value.type}, past the limit of 2^48 elements")
+
+    @property
+    def returned(self) -> int:
+        return len(self.graph.outputs) - len(self.mutated)
+
+    def moved(self, old: Mesh, new: Mesh) -> Problem:
+        """This problem with the same placements on a mesh of other extents."""
+        axes = mesh_axes(new)
+        shardings = tuple(
+            from_placements(each.shape, to_placements(each, old), new).with_partial(
+                (axes[axis.number or 0] for axis in each.partial), each.operator
+            )
+            for each in self.shardings
+        )
+        return replace(self, shardings=shardings, strides=(None,) * len(shardings))
+
+
+@dataclass(frozen=True)
+class Machine:
+    topology: Topology
+    backend: Backend = field(default_factory=Backend)
+    transport: Transport = "nccl"
+    memory: int = H100_MEMORY
+    """Of each rank."""
+
+    @property
+    def mesh(self) -> Mesh:
+        return self.topology.mesh
+
+
+def mesh_of(shape: tuple[int, ...]) -> Mesh:
+    if len(shape) not in AXIS_NAMES or min(shape) < 1:
+        raise ValueError(f"a mesh has one to three positive extents, not {shape}")
+    mesh = Mesh(AXIS_NAMES[len(shape)], shape)
+    if mesh.size > MOST_RANKS:
+        raise Unsupported(f"a mesh of {mesh.size:,} ranks is past the limit of {MOST_RANKS:,}")
+    return mesh
+
+
+def cluster(shape: tuple[int, ...], ranks_per_host: int = RANKS_PER_HOST) -> Topology:
+    """A mesh that is not at hand, filled host by host."""
+    mesh = mesh_of(shape)
+    return Topology(mesh, tuple(rank // ranks_per_host for rank in range(mesh.size)))

@@ -1,0 +1,1 @@
+"""Runs compilations on torch's tensors, under autograd."""

@@ -1,0 +1,164 @@
+"""A compilation on one rank: local tensors in and out, and its node in autograd's graph."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement
+
+from fuser_dist.errors import Unsupported
+from fuser_dist.ir.printer import format_node
+from fuser_dist.launch import Team
+from fuser_dist.pipeline import Compilation
+from fuser_dist.sharding.placements import to_placements
+from fuser_dist.sharding.sharding import Sharding
+from host_ir import Evaluator
+
+
+@dataclass(frozen=True)
+class _Tiled:
+    """How a tile is handed to the user."""
+
+    mesh: DeviceMesh
+    placements: tuple[Placement, ...]
+    whole: torch.Tensor
+
+    def wrap(self, tile: torch.Tensor) -> DTensor:
+        shape, stride = self.whole.shape, self.whole.stride()
+        return DTensor.from_local(tile, self.mesh, self.placements, shape=shape, stride=stride)
+
+    def unwrap(self, gradient: torch.Tensor) -> torch.Tensor:
+        """A gradient may arrive with any placements."""
+        if not isinstance(gradient, DTensor):
+            gradient = DTensor.from_local(gradient, self.mesh)
+        if gradient.placements != self.placements:
+            gradient = gradient.redistribute(placements=self.placements)
+        return gradient.to_local()
+
+
+class Executable:
+    def __init__(
+        self, compilation: Compilation, team: Team, mesh: DeviceMesh | None, tiled: Sequence[bool]
+    ) -> None:
+        """`tiled` says which inputs are DTensors. With a `mesh`, all results are."""
+        self.compilation, self.team = compilation, team
+        sharded = compilation.sharded
+        problem, self._joint = sharded.problem, sharded.joint
+
+        def wrapper(sharding: Sharding, is_tiled: bool) -> _Tiled | None:
+            if mesh is None or not is_tiled:
+                return None
+            whole = torch.empty(sharding.shape, device="meta")
+            return _Tiled(mesh, to_placements(sharding, sharded.machine.mesh), whole)
+
+        outputs = [True] * problem.returned + [tiled[index] for index in problem.mutated]
+        self._inputs = list(map(wrapper, problem.shardings, tiled))
+        self._outputs = list(map(wrapper, sharded.outputs, outputs))
+        self._forward = Evaluator(compilation.forward.program, team.communicator, team.device)
+        self._backwards: dict[tuple[bool, ...], tuple[Evaluator, list[int]]] = {}
+
+    @cached_property
+    def description(self) -> str:
+        """All on which ranks must agree, the likeliest differences first."""
+        sharded = self.compilation.sharded
+        problem = sharded.problem
+        inputs = enumerate(zip(problem.graph.inputs, problem.shardings, strict=True))
+        return "\n".join(
+            [
+                *(
+                    f"{x!r}: {x.type} as {sharding}{', trained' * (index in problem.trained)}"
+                    for index, (x, sharding) in inputs
+                ),
+                f"strategy={problem.strategy}, memory_limit={problem.memory_limit}",
+                f"the mesh {sharded.machine.mesh.shape} over {sharded.machine.transport}",
+                *map(format_node, problem.graph.nodes),
+                f"the results {problem.graph.outputs}",
+                f"{sharded.machine.backend.target}, scratch={self.compilation.scratch}",
+            ]
+        )
+
+    @cached_property
+    def digest(self) -> int:
+        return digest_of(self.description)
+
+    def __call__(self, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+        if self._joint.gradients:
+            results: Sequence[torch.Tensor] = _Step.apply(self, *tensors)
+            return results
+        with torch.no_grad():
+            return self.forward(tensors)[0]
+
+    def forward(
+        self, tensors: Sequence[torch.Tensor]
+    ) -> tuple[tuple[torch.Tensor, ...], list[torch.Tensor]]:
+        """The outputs, and what backward needs."""
+        tiles = [
+            x.to_local() if tiled else x for x, tiled in zip(tensors, self._inputs, strict=True)
+        ]  # type: ignore[attr-defined]
+        tiles = self._forward.conform(tiles)
+        results = self._forward(tiles.copy())
+        known = tiles + results
+        outputs = map(_wrap, self._outputs, results)
+        return tuple(outputs), [known[index] for index in self.compilation.saved]
+
+    def backward(
+        self, saved: list[torch.Tensor], cotangents: Sequence[torch.Tensor | None]
+    ) -> list[torch.Tensor | None]:
+        """Each input's gradient. Empties `saved`, so that each can be freed at its last use."""
+        present = tuple(cotangents[index] is not None for index in self._joint.differentiable)
+        self.team.agree(
+            self.digest ^ hash(present) % (1 << 62),
+            lambda: f"a backward call with gradients for {present}\n{self.description}",
+        )
+        if present not in self._backwards:
+            lowered, kept = self.compilation.backward(present)
+            evaluator = Evaluator(lowered.program, self.team.communicator, self.team.device)
+            inputs = [i for i, is_kept in zip(self._joint.gradients, kept, strict=True) if is_kept]
+            self._backwards[present] = evaluator, inputs
+        evaluator, inputs = self._backwards[present]
+        for index in self._joint.differentiable:
+            if (cotangent := cotangents[index]) is not None:
+                tiled = self._outputs[index]
+                saved.append(tiled.unwrap(cotangent) if tiled else cotangent)
+        saved[:] = evaluator.conform(saved)
+        gradients: list[torch.Tensor | None] = [None] * len(self._inputs)
+        for index, tile in zip(inputs, evaluator(saved), strict=True):
+            gradients[index] = _wrap(self._inputs[index], tile)
+        return gradients
+
+
+def digest_of(text: str) -> int:
+    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:7], "little")
+
+
+def _wrap(tiled: _Tiled | None, tile: torch.Tensor) -> torch.Tensor:
+    return tiled.wrap(tile) if tiled else tile
+
+
+class _Step(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, executable: Executable, *tensors: torch.Tensor) -> Any:
+        outputs, saved = executable.forward(tensors)
+        differentiable = executable.compilation.sharded.joint.differentiable
+        ctx.executable = executable
+        ctx.save_for_backward(*saved)
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(*(x for i, x in enumerate(outputs) if i not in differentiable))
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: torch.Tensor | None) -> Any:
+        if torch.is_grad_enabled():
+            raise Unsupported(
+                "a compiled function cannot be differentiated twice: call backward without "
+                "create_graph=True, or leave this part of the model uncompiled"
+            )
+        saved = list(ctx.saved_tensors)
+        ctx.maybe_clear_saved_tensors()
+        return None, *ctx.executable.backward(saved, cotangents)

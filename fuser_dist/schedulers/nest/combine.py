@@ -1,0 +1,139 @@
+"""Merges the states of a reduction across threads and blocks, always in the same order."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+
+import torch
+
+from fuser_dist.kernel.builder import KernelBuilder
+from fuser_dist.kernel.expressions import Buffer, Expression, Operand, equal
+from fuser_dist.kernel.grid import ArrivesLast, LoadCoherent, MeetBlocks
+from fuser_dist.kernel.threads import ShuffleXor, SyncBlock
+from fuser_dist.schedulers.nest.reducers import Reducer, State
+from fuser_dist.schedulers.nest.tiling import Tiling
+
+
+class Accumulator:
+    """A thread's state of one reduction, for each of `lanes` results."""
+
+    def __init__(self, reducer: Reducer, lanes: int) -> None:
+        self.reducer, self.lanes = reducer, lanes
+        self.registers = [
+            reducer.build.registers(x.name, reducer.type, lanes) for x in reducer.node.results
+        ]
+        self.clear()
+
+    def clear(self) -> None:
+        with self.each_lane() as lane:
+            self._set(lane, self.reducer.empty())
+
+    def add(self, lane: Operand, state: State) -> None:
+        build = self.reducer.build
+        state = [build.let("other", each) for each in state]
+        self._set(lane, self.reducer.merge([each[lane] for each in self.registers], state))
+
+    def each_lane(self) -> AbstractContextManager[Expression]:
+        return self.reducer.build.loop("i", self.lanes, unroll=True)
+
+    def _set(self, lane: Operand, state: State) -> None:
+        build = self.reducer.build
+        named = state if len(state) == 1 else [build.let("merged", each) for each in state]
+        for registers, value in zip(self.registers, named, strict=True):
+            build.assign(registers[lane], value)
+
+
+class Team:
+    """The threads, and the blocks, that share a position among the outer axes.
+
+    A team's threads are neighbours if they reduce along a row, and `stride` apart down a column.
+    """
+
+    def __init__(self, build: KernelBuilder, tiling: Tiling, reduces_rows: bool) -> None:
+        self._build, self._tiling = build, tiling
+        self._size = tiling.inner_threads
+        self._stride = 1 if reduces_rows else tiling.outer_threads
+        thread = build.thread
+        self.member = build.let("member", thread // self._stride % self._size)
+        self.number = build.let(
+            "team", thread // self._size if reduces_rows else thread % self._stride
+        )
+
+    def merge(self, accumulators: Sequence[Accumulator]) -> None:
+        """Leaves every member with the team's total."""
+        stride, end = self._stride, self._stride * self._size
+        for accumulator in accumulators:
+            for bits in (1 << n for n in range(5) if stride <= 1 << n < end):
+                with accumulator.each_lane() as lane:
+                    accumulator.add(
+                        lane, [ShuffleXor(each[lane], bits) for each in accumulator.registers]
+                    )
+            if end > max(stride, 32):
+                self._merge_warps(accumulator, max(stride, 32), end)
+
+    def _merge_warps(self, accumulator: Accumulator, step: int, end: int) -> None:
+        build, threads = self._build, self._tiling.threads
+        size = accumulator.lanes * threads
+        # Only a kernel with no tile gets here, so all reductions can use the same memory,
+        # after the flag of `across_blocks`.
+        bytes_each = size * accumulator.reducer.type.itemsize
+        shared = [
+            build.shared("partials", each.dtype, size, at=16 + number * bytes_each)
+            for number, each in enumerate(accumulator.registers)
+        ]
+        with accumulator.each_lane() as lane:
+            for memory, registers in zip(shared, accumulator.registers, strict=True):
+                build.assign(memory[lane * threads + build.thread], registers[lane])
+        build.do(SyncBlock())
+        accumulator.clear()
+        first = build.let("first", build.thread // end * end + build.thread % step)
+        with build.loop("warp", end // step, unroll=True) as warp, accumulator.each_lane() as lane:
+            accumulator.add(lane, [each[lane * threads + first + warp * step] for each in shared])
+        build.do(SyncBlock())
+
+    @contextmanager
+    def across_blocks(
+        self,
+        accumulators: Sequence[Accumulator],
+        group: Expression,
+        split: Expression,
+        splits: Expression,
+        groups: int,
+    ) -> Iterator[None]:
+        """Within it the totals are those of all `splits` blocks of this `group`. If the launch is
+        not cooperative, only the last of those blocks to finish gets in."""
+        build, tiling = self._build, self._tiling
+        teams = tiling.outer_threads
+        partials: list[list[Buffer]] = []
+
+        def slot(accumulator: Accumulator, block: Expression, lane: Expression) -> Expression:
+            return ((group * splits + block) * accumulator.lanes + lane) * teams + self.number
+
+        for accumulator in accumulators:
+            size = groups * tiling.splits * accumulator.lanes * teams
+            partials.append(
+                [build.workspace("partials", x.dtype, size) for x in accumulator.registers]
+            )
+            with build.when(equal(self.member, 0)), accumulator.each_lane() as lane:
+                for memory, registers in zip(partials[-1], accumulator.registers, strict=True):
+                    build.assign(memory[slot(accumulator, split, lane)], registers[lane])
+        semaphores = build.semaphores("arrived", 2 * groups).at(2 * group)
+        proceeds = build.shared("proceeds", torch.bool, 1, at=0)
+        build.do(SyncBlock())
+        with build.when(equal(build.thread, 0)):
+            if tiling.is_cooperative:
+                build.do(MeetBlocks(semaphores, splits))
+            build.assign(proceeds[0], tiling.is_cooperative or ArrivesLast(semaphores, splits))
+        build.do(SyncBlock())
+        with build.when(proceeds[0]):
+            for accumulator, memories in zip(accumulators, partials, strict=True):
+                accumulator.clear()
+                with (
+                    build.loop("block", splits, self.member, self._size) as block,
+                    accumulator.each_lane() as lane,
+                ):
+                    at = slot(accumulator, block, lane)
+                    accumulator.add(lane, [LoadCoherent(each.at(at)) for each in memories])
+            self.merge(accumulators)
+            yield

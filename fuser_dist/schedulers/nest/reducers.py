@@ -1,0 +1,109 @@
+"""What a reduction keeps while it runs, and how two such states become one."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+
+from fuser_dist.ir.graph import Node
+from fuser_dist.kernel.builder import KernelBuilder
+from fuser_dist.kernel.expressions import Expression, Formula, equal, lift, maximum, minimum, select
+from fuser_dist.kernel.types import compute_type
+from fuser_dist.ops import Reduce, Summarize
+from fuser_dist.ops.reduce import identity
+
+State = Sequence[Expression]
+"""One number for each of the node's results."""
+
+OPERATORS: dict[str, Callable[[Expression, Expression], Expression]] = {
+    "sum": operator.add,
+    "prod": operator.mul,
+    "max": maximum,
+    "min": minimum,
+}
+
+
+class Reducer(ABC):
+    def __init__(self, build: KernelBuilder, node: Node) -> None:
+        self.build, self.node = build, node
+        self.type = compute_type(node.results[0].dtype)
+
+    @abstractmethod
+    def empty(self) -> State: ...
+
+    @abstractmethod
+    def of(self, elements: Sequence[Expression]) -> State: ...
+
+    @abstractmethod
+    def merge(self, a: State, b: State) -> State: ...
+
+
+def reducer_for(build: KernelBuilder, node: Node) -> Reducer:
+    if isinstance(node.op, Summarize):
+        return {"welford": _Welford, "softmax": _Softmax}[node.op.statistic](build, node)
+    return _Fold(build, node)
+
+
+class _Fold(Reducer):
+    def empty(self) -> State:
+        return [lift(identity(self._operator, self.type), self.type)]  # type: ignore[arg-type]
+
+    def of(self, elements: Sequence[Expression]) -> State:
+        return [functools.reduce(OPERATORS[self._operator], elements)]
+
+    def merge(self, a: State, b: State) -> State:
+        return self.of([*a, *b])
+
+    @property
+    def _operator(self) -> str:
+        assert isinstance(self.node.op, Reduce)
+        return self.node.op.operator
+
+
+class _Welford(Reducer):
+    """Chan's merge of counts, means and sums of squares."""
+
+    def empty(self) -> State:
+        return [lift(0, self.type)] * 3
+
+    def of(self, elements: Sequence[Expression]) -> State:
+        mean = self.build.let(
+            "mean", functools.reduce(operator.add, elements) * (1 / len(elements))
+        )
+        squares = functools.reduce(operator.add, [(x - mean) * (x - mean) for x in elements])
+        return [lift(len(elements), self.type), mean, squares]
+
+    def merge(self, a: State, b: State) -> State:
+        count = self.build.let("count", a[0] + b[0])
+        share = self.build.let("share", b[0] / maximum(count, 1))
+        shift = self.build.let("shift", b[1] - a[1])
+        # Weighted, not shifted, where a mean is infinite: the sum that it stands for is too.
+        mean = select(equal(shift - shift, 0), a[1] + shift * share, a[1] + b[1])
+        return [count, mean, a[2] + b[2] + shift * share * a[0] * shift]
+
+
+class _Softmax(Reducer):
+    """A running maximum, and the sum of powers scaled to it."""
+
+    def empty(self) -> State:
+        return [lift(-math.inf, self.type), lift(0, self.type)]
+
+    def of(self, elements: Sequence[Expression]) -> State:
+        peak = self.build.let("peak", functools.reduce(maximum, elements))
+        base = self._base(peak)
+        return [peak, functools.reduce(operator.add, [self._exp(x - base) for x in elements])]
+
+    def merge(self, a: State, b: State) -> State:
+        peak = self.build.let("peak", maximum(a[0], b[0]))
+        base = self._base(peak)
+        return [peak, a[1] * self._exp(a[0] - base) + b[1] * self._exp(b[0] - base)]
+
+    def _base(self, peak: Expression) -> Expression:
+        """Where all is masked so far, the powers are zero and not NaN."""
+        return self.build.let("base", select(equal(peak, -math.inf), 0, peak))
+
+    def _exp(self, x: Expression) -> Expression:
+        return Formula("exp_below_one({0})", (x,), self.type)

@@ -1,0 +1,176 @@
+"""A domain once its tensors have strides: how each moves along each axis."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from fuser_dist.ir.graph import Value
+from fuser_dist.ops import Iota, Take
+from fuser_dist.schedulers.nest.domain import Domain, Scatter, Use, table_of
+from fuser_dist.schedulers.scheduler import Segment
+
+_SHORTEST_TRANSPOSED = 8
+LONGEST_STAGED_ROW = 512
+
+
+@dataclass(frozen=True, eq=False)
+class Access:
+    tensor: Value | None
+    """None for an `Iota`, whose values are the offsets themselves."""
+    strides: Mapping[int, int]
+    """By axis, but for those that it does not move along."""
+    alignment: int = 16
+    indexed: tuple[int, ...] = ()
+    """The strides of the dimensions that are looked up."""
+
+    def is_vector(self, axis: int | None, width: int) -> bool:
+        """Whether `width` neighbours along `axis` are always one aligned piece of memory."""
+        if self.tensor is None or axis is None or self.strides.get(axis) != 1:
+            return False
+        size = self.tensor.dtype.itemsize
+        unit = min(width * size, 16)
+        others = [*(stride for each, stride in self.strides.items() if each != axis), *self.indexed]
+        return self.alignment % unit == 0 and all(stride * size % unit == 0 for stride in others)
+
+
+@dataclass(frozen=True, eq=False)
+class Space:
+    domain: Domain
+    segment: Segment
+    extents: Mapping[int, int]
+    """Outermost first. An axis that was merged into an inner one is gone."""
+    reads: Mapping[Use, Access]
+    writes: Mapping[Value, Access]
+
+    @property
+    def accesses(self) -> list[Access]:
+        return [*self.reads.values(), *self.writes.values()]
+
+    @cached_property
+    def reduced(self) -> list[int]:
+        return [axis for axis in self.extents if axis in self.domain.reduced]
+
+    @cached_property
+    def along(self) -> int | None:
+        """The axis of a thread's vectors: the one that most bytes are contiguous along."""
+        votes = self._votes
+        is_short_row = (
+            len(self.reduced) == 1 and self.extents[self.reduced[0]] <= LONGEST_STAGED_ROW
+        )
+        if is_short_row and 8 * votes[self.reduced[0]] > max(votes.values(), default=0):
+            return self.reduced[0]
+        return max(reversed(list(self.extents)), key=votes.__getitem__, default=None)
+
+    @cached_property
+    def across(self) -> int | None:
+        """The axis along which other large tensors are contiguous, if a tile can turn them."""
+        if self.along is None or self.reduced not in ([], [self.along]):
+            return None
+        if self.reduced and self.extents[self.along] > LONGEST_STAGED_ROW:
+            return None
+        turned = Counter[int]()
+        for access in self.accesses:
+            for axis, stride in access.strides.items():
+                if stride == 1 and self.is_turnable(access) and axis != self.along:
+                    turned[axis] += self.size(access)
+        for axis, size in turned.most_common(1):
+            is_long = min(self.extents[axis], self.extents[self.along]) >= _SHORTEST_TRANSPOSED
+            if is_long and 16 * size >= max(map(self.size, self.accesses)):
+                return axis
+        return None
+
+    def is_turnable(self, access: Access) -> bool:
+        return (
+            bool(access.tensor)
+            and not access.indexed
+            and access.strides.get(self.along or 0, 0) > 1
+        )
+
+    def size(self, access: Access) -> int:
+        """In bytes."""
+        count = math.prod(self.extents[axis] for axis in access.strides)
+        return count * access.tensor.dtype.itemsize if access.tensor else 0
+
+    @cached_property
+    def _votes(self) -> Counter[int]:
+        votes = Counter[int]()
+        for access in self.accesses:
+            for axis, stride in access.strides.items():
+                # A store that is not contiguous costs more than such a load.
+                votes[axis] += (stride == 1) * (
+                    self.size(access) + (access in self.writes.values())
+                )
+        return votes
+
+
+def space_of(domain: Domain, segment: Segment) -> Space:
+    graph = domain.graph
+
+    def access(
+        tensor: Value,
+        dims: Sequence[int | None],
+        axes: Sequence[int | None],
+        indexed: Sequence[int] = (),
+    ) -> Access:
+        placement = segment.placements[tensor]
+        steps = [0 if dim is None else placement.strides[dim] for dim in dims]
+        strides = {
+            axis: step for axis, step in zip(axes, steps, strict=True) if axis is not None and step
+        }
+        return Access(tensor, strides, placement.alignment, tuple(steps[d] for d in indexed))
+
+    roots, writes = [], {}
+    for output in graph.outputs:
+        node = graph.producers[output]
+        roots.append(use := domain.use(output))
+        if isinstance(node.op, Scatter):
+            items, lookup = domain.operands(use)[0][1], node.op.lookup
+            shared = [dim if dim is None else items[dim] for dim in lookup.dims]
+            writes[output] = access(output, range(output.ndim), shared, lookup.indexed)
+        else:
+            writes[output] = access(output, range(output.ndim), use[1])
+    reads = {}
+    for use in domain.cone([*roots, *(domain.use(node.operands[0]) for node in domain.reductions)]):
+        value, axes = use
+        maker = graph.producers.get(value)
+        if maker is None:
+            reads[use] = access(value, range(value.ndim), axes)
+        elif isinstance(maker.op, Iota):
+            reads[use] = Access(None, {axis: 1 for axis in axes if axis is not None})
+        elif isinstance(maker.op, Take):
+            shared = [dim if dim is None else axes[dim] for dim in maker.op.lookup.dims]
+            reads[use] = access(*table_of(graph, maker), shared, maker.op.lookup.indexed)
+    return _merged(Space(domain, segment, dict(enumerate(domain.extents)), reads, writes))
+
+
+def _merged(space: Space) -> Space:
+    """Orders the axes as the largest tensor has them, and joins those that all tensors allow."""
+    lead = max(reversed(space.accesses), key=space.size)
+    order = sorted(space.extents, key=lambda axis: -lead.strides.get(axis, math.inf))
+    extents: dict[int, int] = {}
+    for axis in reversed(order):
+        inner = next(iter(extents), None)
+        if (
+            inner is not None
+            and (axis in space.domain.reduced) == (inner in space.domain.reduced)
+            and all(
+                x.strides.get(axis, 0) == x.strides.get(inner, 0) * extents[inner]
+                for x in space.accesses
+            )
+        ):
+            extents[inner] *= space.extents[axis]
+        else:
+            extents = {axis: space.extents[axis], **extents}
+
+    def merged(access: Access) -> Access:
+        return replace(
+            access, strides={a: access.strides[a] for a in extents if a in access.strides}
+        )
+
+    reads = {use: merged(access) for use, access in space.reads.items()}
+    writes = {value: merged(access) for value, access in space.writes.items()}
+    return replace(space, extents=extents, reads=reads, writes=writes)

@@ -1,0 +1,153 @@
+"""How many threads, steps and blocks a loop nest gets.
+
+A thread has one position among the outer axes, and loops over positions of the inner ones. For a
+reduction the inner axes are the reduced ones. A position is a vector of `width` elements.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+from fuser_dist.schedulers.nest.space import Access, Space
+from fuser_dist.schedulers.scheduler import Target
+
+_THREADS = 256
+_MOST_THREADS = 512
+_HELD_BYTES = 256
+"""The most that a thread keeps in registers from one pass to the next."""
+_TILE_BYTES = 96 * 1024
+
+
+@dataclass(frozen=True)
+class Tiling:
+    width: int
+    outer: tuple[int, ...]
+    inner: tuple[int, ...]
+    outer_threads: int
+    inner_threads: int
+    steps: int
+    """How many positions a thread loads before it computes any."""
+    splits: int = 1
+    """Among how many blocks the inner positions are dealt."""
+    is_held: bool = True
+    """Whether `steps` cover them all, so that later passes find the inputs in registers."""
+    is_cooperative: bool = False
+    staged: tuple[Access, ...] = ()
+    """The tensors that go through shared memory, a tile of `rows` across by `columns` along."""
+    rows: int = 1
+
+    @property
+    def threads(self) -> int:
+        return self.outer_threads * self.inner_threads
+
+    @property
+    def span(self) -> int:
+        """The inner positions that a block covers at a time."""
+        return self.inner_threads * self.steps
+
+    @property
+    def columns(self) -> int:
+        return self.span * self.width
+
+    def __str__(self) -> str:
+        return (
+            f"{self.outer_threads} x {self.inner_threads} threads, "
+            f"{self.steps} steps of {self.width} elements"
+        )
+
+
+def positions(space: Space, axes: tuple[int, ...], width: int) -> int:
+    return math.prod(
+        -(-space.extents[axis] // (width if axis == space.along else 1)) for axis in axes
+    )
+
+
+def choose(space: Space, target: Target) -> Tiling:
+    width = _width(space)
+    # The vector axis is last, so that neighbouring threads touch neighbouring memory.
+    axes = sorted(space.extents, key=lambda axis: axis == space.along)
+    kept = tuple(axis for axis in axes if axis not in space.reduced)
+    reduced = tuple(axis for axis in axes if axis in space.reduced)
+    if space.across is not None and (tiling := _transposed(space, width, kept, target)):
+        return tiling
+    if not reduced:
+        tiling = Tiling(width, (), kept, 1, _THREADS, steps=2 if width >= 4 else 4)
+        return replace(tiling, splits=-(-positions(space, kept, width) // tiling.span))
+    count = positions(space, reduced, width)
+    if space.along in reduced:
+        threads = min(_power_of_two(-(-count // (2 if count <= 512 else 4))), _MOST_THREADS)
+    else:
+        threads = min(
+            _power_of_two(count), _THREADS // min(_power_of_two(positions(space, kept, width)), 32)
+        )
+    tiling = Tiling(
+        width, kept, reduced, max(_THREADS // threads, 1), threads, -(-count // threads)
+    )
+    moving = [
+        x.tensor
+        for x in space.reads.values()
+        if x.tensor and not x.strides.keys().isdisjoint(reduced)
+    ]
+    step_bytes = max(sum(width * x.dtype.itemsize for x in moving), 16)
+    if tiling.steps <= min(max(_HELD_BYTES // step_bytes, 1), 8):
+        return tiling
+    return _split(
+        space, replace(tiling, steps=max(min(64 // step_bytes, 4), 1), is_held=False), target
+    )
+
+
+def _width(space: Space) -> int:
+    """The widest vector that a large tensor can move in one piece."""
+    along = space.along
+    if along is None:
+        return 1
+    large = [
+        x
+        for x in space.accesses
+        if x.tensor and 8 * space.size(x) >= max(map(space.size, space.accesses))
+    ]
+    looked_up = [x for x in space.accesses if x.indexed]
+    # Lanes past the end hold zeros, which neither a reduction nor an index may see.
+    allows_tail = along not in space.reduced and not looked_up
+    for width in (8, 4, 2):
+        fits = space.extents[along] % width == 0 or (allows_tail and space.extents[along] > width)
+        if fits and any(
+            x.tensor and x.is_vector(along, width) and width * x.tensor.dtype.itemsize <= 16
+            for x in large + looked_up
+        ):
+            return width
+    return 1
+
+
+def _transposed(space: Space, width: int, kept: tuple[int, ...], target: Target) -> Tiling | None:
+    along, across = space.along, space.across
+    assert along is not None and across is not None
+    staged = tuple(x for x in space.accesses if space.is_turnable(x) and x.strides.get(across) == 1)
+    sizes = [x.tensor.dtype.itemsize for x in staged if x.tensor]
+    count = positions(space, (along,), width)
+    covered = count if space.reduced else 64 // width
+    threads = min(max(_power_of_two(covered), 8), 32)
+    outer = (*(axis for axis in kept if axis not in (along, across)), across)
+    tiling = Tiling(width, outer, (along,), _THREADS // threads, threads, -(-covered // threads))
+    for rows in (64, 32)[min(sizes) >= 4 :]:
+        if rows * tiling.columns * sum(sizes) <= min(_TILE_BYTES, target.shared_memory):
+            return replace(tiling, splits=-(-count // tiling.span), staged=staged, rows=rows)
+    return None
+
+
+def _split(space: Space, tiling: Tiling, target: Target) -> Tiling:
+    """Where there are too few rows to fill the GPU, several blocks share each."""
+    domain = space.domain
+    passes = {*domain.reductions.values()}
+    passes |= {domain.levels[x] for x in domain.graph.outputs if domain.is_per_element(x)}
+    # Blocks that wait for each other must all be resident: two of them fit on a multiprocessor.
+    cooperative = len(passes) > 1
+    room = target.multiprocessors * (2 if cooperative else 2048 // tiling.threads)
+    blocks = -(-positions(space, tiling.outer, tiling.width) // tiling.outer_threads)
+    splits = min(room // blocks, positions(space, tiling.inner, tiling.width) // (2 * tiling.span))
+    return replace(tiling, splits=splits, is_cooperative=cooperative) if splits > 1 else tiling
+
+
+def _power_of_two(count: int) -> int:
+    return 1 << (count - 1).bit_length()

@@ -1,0 +1,212 @@
+"""A segment's values at one position of its loops: loaded, computed lane by lane, and stored."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import torch
+
+from fuser_dist.ir.graph import Node, Value
+from fuser_dist.kernel.builder import KernelBuilder
+from fuser_dist.kernel.elementwise import constant, elementwise
+from fuser_dist.kernel.expressions import Buffer, Expression, Operand, convert, lift
+from fuser_dist.kernel.grid import ATOMICS
+from fuser_dist.kernel.threads import CheckIndex
+from fuser_dist.kernel.types import compute_type
+from fuser_dist.ops import Accumulate, Elementwise, Full, Iota, Take
+from fuser_dist.schedulers.nest.domain import Scatter, Use
+from fuser_dist.schedulers.nest.indexer import Indexer, Indices, Vectors
+from fuser_dist.schedulers.nest.space import Access, Space
+from fuser_dist.schedulers.nest.staging import Stage
+
+
+@dataclass(frozen=True)
+class Position:
+    """A vector's indices, and the registers that hold what has been loaded for it."""
+
+    indices: Indices
+    step: Expression = field(default_factory=lambda: lift(0))
+    loaded: Mapping[Use, Buffer] = field(default_factory=dict)
+
+
+class Values:
+    def __init__(
+        self, build: KernelBuilder, space: Space, indexer: Indexer, vectors: Vectors
+    ) -> None:
+        self.totals: dict[Value, Buffer] = {}
+        """The results of the reductions that are done."""
+        self.stage: Stage | None = None
+        self._build, self._space, self._indexer, self._vectors = build, space, indexer, vectors
+        self._domain, self._producers = space.domain, space.domain.graph.producers
+        self._constants = {
+            node.result: constant(build, node)
+            for node in space.domain.graph.nodes
+            if isinstance(node.op, Full)
+        }
+
+    def registers(self, roots: Sequence[Use], steps: int) -> dict[Use, Buffer]:
+        """For all that `roots` read and that can be loaded a vector at a time."""
+        return {
+            use: self._build.registers(
+                f"{use[0].name}_in", use[0].dtype, steps * self._lanes(access)
+            )
+            for use in self._domain.cone(roots)
+            if (access := self._space.reads.get(use))
+            and access.tensor
+            and not self._is_staged(access)
+            if not any(map(self._varies, self._domain.operands(use)))
+        }
+
+    def load(self, at: Position) -> None:
+        for use, registers in at.loaded.items():
+            access = self._space.reads[use]
+            start = at.step * self._lanes(access)
+            if not access.indexed:
+                self._indexer.load(access, registers, start, at.indices, self._vectors)
+                continue
+            indices = self.compute(self._domain.operands(use), at, 0)
+            with self._looked_up(self._producers[use[0]], indices) as within:
+                self._indexer.load(access, registers, start, at.indices, self._vectors, within)
+            with (
+                self._build.otherwise(),
+                self._build.loop("i", self._lanes(access), unroll=True) as lane,
+            ):
+                self._build.assign(registers[start + lane], self._zero(registers.dtype))
+
+    def compute(self, roots: Sequence[Use], at: Position, lane: Operand) -> list[Expression]:
+        """One lane of each root, in its compute type."""
+        found: dict[Use, Expression] = {}
+        for use in self._domain.cone(roots):
+            operands = (
+                []
+                if self._domain.is_total(use[0])
+                else [found[x] for x in self._domain.operands(use)]
+            )
+            found[use] = self._element(use, operands, at, lift(lane))
+        return [found[root] for root in roots]
+
+    def vectors(self, roots: Sequence[Use], at: Position) -> list[Buffer]:
+        """All lanes of each root."""
+        build, width = self._build, self._vectors.width if self._vectors.axis in at.indices else 1
+        results = [build.registers(f"{x.name}_out", compute_type(x.dtype), width) for x, _ in roots]
+        with build.loop("i", width, unroll=True) as lane:
+            for registers, value in zip(results, self.compute(roots, at, lane), strict=True):
+                build.assign(registers[lane], value)
+        return results
+
+    def stored(self, output: Value) -> list[Use]:
+        """What must be computed to store an output: itself, or a scatter's items and indices."""
+        use = self._domain.use(output)
+        return (
+            self._domain.operands(use) if isinstance(self._producers[output].op, Scatter) else [use]
+        )
+
+    def store(self, output: Value, vectors: Mapping[Use, Buffer], at: Position) -> None:
+        access, node = self._space.writes[output], self._producers[output]
+        items, *indices = (vectors[use] for use in self.stored(output))
+        if self.stage and self._is_staged(access):
+            with self._build.loop("i", self._vectors.width, unroll=True) as lane:
+                self._build.assign(
+                    self.stage.element(access, at.indices, lane), convert(items[lane], output.dtype)
+                )
+        elif not indices:
+            self._indexer.store(access, items, at.indices, self._vectors)
+        elif access.is_vector(self._vectors.axis, self._vectors.width) and not any(
+            map(self._varies, self.stored(output)[1:])
+        ):
+            with self._looked_up(node, [index[0] for index in indices]) as within:
+                self._scatter(node, items, at.indices, self._vectors, within)
+        else:
+            with self._build.loop("i", self._vectors.width, unroll=True) as lane:
+                with self._looked_up(node, [index[lane] for index in indices]) as within:
+                    item = self._build.registers("item", items.dtype, 1)
+                    self._build.assign(item[0], items[lane])
+                    self._scatter(node, item, self._shifted(at, lane), Vectors(None, 1), within)
+
+    def _scatter(
+        self, node: Node, items: Buffer, at: Indices, vectors: Vectors, within: Sequence[Expression]
+    ) -> None:
+        access = self._space.writes[node.result]
+        if isinstance(node.op, Accumulate):
+            memory = self._indexer.tensors[node.result].at(self._indexer.offset(access, at, within))
+            self._build.do(ATOMICS[node.op.operator, items.dtype](vectors.width, memory, items))
+        else:
+            self._indexer.store(access, items, at, vectors, within)
+
+    def _element(
+        self, use: Use, operands: Sequence[Expression], at: Position, lane: Expression
+    ) -> Expression:
+        build, (value, _) = self._build, use
+        type, access = compute_type(value.dtype), self._space.reads.get(use)
+        if value in self.totals:
+            return self.totals[value][lane if self.totals[value].size != 1 else 0]
+        if access and use in at.loaded:
+            lanes = self._lanes(access)
+            return convert(at.loaded[use][at.step * lanes + (lane if lanes > 1 else 0)], type)
+        if access and self.stage and self._is_staged(access):
+            return convert(self.stage.element(access, at.indices, lane), type)
+        node = self._producers[value]
+        match node.op:
+            case Elementwise():
+                build.comment(node.source)
+                return elementwise(build, node, operands)
+            case Full():
+                return self._constants[value]
+            case Iota(start) if access:
+                return self._indexer.offset(access, self._shifted(at, lane)) + build.scalar(
+                    "start", start, type
+                )
+            case Take() if access and access.tensor:
+                taken = build.variable(value.name, convert(self._zero(value.dtype), type))
+                with self._looked_up(node, operands) as within:
+                    offset = self._indexer.offset(access, self._shifted(at, lane), within)
+                    build.assign(taken, convert(self._indexer.tensors[access.tensor][offset], type))
+                return taken
+        return operands[0]
+
+    @contextmanager
+    def _looked_up(self, node: Node, indices: Sequence[Expression]) -> Iterator[list[Expression]]:
+        """Checks the indices, and is entered with them if they fall in this tile of the table."""
+        assert isinstance(node.op, Take | Scatter)
+        build, lookup = self._build, node.op.lookup
+        table = node.operands[0] if isinstance(node.op, Take) else node.result
+        inside, within = lift(True), []
+        for index, extent, start, dim in zip(
+            indices, lookup.extents, lookup.starts, lookup.indexed, strict=True
+        ):
+            build.do(CheckIndex(index, build.scalar("limit", extent, torch.int64)))
+            within.append(build.let("row", index - build.scalar("first", start, torch.int64)))
+            inside &= (within[-1] >= 0) & (
+                within[-1] < build.scalar("rows", table.shape[dim], torch.int64)
+            )
+        with build.when(inside):
+            yield within
+
+    def _shifted(self, at: Position, lane: Expression) -> Indices:
+        return {
+            axis: index + lane if axis == self._vectors.axis else index
+            for axis, index in at.indices.items()
+        }
+
+    def _zero(self, dtype: torch.dtype) -> Expression:
+        return (
+            self._build.scalar("zero", 0, dtype)
+            if dtype.is_complex
+            else convert(lift(0, compute_type(dtype)), dtype)
+        )
+
+    def _lanes(self, access: Access) -> int:
+        return self._vectors.width if self._vectors.axis in access.strides else 1
+
+    def _varies(self, root: Use) -> bool:
+        """Whether it differs between a vector's lanes, or is not known before the passes are."""
+        return any(
+            self._domain.is_total(use[0])
+            or (use in self._space.reads and self._vectors.axis in self._space.reads[use].strides)
+            for use in self._domain.cone([root])
+        )
+
+    def _is_staged(self, access: Access) -> bool:
+        return self.stage is not None and access in self.stage.tiles

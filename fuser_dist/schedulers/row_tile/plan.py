@@ -1,0 +1,296 @@
+"""Fits a row program into a multiprocessor's registers and shared memory.
+
+Shared memory is handed out in boxes of 64 lines of 128 bytes: a panel of a tile in a half type, or
+64 x 64 elements of a weight. TMA copies one box at a time, and wgmma multiplies two.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+
+from fuser_dist.ir.graph import Value
+from fuser_dist.kernel.types import HALVES
+from fuser_dist.schedulers.row_tile.program import (
+    PANEL,
+    ColumnSum,
+    Input,
+    OuterSum,
+    Output,
+    Product,
+    Refused,
+    RowProgram,
+    RowValue,
+    Vector,
+    Weight,
+)
+from fuser_dist.schedulers.row_tile.sweeps import Accumulate, Hold, Sweep, connect, order
+from fuser_dist.schedulers.scheduler import Target
+
+BOX = PANEL * 128
+PART = -1
+"""In place of a panel's number: the one that this block was given."""
+
+REGISTERS = {3: (160, 32), 2: (240, 24)}
+"""For each number of consumer warpgroups, the registers of a consumer and of a producer thread."""
+
+_SCRATCH_REGISTERS = 32  # Addresses, numbers of the row, and values on their way.
+_BARRIER_BYTES = 512
+_MOST_MULTIPLICATIONS = 256  # All are unrolled, and must stay in the instruction cache.
+
+
+@dataclass(frozen=True)
+class WeightBox:
+    tensor: Value
+    panels: frozenset[tuple[int, int]]
+    """Each of the matrix's two dimensions, with the panel along it."""
+
+
+@dataclass(frozen=True)
+class Multiplication:
+    """A panel of a vector, times a box of a weight, towards a panel of a product."""
+
+    product: Product
+    vector: Vector
+    weight: Weight
+    summed: int
+    kept: int
+
+    @property
+    def box(self) -> WeightBox:
+        panels = {(self.weight.summed, self.summed), (self.weight.kept, self.kept)}
+        return WeightBox(self.weight.tensor, frozenset(panels))
+
+
+@dataclass(frozen=True)
+class Plan:
+    program: RowProgram
+    sweeps: tuple[Sweep, ...]
+    parts: int
+    """Among how many blocks the last sweep's panels are dealt, each repeating the other sweeps."""
+    consumers: int
+    operands_in_registers: bool
+    weight_slots: int
+    """The boxes of the ring through which weights stream, or zero if they all stay."""
+    input_slots: int
+    """The boxes of each consumer's ring."""
+    store_depth: int = 1
+    """How many panels a consumer's stores may lag behind it."""
+
+    def panels(self, sweep: Sweep) -> list[int]:
+        return [PART] if self.parts > 1 and sweep is self.sweeps[-1] else list(range(sweep.panels))
+
+    def steps(self) -> Iterator[tuple[Sweep, int]]:
+        return ((sweep, panel) for sweep in self.sweeps for panel in self.panels(sweep))
+
+    @cached_property
+    def packed(self) -> list[Vector]:
+        """The operands that are held in registers."""
+        return _operands(self.sweeps) if self.operands_in_registers else []
+
+    @cached_property
+    def staged(self) -> list[Vector]:
+        """The operands that are held in shared memory, as those of outer sums must be."""
+        others = [task.other for task in self.outer_sums]
+        unpacked = [vector for vector in _operands(self.sweeps) if vector not in self.packed]
+        return list(dict.fromkeys(others + unpacked))
+
+    @cached_property
+    def outer_sums(self) -> list[OuterSum]:
+        return [task for sweep in self.sweeps for task in sweep.tasks if isinstance(task, OuterSum)]
+
+    @cached_property
+    def multiplications(self) -> list[Multiplication]:
+        return [each for step in self.steps() for each in (*opening(*step), *closing(*step))]
+
+    @cached_property
+    def weight_boxes(self) -> list[WeightBox]:
+        return list(dict.fromkeys(each.box for each in self.multiplications))
+
+    @property
+    def store_boxes(self) -> int:
+        """The most that one panel's stores take."""
+        return max(len(stored_by_tma(sweep)) for sweep in self.sweeps)
+
+    @property
+    def boxes(self) -> int:
+        staged = sum(vector.width // PANEL for vector in self.staged) + len(self.outer_sums)
+        own = self.input_slots + staged + self.store_depth * self.store_boxes
+        return (self.weight_slots or len(self.weight_boxes)) + self.consumers * own
+
+    @property
+    def shared_memory(self) -> int:
+        tables = sum(4 * value.width for value in self.program.inputs if is_table(value))
+        return self.boxes * BOX + tables + _BARRIER_BYTES
+
+    @property
+    def registers(self) -> int:
+        """An estimate of the most that a consumer thread needs."""
+        totals = sum(
+            len(self.panels(sweep)) * (task.other.width // 2 if isinstance(task, OuterSum) else 2)
+            for sweep in self.sweeps
+            for task in sweep.tasks
+            if isinstance(task, OuterSum | ColumnSum)
+        )
+        return totals + max(self._live_registers()) + _SCRATCH_REGISTERS
+
+    def _live_registers(self) -> Iterator[int]:
+        """In the first and the last panel of each sweep. A panel of floats takes 32."""
+        born: dict[RowValue | Vector, int] = {}
+        last: dict[RowValue | Vector, int] = {}
+        for number, sweep in enumerate(self.sweeps):
+            last.update(dict.fromkeys(sweep.taken, number))
+            held = [vector for product in sweep.products for vector, _ in product.terms]
+            last.update((vector, number) for vector in held if vector in self.packed)
+        lives = []
+        for number, sweep in enumerate(self.sweeps):
+            for task in sweep.tasks:
+                if isinstance(task, Hold) and task.vector in last:
+                    lives.append((number, last[task.vector], task.vector.width // 4, False))
+                elif isinstance(task, Accumulate) and task.into not in born:
+                    born[task.into] = number
+                    lives.append((number - 1, last[task.into], task.into.width // 2, True))
+            for value in sweep.computed:
+                if ends := self.takers(value, sweep):
+                    lives.append((number, ends[-1], value.width // 2, True))
+        for number, sweep in enumerate(self.sweeps):
+            passing = 16 * sum(isinstance(task, Accumulate) for task in sweep.tasks)
+            for done in (0, sweep.panels - 1):
+                live, making = 0, passing
+                for start, end, size, by_panel in lives:
+                    if start == number:
+                        live += size * done // sweep.panels
+                        making += size // sweep.panels
+                    elif end == number and by_panel:
+                        live += size * (sweep.panels - done) // sweep.panels
+                        making -= size // sweep.panels
+                    elif start < number <= end:
+                        live += size
+                yield live + max(making, 32 * len(sweep.products))
+
+    def takers(self, value: RowValue, sweep: Sweep) -> list[int]:
+        """The numbers of the sweeps that take a value as `sweep` computed it."""
+        later = list(enumerate(self.sweeps))[self.sweeps.index(sweep) + 1 :]
+        until = itertools.takewhile(lambda each: value not in each[1].computed, later)
+        return [number for number, each in until if value in each.taken]
+
+    def __str__(self) -> str:
+        weights = f"stream through {self.weight_slots} boxes" if self.weight_slots else "stay"
+        return (
+            f"{len(self.sweeps)} sweeps{f' in {self.parts} parts' * (self.parts > 1)}, "
+            f"{self.consumers} consumers of about {self.registers} registers; weights {weights}; "
+            f"inputs stream through {self.input_slots} boxes a consumer"
+        )
+
+
+def choose_plan(program: RowProgram, target: Target) -> Plan:
+    """The first plan that fits, with the shared memory that is left spent on running ahead."""
+    least_registers, least_memory = [], []
+    for plan in _candidates(program, target):
+        if len(plan.multiplications) > _MOST_MULTIPLICATIONS:
+            raise Refused(f"its products are too many to unroll: {len(plan.multiplications)} boxes")
+        least_registers.append(plan.registers)
+        if plan.registers <= REGISTERS[plan.consumers][0]:
+            least_memory.append(plan.shared_memory)
+            if plan.shared_memory <= target.shared_memory:
+                return _deepened(plan, target)
+    if least_memory:
+        raise Refused(
+            f"it needs {min(least_memory)} bytes of shared memory, of {target.shared_memory}"
+        )
+    raise Refused(f"a thread would need {min(least_registers)} registers, of {REGISTERS[2][0]}")
+
+
+def opening(sweep: Sweep, panel: int) -> list[Multiplication]:
+    """The multiplications that a panel's work starts from."""
+    return [
+        Multiplication(product, vector, weight, summed, panel)
+        for product in sweep.products
+        for vector, weight in product.terms
+        for summed in range(vector.width // PANEL)
+    ]
+
+
+def closing(sweep: Sweep, panel: int) -> list[Multiplication]:
+    """The multiplications that a panel's work ends in."""
+    return [
+        Multiplication(task.into, task.vector, task.weight, panel, kept)
+        for task in sweep.tasks
+        if isinstance(task, Accumulate)
+        for kept in range(task.into.width // PANEL)
+    ]
+
+
+def is_table(value: Input) -> bool:
+    """Whether an input is one vector for all rows, which is copied to shared memory as floats."""
+    floats = value.value.dtype in (*HALVES, torch.float32)
+    return floats and bool(value.width) and not value.access.has_rows
+
+
+def loaded_by_tma(sweep: Sweep) -> list[Input]:
+    """The inputs that come in boxes, strides permitting."""
+    return [
+        value
+        for value in sweep.computed
+        if isinstance(value, Input)
+        and value.access.has_rows
+        and value.value.dtype in (*HALVES, torch.float32)
+    ]
+
+
+def stored_by_tma(sweep: Sweep) -> list[Output]:
+    """Likewise for outputs. Wider types fill whole sectors straight from registers."""
+    outputs = (task for task in sweep.tasks if isinstance(task, Output))
+    return [output for output in outputs if output.vector.dtype in HALVES]
+
+
+def boxes_per_panel(value: Input) -> int:
+    return value.value.dtype.itemsize // 2
+
+
+def _operands(sweeps: tuple[Sweep, ...]) -> list[Vector]:
+    products = (product for sweep in sweeps for product in sweep.products)
+    return list(dict.fromkeys(vector for product in products for vector, _ in product.terms))
+
+
+def _candidates(program: RowProgram, target: Target) -> Iterator[Plan]:
+    """From fastest to smallest."""
+    bare = order(program)
+    last = bare[-1]
+    divisible = len(last.tasks) == len(program.results) and not any(
+        isinstance(task, Hold | Accumulate) for task in last.tasks
+    )
+    for parts in dict.fromkeys([1, last.panels if divisible else 1]):
+        whole = len(bare) - (parts > 1)
+        variants = [tuple(connect(program, bare, carrying)) for carrying in (whole, 0)]
+        if parts > 1 and (variants[0][-1].taken or parts > target.multiprocessors):
+            return
+        for weight_slots, (consumers, in_registers), sweeps in itertools.product(
+            (0, 4), ((3, True), (2, True), (2, False)), variants
+        ):
+            slots = max(sum(map(boxes_per_panel, loaded_by_tma(sweep))) for sweep in sweeps)
+            slots = max(slots, 2) * (slots > 0)
+            plan = Plan(program, sweeps, parts, consumers, in_registers, weight_slots, slots)
+            if parts == 1 or plan.outer_sums:
+                yield plan
+
+
+def _deepened(plan: Plan, target: Target) -> Plan:
+    """Takes each of these steps, most useful first, for which there is room."""
+    wishes = [
+        ("weight_slots", 8),
+        *(("input_slots", slots) for slots in (3, 4)),
+        ("store_depth", 2),
+        ("weight_slots", 12),
+        *(("input_slots", slots) for slots in range(5, 9)),
+        *(("weight_slots", slots) for slots in range(5, 25)),
+    ]
+    for field, value in wishes:
+        if 0 < getattr(plan, field) < value:
+            deeper = replace(plan, **{field: value})  # type: ignore[arg-type]
+            plan = deeper if deeper.shared_memory <= target.shared_memory else plan
+    return plan

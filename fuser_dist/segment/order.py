@@ -1,0 +1,34 @@
+"""Puts steps in an order in which they can run, with those of one loop together."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable
+
+import networkx
+
+from fuser_dist.errors import Unsupported
+from fuser_dist.ir.graph import Node, Value
+from fuser_dist.sharding.tiles import loop_of
+
+
+def in_order(nodes: Iterable[Node], position: Callable[[Value], int]) -> tuple[Node, ...]:
+    """Of the steps that are ready, the one whose first result has the least `position` goes."""
+    nodes = sorted(nodes, key=lambda node: min(map(position, node.results)))
+    makers = {value: node for node in nodes for value in node.results}
+    ranks = {node: rank for rank, node in enumerate(nodes)}
+    units = {node: loop.variable if (loop := loop_of(node)) else node for node in nodes}
+    members: dict[Hashable, list[Node]] = defaultdict(list)
+    needs: networkx.DiGraph[Hashable] = networkx.DiGraph()
+    for node in nodes:
+        members[units[node]].append(node)
+        needs.add_node(units[node])
+        earlier = (units[makers[x]] for x in node.operands if x in makers)
+        needs.add_edges_from((unit, units[node]) for unit in earlier if unit != units[node])
+    try:
+        order = list(
+            networkx.lexicographical_topological_sort(needs, lambda unit: ranks[members[unit][0]])
+        )
+    except networkx.NetworkXUnfeasible:
+        raise Unsupported("a stream-parallel loop needs a result of its own last step") from None
+    return tuple(node for unit in order for node in members[unit])

@@ -1,0 +1,251 @@
+"""Decides which values are stored, and which kernel stores each.
+
+A value must be stored if the caller, a collective, a view or ATen wants it. Such a root is computed
+from what is stored already, and that cone joins the kernel with which it shares most, if a
+scheduler takes the two together. Work that two kernels share is done twice, unless storing its
+result moves fewer bytes. So a norm is repeated, and a sum of several products is not.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from fuser_dist.cut.minimum import cheapest_cut
+from fuser_dist.ir.graph import Graph, Node, Value
+from fuser_dist.ops import Concat, Contract, Elementwise, Rearrange, Reduce, Summarize
+from fuser_dist.schedulers import Choice, choose
+from fuser_dist.schedulers.scheduler import Segment, Target
+from fuser_dist.segment.fused import Fused
+from fuser_dist.segment.order import in_order
+from fuser_dist.sharding.reshard import Reshard
+from fuser_dist.sharding.tiles import is_view, loop_of
+
+_MOST_CUTS = 24
+"""How many ways to cut a refused cone are tried."""
+
+
+@dataclass(eq=False)
+class _Group:
+    graph: Graph
+    choice: Choice
+
+
+def segment(graph: Graph, target: Target) -> Graph:
+    """The graph of `Fused` nodes, views, concatenations and reshardings."""
+    return _Segmenter(graph, target).run()
+
+
+class _Segmenter:
+    def __init__(self, graph: Graph, target: Target) -> None:
+        self._graph, self._target = graph, target
+        self._stored = set(graph.inputs)
+        self._groups: list[_Group] = []
+        self._makers: dict[Value, _Group] = {}
+        self._holders: dict[Value, list[_Group]] = defaultdict(list)
+        """The groups that read or compute each value."""
+        self._lone: dict[object, Choice] = {}
+
+    def run(self) -> Graph:
+        steps: dict[Node, None] = {}
+        wanted, addressed = list(self._graph.outputs), []
+        for node in self._graph.nodes:
+            if isinstance(node.op, Rearrange):
+                continue
+            if is_view(node) or isinstance(node.op, Concat | Reshard):
+                steps[node] = None
+            else:
+                alone = Graph(tuple(dict.fromkeys(node.operands)), (node,), node.results)
+                choice = self._choose_alone(alone)
+                if choice.scheduler and not loop_of(node):
+                    addressed += map(self._unviewed, choice.scheduler.addressed(Segment(alone)))
+                    continue
+                steps[Fused(alone, choice).node()] = None
+            self._stored.update(node.results)
+            wanted += node.operands
+        for value in wanted:
+            while value is not self._unviewed(value):
+                steps[self._graph.producers[value]] = None
+                (value,) = self._graph.producers[value].operands
+        roots = {self._unviewed(value) for value in wanted}.union(addressed) - self._stored
+        # Sums over rows choose last: they fit in few kernels, and nothing waits for them.
+        late = {root for root in roots - set(addressed) if self._sums_rows(root)}
+        for root in sorted(roots, key=lambda root: (root in late, self._position(root), root.name)):
+            self._place(root)
+        nodes = [*steps, *(Fused(group.graph, group.choice).node() for group in self._groups)]
+        return Graph(self._graph.inputs, in_order(nodes, self._position), self._graph.outputs)
+
+    def _place(self, root: Value) -> None:
+        if root in self._stored:
+            return
+        overlapping = self._overlapping(self._cone(root))
+        self._store_shared(root, [each for each in overlapping if not self._may_join(each, root)])
+        if self._join(root):
+            return
+        self._store_shared(root, overlapping)
+        while root not in self._stored:
+            cone = self._cone(root)
+            choice = self._choose(cone)
+            if choice.scheduler or not (cut := self._cut(cone)):
+                self._groups.append(_Group(cone, choice))
+                self._record(self._groups[-1])
+            else:
+                for value in cut:
+                    self._place(value)
+                self._join(root)
+
+    def _join(self, root: Value) -> bool:
+        """Adds `root` to a kernel that has its large inputs or its nodes, if one will take it."""
+        cone = self._cone(root)
+        largest = max(value.type.nbytes for value in (*cone.inputs, root))
+        shared: Counter[_Group] = Counter()
+        for value in self._substantial(cone):
+            if value in cone.producers or 4 * value.type.nbytes >= largest:
+                weight = 1 if value in cone.producers else value.type.nbytes
+                shared.update(dict.fromkeys(self._holders[value], weight))
+        return any(self._add(group, root) for group, _ in shared.most_common(4))
+
+    def _add(self, group: _Group, root: Value) -> bool:
+        if root in self._stored or not self._may_join(group, root):
+            return root in self._stored
+        cone = self._cone(root)
+        nodes = sorted({*group.graph.nodes, *cone.nodes}, key=self._graph.positions.__getitem__)
+        made = {value for node in nodes for value in node.results}
+        inputs = dict.fromkeys(x for x in group.graph.inputs + cone.inputs if x not in made)
+        graph = Graph(tuple(inputs), tuple(nodes), (*group.graph.outputs, root))
+        if not (choice := self._choose(graph)).scheduler:
+            return False
+        group.graph, group.choice = graph, choice
+        self._record(group)
+        return True
+
+    def _store_shared(self, root: Value, groups: Collection[_Group]) -> None:
+        """Has other kernels store what they can compute of the cone, where that is cheaper."""
+        if not groups:
+            return
+        cone = self._cone(root)
+        largest = max(value.type.nbytes for value in cone.values)
+        able: dict[Value, _Group] = {}
+        for group in groups:
+            known = {x for x in cone.inputs if 16 * x.type.nbytes < largest}
+            known.update(group.graph.values)
+            for node in cone.nodes:
+                if known.issuperset(node.operands):
+                    known.update(node.results)
+                    able.update(dict.fromkeys(node.results, group))
+
+        def keep(value: Value) -> int | None:
+            if value not in cone.producers:
+                return value.type.nbytes
+            storable = value in able and not isinstance(cone.producers[value].op, Rearrange)
+            return 2 * value.type.nbytes + 1 if storable and value is not root else None
+
+        def compute(node: Node) -> int:
+            return node.result.type.nbytes // 8 if isinstance(node.op, Contract) else 0
+
+        for value in cheapest_cut(cone, keep, compute):
+            if value in able:
+                self._add(able[value], value)
+
+    def _cut(self, cone: Graph) -> Sequence[Value]:
+        """What to store so that the rest of a refused cone is taken: little, and long-lived."""
+        (root,) = cone.outputs
+        inner = [x for x in self._substantial(cone) if x in cone.producers and x is not root]
+        reductions = [x for x in inner if isinstance(cone.producers[x].op, Reduce | Summarize)]
+        joints = {
+            self._unviewed(x)
+            for x in inner
+            if len(self._graph.users[x]) > 1
+            or not all(isinstance(n.op, Elementwise) for n in (cone.producers[x], *cone.users[x]))
+        } - self._stored
+
+        def cost(values: Sequence[Value]) -> tuple[int, int, str]:
+            last = max(self._graph.positions[user] for x in values for user in self._graph.users[x])
+            return sum(x.type.nbytes for x in values), -last, values[0].name
+
+        latest = sorted(joints, key=lambda x: (self._position(x), x.name))[-_MOST_CUTS:]
+        cuts = [[x] for x in latest] + [each for each in (reductions[:-1], reductions) if each]
+        for cut in sorted(cuts, key=cost):
+            if self._choose(cone.cone([root], cut)).scheduler:
+                return cut
+        operands = map(self._unviewed, cone.producers[root].operands)
+        return [x for x in operands if x not in self._stored]
+
+    def _may_join(self, group: _Group, root: Value) -> bool:
+        """Whether no step would have to run both after the group and before it."""
+        outputs = set(group.graph.outputs)
+        needed = [x for x in self._cone(root).inputs if x not in group.graph.producers]
+        return outputs.isdisjoint(self._ancestors(needed)) and root not in self._ancestors(
+            group.graph.inputs
+        )
+
+    def _ancestors(self, values: Iterable[Value]) -> Iterator[Value]:
+        """Lazily, and the values themselves too."""
+        pending = list(values)
+        seen = set(pending)
+        while pending:
+            yield (value := pending.pop())
+            node = self._graph.producers.get(value)
+            group = self._makers.get(value)
+            for earlier in group.graph.inputs if group else node.operands if node else ():
+                if earlier not in seen:
+                    seen.add(earlier)
+                    pending.append(earlier)
+
+    def _overlapping(self, cone: Graph) -> list[_Group]:
+        computed = (x for x in self._substantial(cone) if x in cone.producers)
+        return list(dict.fromkeys(group for x in computed for group in self._holders[x]))
+
+    def _substantial(self, cone: Graph) -> list[Value]:
+        """The values that come from a large input, and not just from constants or a mask."""
+        largest = max((value.type.nbytes for value in cone.inputs), default=0)
+        found = dict.fromkeys(x for x in cone.inputs if 16 * x.type.nbytes >= largest)
+        for node in cone.nodes:
+            if any(x in found for x in node.operands) or isinstance(node.op, Reduce | Contract):
+                found.update(dict.fromkeys(node.results))
+        return list(found)
+
+    def _record(self, group: _Group) -> None:
+        self._stored.update(group.graph.outputs)
+        self._makers.update(dict.fromkeys(group.graph.outputs, group))
+        for value in group.graph.values:
+            if group not in self._holders[value]:
+                self._holders[value].append(group)
+
+    def _cone(self, root: Value) -> Graph:
+        return self._graph.cone([root], self._stored)
+
+    def _choose(self, graph: Graph) -> Choice:
+        return choose(Segment(graph), self._target)
+
+    def _choose_alone(self, graph: Graph) -> Choice:
+        (node,) = graph.nodes
+        if node.op.expensive:
+            return self._choose(graph)
+        key = (
+            node.op,
+            tuple(x.type for x in graph.values),
+            tuple(map(graph.inputs.index, node.operands)),
+        )
+        if key not in self._lone:
+            self._lone[key] = self._choose(graph)
+        return self._lone[key]
+
+    def _unviewed(self, value: Value) -> Value:
+        while (node := self._graph.producers.get(value)) and isinstance(node.op, Rearrange):
+            (value,) = node.operands
+        return value
+
+    def _sums_rows(self, value: Value) -> bool:
+        while (node := self._graph.producers.get(value)) and node.op == Elementwise("cast"):
+            value = self._unviewed(node.operands[0])
+        match node and node.op:
+            case Reduce(_, dims):
+                return node is not None and dims[-1] < node.operands[0].ndim - 1
+            case Contract(left, _, result):
+                return left[0] not in result
+        return False
+
+    def _position(self, value: Value) -> int:
+        return self._graph.positions[self._graph.producers[value]]

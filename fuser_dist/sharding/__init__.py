@@ -1,0 +1,1 @@
+"""Shardings: what they are, how they propagate, and the communication that they imply."""

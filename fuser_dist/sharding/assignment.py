@@ -1,0 +1,97 @@
+"""An assignment gives some factors of a node a tiling, which makes the node local on every rank."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from fuser_dist.ir.factors import Dimension, FactorRule
+from fuser_dist.ir.graph import Node, Value
+from fuser_dist.ir.op import Op
+from fuser_dist.sharding.sharding import (
+    Axis,
+    Piece,
+    Sharding,
+    Tiling,
+    axes_of,
+    is_one_range,
+    join,
+    split,
+)
+
+Offer = tuple[int, Tiling]
+"""A factor, and the tiling that an operand or result has along it."""
+
+
+@dataclass(frozen=True)
+class Site:
+    """A node with its factor rule."""
+
+    node: Node
+
+    @cached_property
+    def rule(self) -> FactorRule:
+        return self.node.op.factors(self.node)
+
+    @cached_property
+    def operands(self) -> list[tuple[Value, Sequence[Dimension]]]:
+        return list(zip(self.node.operands, self.rule.operands, strict=True))
+
+    @cached_property
+    def results(self) -> list[tuple[Value, Sequence[Dimension]]]:
+        return list(zip(self.node.results, self.rule.results, strict=True))
+
+    @cached_property
+    def reduced(self) -> frozenset[int]:
+        return frozenset().union(*map(self.rule.reduced, range(len(self.node.results))))
+
+    def offers(self, sharding: Sharding, dimensions: Sequence[Dimension]) -> list[Offer]:
+        """The tilings of `sharding` that this node could work on as they are."""
+        sees_positions = type(self.node.op).on_tile is not Op.on_tile
+        offers = []
+        for tiling, factors in zip(sharding.dimensions, dimensions, strict=True):
+            if not axes_of(tiling) or not factors or (sees_positions and not is_one_range(tiling)):
+                continue
+            parts = split(tiling, [self.rule.extents[factor] for factor in factors]) or []
+            for factor, part in zip(factors, parts, strict=False):
+                if axes_of(part) and factor not in self.rule.whole:
+                    offers.append((factor, part))
+        return offers
+
+
+@dataclass(frozen=True)
+class Assignment:
+    site: Site
+    tilings: Mapping[int, Tiling] = field(default_factory=dict)
+
+    @staticmethod
+    def first_come(site: Site, offers: Iterable[Offer]) -> Assignment:
+        """Takes each offer whose factor and axes are still free."""
+        tilings: dict[int, Tiling] = {}
+        used: set[Axis] = set()
+        for factor, tiling in offers:
+            if factor not in tilings and used.isdisjoint(axes_of(tiling)):
+                tilings[factor] = tiling
+                used.update(axes_of(tiling))
+        return Assignment(site, tilings)
+
+    def operand(self, index: int) -> Sharding:
+        return self.sharding(*self.site.operands[index])
+
+    def result(self, index: int = 0) -> Sharding:
+        reduced = self.site.rule.reduced(index)
+        partial = axes_of(p for f, tiling in self.tilings.items() if f in reduced for p in tiling)
+        sharding = self.sharding(*self.site.results[index])
+        return sharding.with_partial(partial, self.site.rule.operator)
+
+    def sharding(self, value: Value, dimensions: Sequence[Dimension]) -> Sharding:
+        extents = self.site.rule.extents
+        return Sharding(
+            tuple(
+                join(p for f in factors for p in self.tilings.get(f, (Piece(extents[f]),)))
+                if any(factor in self.tilings for factor in factors)
+                else (Piece(extent),)
+                for extent, factors in zip(value.shape, dimensions, strict=True)
+            )
+        )

@@ -1,0 +1,275 @@
+"""Plans a contraction by enumeration: each mesh axis goes to one of its factors.
+
+The known algorithms fall out. Axes on a free and on a reduced factor give AllGather, a local product
+and ReduceScatter; in a loop over one axis' panels that is SUMMA, and with a swizzle a ring. Axes on
+a batch factor give two all-to-alls around whole products.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from fuser_dist.ops import Contract
+from fuser_dist.sharding import cost
+from fuser_dist.sharding.assignment import Assignment, Site
+from fuser_dist.sharding.cost import Topology, elements
+from fuser_dist.sharding.reshard import Kind, Reshard, route
+from fuser_dist.sharding.sharding import (
+    Axis,
+    Piece,
+    Sharding,
+    Tiling,
+    axes_of,
+    in_mesh_order,
+    subdivide,
+)
+from host_ir.integers import Variable
+
+STRATEGIES = ("auto", "gather", "ring", "broadcast", "all_to_all")
+_STREAMED_PER_STRATEGY = 2
+"""How many of each strategy's fastest assignments are also tried in loops."""
+
+
+@dataclass(frozen=True)
+class Problem:
+    site: Site
+    operands: tuple[Sharding, ...]
+    results: tuple[Sharding, ...]
+    at_hand: tuple[frozenset[Sharding], ...]
+    """For each operand, the other shardings in which it already exists."""
+    trained: bool
+    """Whether a backward program will want the operands again."""
+    topology: Topology
+
+
+@dataclass(frozen=True)
+class Stream:
+    """A loop over chunks of a factor."""
+
+    factor: int
+    chunks: int
+    style: str
+    """`ring` or `broadcast` over one mesh axis' panels, or plain `chunks`."""
+    swizzle: Axis | None = None
+
+    def axis(self, name: str) -> Axis:
+        return Axis(Variable(name, self.chunks), swizzle=self.swizzle)
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """One way to run a contraction, with estimates for the busiest rank."""
+
+    problem: Problem
+    assignment: Assignment
+    stream: Stream | None = None
+
+    @cached_property
+    def strategy(self) -> str:
+        kinds = {step.kind for step, _ in self._transfers(self.assignment)}
+        names = ["all_to_all"] * (Kind.ALL_TO_ALL in kinds)
+        if self.stream and self.stream.style != "chunks":
+            names.append(self.stream.style)
+        elif kinds - {Kind.ALL_TO_ALL}:
+            names.append("gather")
+        return " + ".join(names) or "local"
+
+    @cached_property
+    def bytes_sent(self) -> int:
+        return sum(cost.elements_sent(s) * size for s, size in self._transfers(self.assignment))
+
+    @cached_property
+    def scratch(self) -> int:
+        """The bytes that it holds beside the operands and results as they are tiled."""
+        total = 0
+        for step, size in self._transfers(self._looped):
+            larger = max(elements(step.source), elements(step.target))
+            if chunk := next((s for s in (step.source, step.target) if s.loop), None):
+                larger = elements(chunk) * 2
+            staged = step.kind not in (Kind.ALL_GATHER, Kind.BROADCAST, Kind.ALL_REDUCE)
+            total += larger * size * (1 + staged)
+        return total + self._accumulator_bytes
+
+    @cached_property
+    def time(self) -> int:
+        """Picoseconds. In training it includes the operands' second trip, in backward."""
+        site, tilings = self.problem.site, self.assignment.tilings
+        values = [
+            *map(self.assignment.operand, range(len(site.operands))),
+            self.assignment.result(),
+        ]
+        dtype = site.node.results[0].dtype
+        compute = cost.memory_time(sum(map(elements, values)) * dtype.itemsize)
+        if site.node.op.expensive:
+            extents = [
+                elements(Sharding((tilings[factor],))) if factor in tilings else extent
+                for factor, extent in enumerate(site.rule.extents)
+            ]
+            compute = max(compute, cost.product_time(extents, dtype))
+        looped = [step for step, _ in self._transfers(self._looped) if _in_loop(step)]
+        hidden = exposed = 0
+        for step, size in self._transfers(self.assignment):
+            group = [axis.number for axis in step.group if axis.number is not None]
+            traffic = self.problem.topology.traffic_time(cost.elements_sent(step) * size, group)
+            if self.problem.trained and step.kind is not Kind.ALL_TO_ALL:
+                traffic = traffic * 3 // 2
+            if step.kind in (Kind.ALL_TO_ALL, Kind.REDUCE_SCATTER):
+                compute += cost.memory_time(2 * elements(step.source) * size)
+            if any(step.source == s.source or step.target.axes == s.target.axes for s in looped):
+                hidden += traffic
+            else:
+                exposed += traffic
+        if self.stream is None:
+            return compute + exposed
+        chunks = self.stream.chunks
+        compute += cost.memory_time(2 * self._accumulator_bytes * chunks)
+        # The shorter stream hides behind the longer but for its first chunk. It still takes
+        # multiprocessors and memory bandwidth from the other: half of its time is charged.
+        shorter, longer = sorted((compute, hidden))
+        latency = cost.LATENCY * len(looped) * (chunks - 1)
+        return exposed + longer + shorter // 2 + shorter // (2 * chunks) + latency
+
+    def streamed(self) -> Iterator[Candidate]:
+        """The loops that this assignment can run in."""
+        site = self.problem.site
+        if not isinstance(site.node.op, Contract):
+            return
+        moves = [(step, site.rule.operands[i]) for i, step in self._incoming(self.assignment)]
+        moves += [(step, site.rule.results[i]) for i, step in self._outgoing(self.assignment)]
+        panels = [
+            (dimensions[side.dim][0], axis)
+            for step, dimensions in moves
+            if step.kind in (Kind.ALL_GATHER, Kind.REDUCE_SCATTER)
+            for side in step.sides
+            for axis in axes_of(side.source + side.target)
+            if axis in step.group
+        ]
+        for factor, axis in dict.fromkeys(panels):
+            yield replace(self, stream=Stream(factor, axis.size, "ring", axis))
+            yield replace(self, stream=Stream(factor, axis.size, "broadcast"))
+        if "all_to_all" in self.strategy:
+            tile = self.assignment.result().largest_tile
+            for (factor,), extent in zip(site.rule.results[0], tile, strict=True):
+                if all((factor,) in dimensions for _, dimensions in moves):
+                    for chunks in (2**n for n in range(1, min(extent.bit_length(), 8))):
+                        yield replace(self, stream=Stream(factor, chunks, "chunks"))
+
+    def looped(self, index: str) -> Assignment:
+        """The assignment within the loop, whose index has this name."""
+        if self.stream is None:
+            return self.assignment
+        factor, tilings = self.stream.factor, self.assignment.tilings
+        tiling = tilings.get(factor, (Piece(self.problem.site.rule.extents[factor]),))
+        chunked = subdivide(tiling, self.stream.axis(index))
+        return Assignment(self.problem.site, {**tilings, factor: chunked})
+
+    @cached_property
+    def _looped(self) -> Assignment:
+        return self.looped("step")
+
+    @property
+    def _accumulator_bytes(self) -> int:
+        result = route(self._looped.result(), self.problem.results[0])
+        width = max(self.problem.site.node.results[0].dtype.itemsize, 4)
+        return sum(elements(s.target) * width for s in result if s.kind is Kind.ACCUMULATE)
+
+    def _incoming(self, assignment: Assignment) -> list[tuple[int, Reshard]]:
+        return [
+            (index, step)
+            for index, source in enumerate(self.problem.operands)
+            if self.assignment.operand(index) not in self.problem.at_hand[index]
+            for step in route(source, assignment.operand(index))
+            if step.group
+        ]
+
+    def _outgoing(self, assignment: Assignment) -> list[tuple[int, Reshard]]:
+        return [
+            (index, step)
+            for index, target in enumerate(self.problem.results)
+            for step in route(assignment.result(index), target)
+            if step.group
+        ]
+
+    def _transfers(self, assignment: Assignment) -> list[tuple[Reshard, int]]:
+        """Each step that communicates, with the bytes of one of its elements."""
+        node = self.problem.site.node
+        return [(s, node.operands[i].dtype.itemsize) for i, s in self._incoming(assignment)] + [
+            (s, node.results[i].dtype.itemsize) for i, s in self._outgoing(assignment)
+        ]
+
+    def __str__(self) -> str:
+        tilings = ", ".join(
+            str(self.assignment.operand(index)) for index in range(len(self.problem.operands))
+        )
+        loop = f" in {self.stream.chunks} steps" if self.stream else ""
+        return f"{self.strategy}{loop}, on {tilings}"
+
+
+@dataclass(frozen=True)
+class Plan:
+    choice: Candidate
+    candidates: Sequence[Candidate]
+    """Fastest first."""
+    reason: str
+
+
+def candidates_for(problem: Problem) -> list[Candidate]:
+    """The plans worth comparing, fastest first."""
+    plain = [Candidate(problem, assignment) for assignment in _assignments(problem)]
+    plain.sort(key=lambda candidate: (candidate.strategy, candidate.time))
+    kept = [
+        candidate
+        for _, alike in itertools.groupby(plain, key=lambda candidate: candidate.strategy)
+        for candidate in itertools.islice(alike, _STREAMED_PER_STRATEGY)
+    ]
+    kept += [streamed for candidate in kept for streamed in candidate.streamed()]
+    return sorted(kept, key=lambda candidate: (candidate.time, candidate.scratch))
+
+
+def choose(candidates: Sequence[Candidate], strategy: str, scratch: int | None) -> Plan:
+    """The fastest of the strategy's plans that holds at most `scratch`, else the leanest."""
+    allowed, reason = candidates, "the fastest"
+    if strategy != "auto" and isinstance(candidates[0].problem.site.node.op, Contract):
+        pure = [candidate for candidate in candidates if candidate.strategy == strategy]
+        mixed = [candidate for candidate in candidates if strategy in candidate.strategy]
+        allowed = pure or mixed or candidates
+        reason += f" with {strategy}" if pure or mixed else f"; none uses {strategy}"
+    fitting = [c for c in allowed if scratch is None or c.scratch <= scratch]
+    choice = fitting[0] if fitting else min(allowed, key=lambda candidate: candidate.scratch)
+    if choice is not allowed[0]:
+        reason += " that fits the memory limit"
+    return Plan(choice, candidates, reason)
+
+
+def _assignments(problem: Problem) -> Iterator[Assignment]:
+    """Every way to give each axis that splits an operand or a result to a factor."""
+    site = problem.site
+    shardings = problem.operands + problem.results
+    offers = [
+        offer
+        for sharding, (_, dimensions) in zip(shardings, site.operands + site.results, strict=True)
+        for offer in site.offers(sharding, dimensions)
+    ]
+
+    def tiling(factor: int, axes: Sequence[Axis]) -> Tiling:
+        """Refines a tiling that the factor has somewhere, so that less has to move."""
+        known = [t for f, t in offers if f == factor and set(axes_of(t)) <= set(axes)]
+        tiling = max(known, key=lambda t: len(axes_of(t)), default=(Piece(extents[factor]),))
+        for axis in axes:
+            if axis not in axes_of(tiling):
+                tiling = subdivide(tiling, axis)
+        return tiling
+
+    extents = site.rule.extents
+    axes = in_mesh_order({axis for sharding in shardings for axis in sharding.axes})
+    factors = [factor for factor in range(len(extents)) if factor not in site.rule.whole]
+    for choice in itertools.product(factors, repeat=len(axes) if factors else 0):
+        taken = {f: [a for a, g in zip(axes, choice, strict=True) if g == f] for f in choice}
+        yield Assignment(site, {factor: tiling(factor, over) for factor, over in taken.items()})
+
+
+def _in_loop(step: Reshard) -> bool:
+    return bool(step.source.loop or step.target.loop)

@@ -1,0 +1,218 @@
+"""Rewrites that keep a graph's values and make it easier to shard and fuse.
+
+Most move a view or a lookup towards the inputs. A gated projection that is then cut in halves
+becomes two projections by halves of the weights, and neither half is ever stored beside the other.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+
+import torch
+
+from fuser_dist.ir.builder import Builder
+from fuser_dist.ir.graph import Graph, Node, Shape, TensorType, Value
+from fuser_dist.ops import Concat, Contract, Elementwise, Full, Rearrange, Reshape, Slice, Take
+from fuser_dist.ops.rules import Labels
+from fuser_dist.ops.views import resized
+
+_DEPTH = 8
+"""How many nodes a view or a lookup is moved past."""
+
+
+def simplify(graph: Graph) -> Graph:
+    build = _Simplifier()
+    values = {x: build.input(x.name, x.type) for x in graph.inputs}
+    outputs = set(graph.outputs)
+    build.users = {values[x]: [*graph.users[x], *[None] * (x in outputs)] for x in graph.inputs}
+    for node in graph.nodes:
+        operands = [values[x] for x in node.operands]
+        build.source = node.source
+        simpler = build.simpler(node, operands)
+        results = [simpler] if simpler else build.repeat(node, operands)
+        for old, new in zip(node.results, results, strict=True):
+            values[old] = new
+            build.users.setdefault(new, []).extend([*graph.users[old], *[None] * (old in outputs)])
+    return build.finish(values[x] for x in graph.outputs)
+
+
+class _Simplifier(Builder):
+    def __init__(self) -> None:
+        super().__init__()
+        self.users: dict[Value, list[Node | None]] = {}
+        """In the original graph. None stands for the caller."""
+
+    def simpler(self, node: Node, operands: Sequence[Value]) -> Value | None:
+        match node.op:
+            case Rearrange(dims):
+                return self.rearrange(operands[0], dims, node.result.shape)
+            case Reshape():
+                return self._reshaped(operands[0], node.result.shape)
+            case Elementwise("cast"):
+                return self.cast(operands[0], node.result.dtype)
+            case Elementwise("add"):
+                return self._without(0, *operands) or self._added_parts(*operands)
+            case Elementwise("mul"):
+                return self._without(1, *operands)
+            case Contract(left, right, result):
+                return self.contract(operands[0], left, operands[1], right, result)
+            case Slice() if self._is_divided(operands[0]):
+                return self._sliced(operands[0], node.op, _DEPTH)
+            case Take(lookup) if math.prod(node.result.shape) < math.prod(operands[0].shape):
+                return self._taken(operands[0], operands[1:], lookup.dims, _DEPTH)
+        return None
+
+    def rearrange(self, x: Value, dims: Iterable[int | None], shape: Shape | None = None) -> Value:
+        dims = tuple(dims)
+        shape = shape or tuple(1 if dim is None else x.shape[dim] for dim in dims)
+        match self._made_by(x):
+            case Rearrange(inner), (y,):
+                return self.rearrange(
+                    y, [dim if dim is None else inner[dim] for dim in dims], shape
+                )
+            case Contract(left, right, result), (a, b) if _permutes(dims, x) and self._is_private(
+                x
+            ):
+                return self.contract(a, left, b, right, [result[dim or 0] for dim in dims])
+        return super().rearrange(x, dims, shape)
+
+    def contract(
+        self,
+        left: Value,
+        left_labels: Labels,
+        right: Value,
+        right_labels: Labels,
+        result_labels: Labels,
+    ) -> Value:
+        """A permutation of an operand is only another order of its labels."""
+        sides = []
+        for x, labels in ((left, left_labels), (right, right_labels)):
+            match self._made_by(x):
+                case Rearrange(dims), (y,) if _permutes(dims, y):
+                    x, labels = y, [labels[dims.index(dim)] for dim in range(y.ndim)]
+            sides.append((x, labels))
+        return super().contract(*sides[0], *sides[1], result_labels)
+
+    def cast(self, x: Value, dtype: torch.dtype) -> Value:
+        match self._made_by(x):
+            case Elementwise("cast"), (y,) if _is_exact(y.dtype, x.dtype):
+                return self.cast(y, dtype)
+            case Rearrange(dims), (y,) if x.dtype != dtype:
+                return self.rearrange(self.cast(y, dtype), dims, x.shape)
+            case Full(0 | 1 as number), ():
+                return self.full(number, dtype)
+        return super().cast(x, dtype)
+
+    def _without(self, neutral: int, a: Value, b: Value) -> Value | None:
+        return a if self._is_filled(b, neutral) else b if self._is_filled(a, neutral) else None
+
+    def _added_parts(self, a: Value, b: Value) -> Value | None:
+        """The gradients of slices are parts among zeros, whose sum is the parts side by side."""
+        first, second = self.producers.get(a), self.producers.get(b)
+        if not (first and second and isinstance(first.op, Concat) and first.op == second.op):
+            return None
+        dim = first.op.dim
+        ends = sorted(
+            {end for node in (first, second) for span in first.op.spans(node) for end in span}
+        )
+        parts = [
+            self._without(0, *(self._sliced(x, Slice(dim, *span), 2) for x in (a, b)))
+            for span in itertools.pairwise(ends)
+        ]
+        return self.concat(list(filter(None, parts)), dim) if all(parts) else None
+
+    def _sliced(self, x: Value, op: Slice, depth: int) -> Value:
+        def part(y: Value, dim: int | None, shift: int = 0) -> Value:
+            if dim is None:
+                return y
+            moved = Slice(dim, op.start - shift, op.stop - shift, op.step)
+            return self._sliced(y, moved, depth - 1 if self._is_private(y) else 0)
+
+        shape = resized(x.shape, op.dim, len(range(op.start, op.stop, op.step)))
+        match self._made_by(x) if depth and shape != x.shape else None:
+            case Rearrange(dims), (y,):
+                return self.rearrange(part(y, dims[op.dim]), dims, shape)
+            # A weight is cast once, and not once for each slice.
+            case Elementwise(), operands if len(operands) > 1 or operands[0] in self.producers:
+                return self._again(x, [part(y, op.dim) for y in operands])
+            case Contract(left, right, result), operands:
+                cut = [
+                    own.index(result[op.dim]) if result[op.dim] in own else None
+                    for own in (left, right)
+                ]
+                return self._again(x, list(map(part, operands, cut)), shape)
+            case Concat(op.dim) as concat, operands:
+                for y, (start, stop) in zip(operands, concat.spans(self.producers[x]), strict=True):
+                    if start <= op.start and op.stop <= stop:
+                        return part(y, op.dim, start)
+        return self.slice(x, op.dim, op.start, op.stop, op.step)
+
+    def _reshaped(self, x: Value, shape: Shape, depth: int = _DEPTH) -> Value:
+        """Heads that are split for a gate and then merged need not be split at all."""
+        match self._made_by(x):
+            case Reshape(), (y,):
+                return self.reshape(y, shape)
+            case Elementwise(), operands if self._undoes(x, shape, depth):
+                return self._again(x, [self._reshaped(y, shape, depth - 1) for y in operands])
+        return self.reshape(x, shape)
+
+    def _undoes(self, x: Value, shape: Shape, depth: int) -> bool:
+        match self._made_by(x) if depth and self._is_private(x) else None:
+            case Reshape(), (y,):
+                return y.shape == shape
+            case Elementwise(), operands:
+                return any(self._undoes(y, shape, depth - 1) for y in operands)
+        return False
+
+    def _taken(
+        self, table: Value, indices: Sequence[Value], dims: Sequence[int | None], depth: int
+    ) -> Value:
+        """A few elements of an elementwise result are computed from as few of its operands."""
+        match self._made_by(table) if depth else None:
+            case Elementwise(), operands:
+                return self._again(
+                    table, [self._taken(y, indices, dims, depth - 1) for y in operands]
+                )
+        return self.take(table, indices, dims)
+
+    def _again(self, x: Value, operands: Sequence[Value], shape: Shape | None = None) -> Value:
+        """The node of `x` on other operands, under the line that it came from."""
+        node, source = self.producers[x], self.source
+        self.source = node.source
+        y = self.emit(node.op, operands, TensorType(shape or operands[0].shape, x.dtype), x.name)
+        self.source = source
+        return y
+
+    def _made_by(self, x: Value) -> tuple[object, tuple[Value, ...]] | None:
+        node = self.producers.get(x)
+        return (node.op, node.operands) if node else None
+
+    def _is_filled(self, x: Value, number: int) -> bool:
+        match self._made_by(x):
+            case Rearrange(), (y,):
+                return self._is_filled(y, number)
+            case Full(value), ():
+                return value == number
+        return False
+
+    def _is_private(self, x: Value) -> bool:
+        """Whether no other node keeps `x` alive, or it costs nothing to make again."""
+        node = self.producers.get(x)
+        return len(self.users.get(x, ())) <= 1 or bool(node and isinstance(node.op, Rearrange))
+
+    def _is_divided(self, x: Value) -> bool:
+        """Whether only slices of `x` are used, and no more of it than there is."""
+        users = self.users[x]
+        slices = [user.result for user in users if user and isinstance(user.op, Slice)]
+        return len(slices) == len(users) and sum(y.type.nbytes for y in slices) <= x.type.nbytes
+
+
+def _permutes(dims: Sequence[int | None], x: Value) -> bool:
+    return len(dims) == x.ndim and None not in dims
+
+
+def _is_exact(narrow: torch.dtype, wide: torch.dtype) -> bool:
+    floats = narrow.is_floating_point and wide.is_floating_point
+    return narrow == torch.bool or (floats and narrow.itemsize < wide.itemsize)

@@ -1,0 +1,26 @@
+"""Figures as people read them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import torch
+
+
+def format_bytes(count: float) -> str:
+    power = next((power for power in range(4) if count < 999.5 * 1000**power), 4)
+    return f"{count / 1000**power:.3g} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
+
+
+def format_seconds(seconds: float) -> str:
+    if seconds >= 99.95:
+        return f"{seconds:,.0f} s"
+    return f"{seconds:.3g} s" if seconds >= 0.9995 else f"{seconds * 1000:.3g} ms"
+
+
+def format_mesh(shape: Iterable[int]) -> str:
+    return "x".join(map(str, shape))
+
+
+def format_dtype(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

@@ -1,0 +1,53 @@
+"""What a program will send and hold, without running it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from host_ir.communication.communicator import Transport, staging_bytes
+from host_ir.communication.symmetric import mailbox_bytes
+from host_ir.program import Buffer, Event, Free, Program, Wait
+from host_ir.unroll import Allocation, Call, Step, Transfer, tabulate, unroll
+
+
+@dataclass(frozen=True)
+class Usage:
+    """One rank's steps, and the bytes that it holds during each, beyond what it began with."""
+
+    steps: tuple[Step, ...]
+    memory: tuple[int, ...]
+
+    @property
+    def peak_memory(self) -> int:
+        return max((0, *self.memory))
+
+    @property
+    def bytes_sent(self) -> int:
+        return sum(step.bytes_sent for step in self.steps if isinstance(step, Transfer))
+
+
+def usage(program: Program, rank: int, transport: Transport = "nccl") -> Usage:
+    """Counts buffers, kernels' workspaces and the communicator's staging, but not what NCCL and
+    cuBLAS keep for themselves."""
+    steps, bindings = unroll(program, rank), program.mesh.bindings(rank)
+    held: dict[Buffer | Event, int] = {
+        view.buffer: int(tabulate(view.buffer.size, bindings)) * view.buffer.dtype.itemsize
+        for view in program.arguments
+    }
+    total = mailbox_bytes(steps) if transport == "symmetric" else 0
+    memory = []
+    for step in steps:
+        workspace = 0
+        match step:
+            case Allocation(buffer, size):
+                held[buffer] = size * buffer.dtype.itemsize
+                total += held[buffer]
+            case Transfer():
+                held[step.event] = staging_bytes(step, transport)
+                total += held[step.event]
+            case Free(ended) | Wait(ended):
+                total -= held.pop(ended)
+            case Call():
+                workspace = step.kernel.workspace(step.arguments)
+        memory.append(total + workspace)
+    return Usage(tuple(steps), tuple(memory))

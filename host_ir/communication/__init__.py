@@ -1,0 +1,1 @@
+"""How a rank's transfers reach the other ranks."""

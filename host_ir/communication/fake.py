@@ -1,0 +1,50 @@
+"""One rank of a large mesh, alone on its device, to measure its compute and its memory."""
+
+from __future__ import annotations
+
+from functools import cache
+
+import torch
+
+from host_ir.communication.communicator import Communicator, Messages
+from host_ir.program import Mesh
+from host_ir.unroll import Transfer
+
+_NOISE_BYTES = 16 << 20
+
+
+class FakeCommunicator(Communicator):
+    """Sends nothing and receives noise, with the staging and the streams of NCCL ranks."""
+
+    def __init__(self, mesh: Mesh, rank: int = 0) -> None:
+        if not 0 <= rank < mesh.size:
+            raise ValueError(f"a mesh of {mesh.shape} has no rank {rank}")
+        super().__init__(mesh, rank)
+
+    def exchange(
+        self, transfer: Transfer, device: torch.device, sends: Messages, receives: Messages
+    ) -> None:
+        for tensor in receives.values():
+            _fill(tensor)
+
+    def run_native(self, transfer: Transfer, source: torch.Tensor, result: torch.Tensor) -> None:
+        _fill(result)
+
+
+def _fill(tensor: torch.Tensor) -> None:
+    """Zeros would flatter a product, which draws less power on them. Integers may be indices,
+    though, and only zero is sure to be in range."""
+    if not tensor.dtype.is_floating_point:
+        tensor.zero_()
+        return
+    noise = _noise(tensor.dtype, tensor.device)
+    for part in tensor.split(len(noise)):
+        part.copy_(noise[: len(part)])
+
+
+@cache
+def _noise(dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """Drawn once, since copying is quicker than drawing, and without using up torch's seed."""
+    generator = torch.Generator(device).manual_seed(0)
+    count = _NOISE_BYTES // max(dtype.itemsize, 2)
+    return torch.randn(count, generator=generator, device=device).to(dtype)

@@ -1,0 +1,149 @@
+"""Runs a program on one rank. Its steps are worked out once, so a call is a list of closures."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+
+from host_ir.communication.communicator import Communicator
+from host_ir.program import Free, Program, Wait
+from host_ir.unroll import Allocation, Call, Step, Transfer, Window, unroll, window
+
+Frame = dict[Any, Any]
+"""One call's state: each live buffer's tensor, and how to wait for each event in flight."""
+
+Action = Callable[[Frame], None]
+
+
+class Evaluator:
+    def __init__(
+        self, program: Program, communicator: Communicator, device: torch.device | str
+    ) -> None:
+        if program.mesh.shape != communicator.mesh.shape:
+            raise ValueError(
+                f"{program.name} is for a mesh of {program.mesh.shape}, "
+                f"not {communicator.mesh.shape}"
+            )
+        bindings = program.mesh.bindings(communicator.rank)
+        self._name = program.name
+        self._communicator = communicator
+        self._device = torch.device(device)
+        self._arguments = [window(view, bindings) for view in program.arguments]
+        self._results = [window(view, bindings) for view in program.results]
+        self._kernels: dict[Hashable, Callable[[Sequence[torch.Tensor]], None]] = {}
+        self.steps = unroll(program, communicator.rank)
+        self.actions = [self._bind(step) for step in self.steps]
+
+    def __call__(self, arguments: list[torch.Tensor]) -> list[torch.Tensor]:
+        """Empties `arguments`, so that freeing one can release its memory."""
+        frame = self.enter(arguments)
+        if torch.autograd._profiler_enabled():
+            self._run_named(frame)
+        else:
+            for action in self.actions:
+                action(frame)
+        return self.leave(frame)
+
+    def conform(self, arguments: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """The arguments, each copied if its memory is not as the program reads it."""
+        return list(map(_conformed, arguments, self._arguments))
+
+    def enter(self, arguments: list[torch.Tensor]) -> Frame:
+        if len(arguments) != len(self._arguments):
+            raise ValueError(
+                f"{self._name} takes {len(self._arguments)} tensors, not {len(arguments)}"
+            )
+        frame = {}
+        for view, tensor in zip(self._arguments, arguments, strict=True):
+            if not _fits(tensor, view):
+                raise ValueError(
+                    f"{self._name} takes {view.buffer.name} as {view.buffer.dtype} {view.shape} "
+                    f"with strides {view.strides}, not {tensor.dtype} {tuple(tensor.shape)} "
+                    f"with strides {tensor.stride()}"
+                )
+            frame[view.buffer] = tensor
+        arguments.clear()
+        return frame
+
+    def leave(self, frame: Frame) -> list[torch.Tensor]:
+        # Autograd forbids in-place updates of a custom function's results if they are views.
+        return [tensor.detach() for tensor in _tensors(frame, self._results)]
+
+    def _run_named(self, frame: Frame) -> None:
+        with torch.profiler.record_function(self._name):
+            for step, action in zip(self.steps, self.actions, strict=True):
+                if isinstance(step, Call | Transfer):
+                    with torch.profiler.record_function(step.name):
+                        action(frame)
+                else:
+                    action(frame)
+
+    def _bind(self, step: Step) -> Action:
+        match step:
+            case Allocation(buffer, size):
+                dtype, device = buffer.dtype, self._device
+
+                def allocate(frame: Frame) -> None:
+                    frame[buffer] = torch.empty(size, dtype=dtype, device=device)
+
+                return allocate
+            case Free(buffer):
+                return lambda frame: frame.__delitem__(buffer)
+            case Call():
+                return self._bind_call(step)
+            case Transfer():
+                return self._bind_transfer(step)
+            case Wait(event):
+                return lambda frame: frame.pop(event)()
+
+    def _bind_call(self, call: Call) -> Action:
+        views = call.inputs + call.outputs
+        layouts = tuple((view.buffer.dtype, view.shape, view.strides) for view in views)
+        key = id(call.kernel), call.arguments, layouts
+        if key not in self._kernels:
+            self._kernels[key] = call.kernel.bind(call.arguments)
+        kernel = self._kernels[key]
+        return lambda frame: kernel(_tensors(frame, views))
+
+    def _bind_transfer(self, transfer: Transfer) -> Action:
+        start, event = self._communicator.start, transfer.event
+        views = [
+            Window(each.buffer, (max((s.stop for s in each.slices.values()), default=0),), (1,), 0)
+            for each in (transfer.source, transfer.destination)
+        ]
+
+        def communicate(frame: Frame) -> None:
+            frame[event] = start(transfer, *_tensors(frame, views))
+
+        return communicate
+
+
+def _tensors(frame: Frame, views: Sequence[Window]) -> list[torch.Tensor]:
+    return [
+        (base := frame[view.buffer]).as_strided(
+            view.shape, view.strides, base.storage_offset() + view.offset
+        )
+        for view in views
+    ]
+
+
+def _conformed(tensor: torch.Tensor, view: Window) -> torch.Tensor:
+    if tensor.shape != view.shape or (
+        _fits(tensor, view) and not tensor.is_conj() and not tensor.is_neg()
+    ):
+        return tensor
+    copy = tensor.new_empty_strided(view.shape, view.strides)
+    distinct = tuple(slice(None if stride else 1) for stride in view.strides)
+    copy[distinct] = tensor[distinct]
+    return copy
+
+
+def _fits(tensor: torch.Tensor, view: Window) -> bool:
+    if tensor.dtype != view.buffer.dtype or tensor.shape != view.shape:
+        return False
+    if tensor.stride() == view.strides or 0 in view.shape:
+        return True
+    dims = zip(view.shape, view.strides, tensor.stride(), strict=True)
+    return all(extent == 1 or wanted == given for extent, wanted, given in dims)

@@ -1,0 +1,243 @@
+"""Checks a program before it runs: on the ranks of `sample_ranks`, so all of a small mesh."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from host_ir.program import Buffer, Event, Free, Program, Wait
+from host_ir.unroll import (
+    Allocation,
+    Call,
+    Pieces,
+    Step,
+    Transfer,
+    Window,
+    sample_ranks,
+    tabulate,
+    unroll,
+    window,
+)
+
+
+class InvalidProgram(Exception):
+    """A program that would touch memory it does not own, race, leak or hang."""
+
+
+def verify(program: Program) -> None:
+    transfers = {}
+    for rank in sample_ranks(program.mesh):
+        try:
+            steps = unroll(program, rank)
+            _verify_rank(program, rank, steps)
+        except (InvalidProgram, NameError, IndexError) as error:
+            raise InvalidProgram(f"{program.name}, rank {rank}: {error}") from None
+        transfers[rank] = deque(step for step in steps if isinstance(step, Transfer))
+    try:
+        _verify_meetings(transfers)
+    except InvalidProgram as error:
+        raise InvalidProgram(f"{program.name}: {error}") from None
+
+
+def _verify_rank(program: Program, rank: int, steps: Sequence[Step]) -> None:
+    bindings = program.mesh.bindings(rank)
+    arguments = {view.buffer: tabulate(view.buffer.size, bindings) for view in program.arguments}
+    if len(arguments) != len(program.arguments):
+        raise InvalidProgram("two arguments share a buffer")
+    machine = _Machine(dict(arguments))
+    for view in program.arguments:
+        machine.access("the caller", window(view, bindings), writes=False)
+    for step in steps:
+        machine.run(step)
+    for event in machine.in_flight:
+        raise InvalidProgram(f"nothing waits for {event.name}")
+    for view in program.results:
+        machine.access("a result", window(view, bindings), writes=False)
+    for buffer in machine.sizes.keys() - arguments - {view.buffer for view in program.results}:
+        raise InvalidProgram(f"{buffer.name} is never freed")
+
+
+class _Machine:
+    """One rank's live buffers and collectives in flight."""
+
+    def __init__(self, sizes: dict[Buffer, int]) -> None:
+        self.sizes = sizes
+        self.in_flight: dict[Event, Transfer] = {}
+
+    def run(self, step: Step) -> None:
+        match step:
+            case Allocation(buffer, size):
+                if buffer in self.sizes:
+                    raise InvalidProgram(f"{buffer.name} is allocated twice")
+                if size < 0:
+                    raise InvalidProgram(f"{buffer.name} has {size} elements")
+                self.sizes[buffer] = size
+            case Free(buffer):
+                self._within("free", buffer, 0, 0)
+                for transfer, _ in self._owners(buffer, writes=True):
+                    raise _race("free", "frees", buffer, transfer)
+                del self.sizes[buffer]
+            case Call():
+                for view in step.inputs:
+                    self.access(step.name, view, writes=False)
+                for view in step.outputs:
+                    self.access(step.name, view, writes=True)
+            case Transfer():
+                self._start(step)
+            case Wait(event):
+                if self.in_flight.pop(event, None) is None:
+                    raise InvalidProgram(f"a wait for {event.name}, which is not in flight")
+
+    def access(self, user: str, view: Window, writes: bool) -> None:
+        if len(view.shape) != len(view.strides) or min(view.shape + view.strides, default=0) < 0:
+            raise InvalidProgram(
+                f"{user} views {view.buffer.name} with shape {view.shape}, strides {view.strides}"
+            )
+        self._within(user, view.buffer, view.offset, view.stop)
+        for transfer, pieces in self._owners(view.buffer, writes):
+            if _touches(view, pieces):
+                raise _race(user, "writes" if writes else "reads", view.buffer, transfer)
+
+    def _start(self, transfer: Transfer) -> None:
+        name, group = transfer.name, transfer.collective.group
+        if list(group) != sorted(set(group)):
+            raise InvalidProgram(f"{name}'s group {group} is not ascending")
+        if transfer.event in self.in_flight:
+            raise InvalidProgram(f"{name} signals {transfer.event.name}, which is still in flight")
+        if transfer.source.buffer.dtype != transfer.destination.buffer.dtype:
+            raise InvalidProgram(f"{name}'s source and destination differ in dtype")
+        for pieces, writes in ((transfer.source, False), (transfer.destination, True)):
+            if pieces.sizes.min() < 0:
+                raise InvalidProgram(f"{name} views a negative extent of {pieces.buffer.name}")
+            starts, stops = _runs(pieces)
+            self._within(name, pieces.buffer, starts.min(initial=0), stops.max(initial=0))
+            for other, owned in self._owners(pieces.buffer, writes):
+                if _meet(pieces, owned).any():
+                    raise _race(name, "writes" if writes else "reads", pieces.buffer, other)
+        _verify_overlap(transfer)
+        self.in_flight[transfer.event] = transfer
+
+    def _within(self, user: str, buffer: Buffer, start: int, stop: int) -> None:
+        if buffer not in self.sizes:
+            raise InvalidProgram(f"{user} uses {buffer.name}, which is not allocated")
+        if start < 0 or stop > self.sizes[buffer]:
+            raise InvalidProgram(
+                f"{user} reaches elements {start}:{stop} of {buffer.name}, "
+                f"which has {self.sizes[buffer]}"
+            )
+
+    def _owners(self, buffer: Buffer, writes: bool) -> list[tuple[Transfer, Pieces]]:
+        """The parts of `buffer` that collectives in flight forbid to be read, or written."""
+        return [
+            (transfer, pieces)
+            for transfer in self.in_flight.values()
+            for pieces in (transfer.destination, transfer.source)[: 1 + writes]
+            if pieces.buffer is buffer
+        ]
+
+
+def _race(user: str, verb: str, buffer: Buffer, owner: Transfer) -> InvalidProgram:
+    return InvalidProgram(
+        f"{user} {verb} {buffer.name} before the wait for {owner.name} {owner.event.name}"
+    )
+
+
+def _verify_overlap(transfer: Transfer) -> None:
+    """What arrives may overwrite nothing, but for a rank's own piece, which may stay in place."""
+    source, destination, position = transfer.source, transfer.destination, transfer.position
+    starts, stops = _runs(destination)
+    order = np.argsort(starts)
+    if transfer.operator is None and (stops[order][:-1] > starts[order][1:]).any():
+        raise InvalidProgram(f"{transfer.name}'s pieces of {destination.buffer.name} overlap")
+    if source.buffer is destination.buffer:
+        in_place = (destination.offsets == source.offsets[position]) & (source.sizes[position] > 0)
+        if transfer.operator is None:
+            in_place &= np.arange(len(in_place)) == position
+        if (_meet(destination, source) & ~in_place).any():
+            raise InvalidProgram(f"{transfer.name} overwrites its source {source.buffer.name}")
+
+
+def _runs(pieces: Pieces) -> tuple[np.ndarray, np.ndarray]:
+    used = pieces.sizes > 0
+    return pieces.offsets[used], (pieces.offsets + pieces.sizes)[used]
+
+
+def _meet(pieces: Pieces, others: Pieces) -> np.ndarray:
+    """For each piece, whether it shares an element with any of `others`."""
+    starts, stops = map(np.sort, _runs(others))
+    begun = np.searchsorted(starts, pieces.offsets + pieces.sizes, side="left")
+    ended = np.searchsorted(stops, pieces.offsets, side="right")
+    return (begun > ended) & (pieces.sizes > 0)
+
+
+def _touches(view: Window, pieces: Pieces) -> bool:
+    if 0 in view.shape:
+        return False
+    starts, stops = _runs(pieces)
+    near = (starts < view.stop) & (stops > view.offset)
+    steps = sorted(zip(view.strides, view.shape, strict=True), reverse=True)
+    steps = [(stride, extent) for stride, extent in steps if stride]
+    return any(
+        _reaches(steps, start - view.offset, stop - view.offset)
+        for start, stop in zip(starts[near].tolist(), stops[near].tolist(), strict=True)
+    )
+
+
+def _reaches(steps: Sequence[tuple[int, int]], start: int, stop: int) -> bool:
+    """Whether a view at offset 0, given by falling strides and their extents, has an element in
+    `range(start, stop)`."""
+    if not steps:
+        return start <= 0 < stop
+    (stride, extent), *inner = steps
+    reach = sum(step * (count - 1) for step, count in inner)
+    rows = range(max(0, -((reach - start) // stride)), min(extent, -(-stop // stride)))
+    return any(_reaches(inner, start - row * stride, stop - row * stride) for row in rows)
+
+
+def _verify_meetings(queues: Mapping[int, deque[Transfer]]) -> None:
+    """Plays the communication streams: a collective runs once it is next on all its members."""
+    while any(queues.values()):
+        progressed = False
+        for queue in queues.values():
+            if queue and (meeting := _meeting(queue[0], queues)):
+                _verify_meeting(meeting)
+                for rank in meeting:
+                    queues[rank].popleft()
+                progressed = True
+        if not progressed:
+            states = (
+                f"rank {rank} is in {queue[0].name} {queue[0].event.name}"
+                if queue
+                else f"rank {rank} has finished"
+                for rank, queue in queues.items()
+            )
+            raise InvalidProgram("the ranks' collectives do not meet: " + ", ".join(states))
+
+
+def _meeting(transfer: Transfer, queues: Mapping[int, deque[Transfer]]) -> dict[int, Transfer]:
+    ranks = sorted(queues.keys() & transfer.members)
+    if all(queues[rank] and queues[rank][0].members == transfer.members for rank in ranks):
+        return {rank: queues[rank][0] for rank in ranks}
+    return {}
+
+
+def _verify_meeting(meeting: Mapping[int, Transfer]) -> None:
+    kinds = {
+        rank: f"{each.name}({each.source.buffer.dtype}, {each.operator}, root {each.root})"
+        for rank, each in meeting.items()
+    }
+    for sender, sent in meeting.items():
+        for receiver, received in meeting.items():
+            if kinds[sender] != kinds[receiver]:
+                raise InvalidProgram(
+                    f"rank {sender}'s {kinds[sender]} meets rank {receiver}'s {kinds[receiver]}"
+                )
+            size = sent.source.sizes[received.position]
+            expected = received.destination.sizes[sent.position]
+            if size != expected:
+                raise InvalidProgram(
+                    f"in {sent.name} {sent.event.name}, rank {sender} sends {size} elements "
+                    f"to rank {receiver}, which expects {expected}"
+                )

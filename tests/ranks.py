@@ -82,7 +82,7 @@ class Result:
 
 
 def cotangent_for(output, index):
-    generator = torch.Generator().manual_seed(index)
+    generator = torch.Generator().manual_seed(1000 + index)
     drawn = torch.randn(output.shape, generator=generator).bfloat16()
     return drawn.to(output.device, output.dtype)
 

@@ -20,8 +20,8 @@ from fuser_dist.cli import floor, measure, peers
 from fuser_dist.cli import options as shared
 from fuser_dist.cli.errors import CommandError
 from fuser_dist.cli.trial import Trial
-from fuser_dist.units import format_dtype
 from fuser_dist.cli.workloads import WORKLOADS, Workload
+from fuser_dist.units import format_dtype
 
 PASSES = ("forward", "step")
 Row = dict[str, Any]

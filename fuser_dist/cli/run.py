@@ -23,10 +23,10 @@ from fuser_dist.cli import options as shared
 from fuser_dist.cli.errors import CommandError
 from fuser_dist.cli.pair_input import read_pairs
 from fuser_dist.cli.sources import Source, Stored
-from fuser_dist.units import format_bytes, format_dtype, format_mesh, format_seconds
 from fuser_dist.cli.weights import read_layer
 from fuser_dist.cli.workloads import PAIR_WORKLOADS, Workload
 from fuser_dist.launch import team_of
+from fuser_dist.units import format_bytes, format_dtype, format_mesh, format_seconds
 
 TIMED_CALLS = 3
 

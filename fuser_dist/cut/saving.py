@@ -44,7 +44,8 @@ def cut(joint: Graph, inputs: int, outputs: int, overwritten: Collection[int]) -
     def keep(value: Value) -> int | None:
         if value in intact:
             return 0
-        return None if is_view(forward.producers.get(value)) else value.type.nbytes
+        is_passing = is_view(forward.producers.get(value)) or sharding_of(value).loop
+        return None if is_passing else value.type.nbytes
 
     def compute(node: Node) -> int | None:
         if node in unrepeatable:
@@ -80,10 +81,13 @@ def _unrepeatable(forward: Graph) -> Iterator[Node]:
             # A gradient finds the winners of max and min by comparing, so it needs the same bits.
             if node.op.operator in ("max", "min") or not _is_short(node):
                 yield node
-        elif node.op == Elementwise("add") and len(set(depths)) > 1:
+        elif (
+            node.op == Elementwise("add")
+            and len(set(depths)) > 1
+            and not any(maker and isinstance(maker.op, Rearrange) for maker in makers)
+        ):
             # A residual stream: to compute it again would be to run all the layers before it.
-            if not any(maker and isinstance(maker.op, Rearrange) for maker in makers):
-                yield node
+            yield node
 
 
 def _is_short(node: Node) -> bool:

@@ -57,6 +57,14 @@ class Op(ABC):
         for result, value in zip(results, values, strict=True):
             result.copy_(value)
 
+    def evaluate_by_filling(
+        self, operands: Sequence[torch.Tensor], types: Sequence[TensorType], device: torch.device
+    ) -> Sequence[torch.Tensor]:
+        """The `evaluate` of an op that overrides `evaluate_into`."""
+        results = [torch.empty(type.shape, dtype=type.dtype, device=device) for type in types]
+        self.evaluate_into(operands, results)
+        return results
+
     def workspace(self, node: Node, gpu: bool) -> int:
         """About how many bytes `evaluate_into` allocates."""
         return sum(x.type.nbytes for x in node.results)

@@ -90,7 +90,7 @@ def _format(expression: Expression) -> tuple[str, int]:
         case Formula(template, arguments):
             context = _COMPARISON if template == "{0} ? {1} : {2}" else _ATOM
             text = template.format(*(format_expression(each, context) for each in arguments))
-            return text, _ATOM if re.fullmatch(r"[!~]?(\w+\([^()]*\)|{0})", template) else 0
+            return text, _ATOM if re.fullmatch(r"[!~]?(\w+\([^()]*\)|\{0})", template) else 0
         case Primitive():
             constants = ", ".join(map(_format_constant, expression.constants))
             operands = map(format_expression, expression.operands)

@@ -93,7 +93,7 @@ class SegmentKernel:
 
         def on_tile(node: Node) -> Node:
             op = node.op
-            if node.results[0] in self.origins:
+            if self.origins.keys() >= {*node.operands, *node.results}:
                 op = op.on_tile(
                     *(
                         [numbers(self.origins[x]) for x in each]

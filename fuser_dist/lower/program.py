@@ -90,15 +90,14 @@ class _Lowering:
                 parts = [
                     (self.views[x], views.narrowed(whole, dim, a, b - a)) for x, (a, b) in spans
                 ]
-                return [self.copy(*each) for each in parts if each[0] != each[1]]
+                return [self.copy(*each) for each in parts if not views.same(*each)]
             case Reshard():
                 return self._reshard(node.op, node.operands[0], node.result)
         (operand,) = node.operands
         source, copies = self.views[operand], []
         if (view := views.through(node, source)) is None:
             copies.append(self.copy(source, whole := views.fresh(operand)))
-            view = views.through(node, whole)
-        assert view is not None
+            view = replace(views.fresh(node.result), buffer=whole.buffer)
         self.views[node.result] = view
         return copies
 
@@ -181,7 +180,7 @@ class _Lowering:
                 When(index, 1, index.extent, (combine,)),
             ]
         ends = part(step, source, of_source=True), part(step, target, of_source=False)
-        return [self.copy(*ends)] if ends[0] != ends[1] else []
+        return [self.copy(*ends)] if not views.same(*ends) else []
 
     def _fill(self, number: Scalar, target: View) -> Launch:
         return self._pointwise("copy", [], target, number)

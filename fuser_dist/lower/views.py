@@ -88,6 +88,12 @@ def merged(view: View, dims: Order) -> tuple[Int, Int] | None:
     return product([view.shape[dim] for dim in dims]), view.strides[moving[-1]] if moving else 1
 
 
+def same(a: View, b: View) -> bool:
+    """Whether two views of one shape are the same elements."""
+    moves_alike = all(a.strides[dim] == b.strides[dim] for dim in proper(a))
+    return a.buffer is b.buffer and a.offset == b.offset and moves_alike
+
+
 def is_dense(view: View, order: Order) -> bool:
     whole = merged(view, order)
     return whole is not None and whole[1] == 1

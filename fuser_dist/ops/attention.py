@@ -62,8 +62,20 @@ class Attention(Op):
     def evaluate(
         self, operands: Sequence[torch.Tensor], types: Sequence[TensorType], device: torch.device
     ) -> Sequence[torch.Tensor]:
+        return self.evaluate_by_filling(operands, types, device)
+
+    def evaluate_into(
+        self, operands: Sequence[torch.Tensor], results: Sequence[torch.Tensor]
+    ) -> None:
         labels, _ = self.labels(operands[0].ndim)
-        return [attention_chunks.forward(operands, labels, self.scale)]
+        attention_chunks.forward(operands, labels, self.scale, results[0])
+
+    def workspace(self, node: Node, gpu: bool) -> int:
+        return attention_chunks.workspace(node.operands[:3], node.operands[3:], gpu)
+
+    def with_heads(self, node: Node) -> Sequence[Value]:
+        """The operands and results that are [..., heads, sequence, width]."""
+        return (*node.operands[:3], node.result)
 
     def gradient(
         self, build: Builder, node: Node, cotangents: Sequence[Value | None]
@@ -110,10 +122,22 @@ class AttentionGradient(Op):
     def evaluate(
         self, operands: Sequence[torch.Tensor], types: Sequence[TensorType], device: torch.device
     ) -> Sequence[torch.Tensor]:
+        return self.evaluate_by_filling(operands, types, device)
+
+    def evaluate_into(
+        self, operands: Sequence[torch.Tensor], results: Sequence[torch.Tensor]
+    ) -> None:
         *primals, cotangent = operands
         labels, _ = self.forward.labels(cotangent.ndim)
-        dtypes = {i: type.dtype for i, type in zip(self.wanted, types, strict=True)}
-        return attention_chunks.backward(primals, labels, self.forward.scale, cotangent, dtypes)
+        wanted = dict(zip(self.wanted, results, strict=True))
+        attention_chunks.backward(primals, labels, self.forward.scale, cotangent, wanted)
+
+    def workspace(self, node: Node, gpu: bool) -> int:
+        return 2 * attention_chunks.workspace(node.operands[:3], node.operands[3:-1], gpu)
+
+    def with_heads(self, node: Node) -> Sequence[Value]:
+        gradients = (x for i, x in zip(self.wanted, node.results, strict=True) if i < 3)
+        return (*node.operands[:3], node.operands[-1], *gradients)
 
     def gradient(
         self, build: Builder, node: Node, cotangents: Sequence[Value | None]

@@ -3,26 +3,35 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 
 import torch
 
-from fuser_dist.ops.attention_kernels import Chunk, Flex, Kernel, Labels, Softmax
+from fuser_dist.ir.graph import Value
+from fuser_dist.ops.attention_kernels import (
+    FLEX_CHUNK,
+    Chunk,
+    Flex,
+    Kernel,
+    Labels,
+    Softmax,
+    chunk_logits,
+)
 
 
 def forward(
-    operands: Sequence[torch.Tensor], labels: Sequence[Labels], scale: float
-) -> torch.Tensor:
-    query, key, value = operands[:3]
-    result = _heads_inside((*query.shape[:-1], value.shape[-1]), query)
+    operands: Sequence[torch.Tensor], labels: Sequence[Labels], scale: float, result: torch.Tensor
+) -> None:
+    query, key = operands[:2]
     if 0 in (result.numel(), key.shape[-2]):
-        return result.zero_()
+        result.zero_()
+        return
     with torch.no_grad(), torch.autocast(query.device.type, enabled=False):
         kernel = _kernel(operands, labels, scale)
         for chunk in _chunks(query.shape, *kernel.cut):
             target = result[_index(chunk, labels[0])]
             target.copy_(_crop(kernel(_pieces(kernel, chunk)), target.shape))
-    return result
 
 
 def backward(
@@ -30,34 +39,43 @@ def backward(
     labels: Sequence[Labels],
     scale: float,
     cotangent: torch.Tensor,
-    wanted: Mapping[int, torch.dtype],
-) -> list[torch.Tensor]:
-    """The gradients of the operands `wanted`, in those dtypes. Each chunk is computed again."""
+    results: Mapping[int, torch.Tensor],
+) -> None:
+    """Fills in the gradients of some operands, by index. Each chunk is computed again."""
     query, key = operands[:2]
     if 0 in (cotangent.numel(), key.shape[-2]):
-        return [torch.zeros_like(operands[i], dtype=dtype) for i, dtype in wanted.items()]
+        for result in results.values():
+            result.zero_()
+        return
     with torch.no_grad(), torch.autocast(query.device.type, enabled=False):
         kernel = _kernel(operands, labels, scale)
         chunks = _chunks(query.shape, *kernel.cut)
         # An operand that lacks a dimension which is cut gets a share from several chunks.
         sums = {
-            i: query.new_zeros(operands[i].shape, dtype=torch.promote_types(dtype, torch.float32))
-            for i, dtype in wanted.items()
+            i: x.zero_().to(torch.promote_types(x.dtype, torch.float32))
+            for i, x in results.items()
             if i >= 3 or not chunks[0].keys() <= set(labels[i])
-        }
-        results = {
-            i: sums[i] if i in sums else _heads_inside(operands[i].shape, query) for i in wanted
         }
         for chunk in chunks:
             pieces = _pieces(kernel, chunk)
             given = cotangent[_index(chunk, labels[0])]
             with torch.enable_grad():
-                leaves = [pieces[i].requires_grad_() for i in wanted]
+                leaves = [pieces[i].requires_grad_() for i in results]
                 gradients = torch.autograd.grad(_crop(kernel(pieces), given.shape), leaves, given)
-            for i, gradient in zip(wanted, gradients, strict=True):
-                target = results[i][_index(chunk, labels[i])]
+            for i, gradient in zip(results, gradients, strict=True):
+                target = sums.get(i, results[i])[_index(chunk, labels[i])]
                 (target.add_ if i in sums else target.copy_)(_crop(gradient, target.shape))
-    return [results[i].to(dtype) for i, dtype in wanted.items()]
+        for i, total in sums.items():
+            results[i].copy_(total)
+
+
+def workspace(heads: Sequence[Value], biases: Sequence[Value], gpu: bool) -> int:
+    """About the bytes that `forward` takes for a query, key and value, and their biases."""
+    query = heads[0]
+    if gpu:
+        chunk = min(query.type.nbytes, FLEX_CHUNK * query.dtype.itemsize)
+        return 4 * chunk + sum(x.type.nbytes for x in biases)
+    return 4 * chunk_logits(math.prod(query.shape)) * max(query.dtype.itemsize, 4)
 
 
 def _kernel(operands: Sequence[torch.Tensor], labels: Sequence[Labels], scale: float) -> Kernel:
@@ -84,9 +102,3 @@ def _index(chunk: Chunk, labels: Labels) -> tuple[slice, ...]:
 
 def _crop(padded: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     return padded[tuple(map(slice, shape))]
-
-
-def _heads_inside(shape: Sequence[int], like: torch.Tensor) -> torch.Tensor:
-    """An empty [..., heads, sequence, width] tensor whose heads can be merged without a copy."""
-    *batch, heads, length, width = shape
-    return like.new_empty((*batch, length, heads, width)).transpose(-2, -3)

@@ -40,14 +40,18 @@ class Kernel(ABC):
     def __call__(self, pieces: Sequence[torch.Tensor]) -> torch.Tensor: ...
 
 
+def chunk_logits(query_elements: int) -> int:
+    """Several copies of a chunk's logits are alive at once. Together they match the query."""
+    return min(max(query_elements // 8, 2**15), 2**24)
+
+
 class Softmax(Kernel):
     """Stores a chunk's logits, in float32 or wider."""
 
     @property
     def cut(self) -> tuple[int, int]:
         query, key = self.operands[:2]
-        # Several copies of a chunk's logits are alive at once. Together they match the query.
-        queries = max(min(max(query.numel() // 8, 2**15), 2**24) // key.shape[-2], 1)
+        queries = max(chunk_logits(query.numel()) // key.shape[-2], 1)
         for label in range(QUERY, -query.ndim, -1):
             if queries < query.shape[label]:
                 return label, queries
@@ -66,6 +70,7 @@ class Softmax(Kernel):
         return attended.masked_fill(hidden, 0).to(pieces[0].dtype)
 
 
+FLEX_CHUNK = 2**25
 BLOCK = 128
 """Sequences are padded to a multiple of this. Only then can a kernel that is compiled for any
 length do without bounds checks, and read the biases with wide loads."""
@@ -103,7 +108,7 @@ class Flex(Kernel):
     def cut(self) -> tuple[int, int]:
         # This bounds the copies that `prepare` makes, and keeps the kernel's offsets in 32 bits.
         row = max(x.shape[-3] * _round_up(x.shape[-2]) * x.shape[-1] for x in self.operands[:3])
-        return ROW, max(2**25 // row, 1)
+        return ROW, max(FLEX_CHUNK // row, 1)
 
     def prepare(self, pieces: list[torch.Tensor]) -> list[torch.Tensor]:
         # Strides are compiled in, so every caller gets the layout that a projection leaves.

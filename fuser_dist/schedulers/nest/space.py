@@ -14,6 +14,7 @@ from fuser_dist.schedulers.nest.domain import Domain, Scatter, Use, table_of
 from fuser_dist.schedulers.scheduler import Segment
 
 _SHORTEST_TRANSPOSED = 8
+_SMALL_BYTES = 1 << 18
 LONGEST_STAGED_ROW = 512
 
 
@@ -79,7 +80,8 @@ class Space:
                     turned[axis] += self.size(access)
         for axis, size in turned.most_common(1):
             is_long = min(self.extents[axis], self.extents[self.along]) >= _SHORTEST_TRANSPOSED
-            if is_long and 16 * size >= max(map(self.size, self.accesses)):
+            # A narrow tile idles most of its threads, which only a small tensor can afford.
+            if (is_long or size < _SMALL_BYTES) and 16 * size >= max(map(self.size, self.accesses)):
                 return axis
         return None
 

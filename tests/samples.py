@@ -86,7 +86,9 @@ sample("gram", lambda x: x @ x.T, X)
 sample("attention", F.scaled_dot_product_attention, *["f2x3x5x4"] * 3, "f3x5x5")
 sample("causal", lambda q: F.scaled_dot_product_attention(q, q, q, is_causal=True), "f2x5x4")
 
-sample("reshape", lambda x: (x.reshape(15, 6) * 2, x.reshape(3, 30), x.view(9, 10), x.flatten()), CUBE)
+sample(
+    "reshape", lambda x: (x.reshape(15, 6) * 2, x.reshape(3, 30), x.view(9, 10), x.flatten()), CUBE
+)
 sample("permute", lambda x: (x.permute(2, 0, 1), x.mT.contiguous(), x.movedim(0, -1) + 1), CUBE)
 sample("slice", lambda x: (x[1:], x[:, ::2, 1:5], x[-1], x[..., 2], x[:, 4:2]), CUBE)
 sample("chunk", lambda x: (*x.chunk(2, -1), *x.split([1, 4], 1), *x.unbind(0)), CUBE)
@@ -124,7 +126,9 @@ for name in ("sum", "prod", "mean", "amax", "amin"):
         "i4x7",
         "f4x7",
     )
-sample("edges", lambda x, s, d, w: torch.zeros_like(x).index_add(0, d, x[s] * w), X, "i9", "i9", "f9x7")
+sample(
+    "edges", lambda x, s, d, w: torch.zeros_like(x).index_add(0, d, x[s] * w), X, "i9", "i9", "f9x7"
+)
 
 sample("cumsum", lambda x: x.cumsum(1) * 2, X)
 sample("sort", lambda x: (*x.sort(1), *x.topk(2, 0)), X)

@@ -40,15 +40,21 @@ def test_every_strategy(shape, tokens, strategy):
 @torch.no_grad()
 def test_gather_sends_p_plus_q_minus_2_tiles(rows, columns, direction):
     z, mask = pairs(16, 8)
-    result = run(update(8, direction), [z, mask], [TILES] * 2, (1, rows, columns), strategy="gather")
+    result = run(
+        update(8, direction), [z, mask], [TILES] * 2, (1, rows, columns), strategy="gather"
+    )
     assert result.bytes_sent == [(rows + columns - 2) * z.nbytes // (rows * columns)]
 
 
 @torch.no_grad()
 def test_gather_transposes_between_its_product_and_its_reduce_scatter():
-    compilation, *_ = compile_for(update(), pairs(10, 8, 2), [TILES] * 2, (2, 2, 2), strategy="gather")
+    compilation, *_ = compile_for(
+        update(), pairs(10, 8, 2), [TILES] * 2, (2, 2, 2), strategy="gather"
+    )
     text = format_stage(compilation, "host_ir")
-    places = [text.find(word) for word in ("AllGather", "cublas_einsum", "transpose_", "ReduceScatter")]
+    places = [
+        text.find(word) for word in ("AllGather", "cublas_einsum", "transpose_", "ReduceScatter")
+    ]
     assert -1 < places[0] < places[1] < text.index("transpose_", places[1]) < places[3], text
 
 

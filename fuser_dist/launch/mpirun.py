@@ -23,5 +23,5 @@ def mpirun_command(ranks: int) -> list[str]:
         return [mpirun, "-np", str(ranks)]
     as_root = ["--allow-run-as-root"] * (os.geteuid() == 0)
     # MPI carries one address, so it needs no listener of its own in the ranks.
-    options = ["--quiet", "--oversubscribe", "--bind-to", "none", "--mca", "btl", "^tcp"]
+    options = ["--oversubscribe", "--bind-to", "none", "--mca", "btl", "^tcp"]
     return [mpirun, *as_root, *options, "-np", str(ranks)]

@@ -38,7 +38,8 @@ def dense(
     strides: list[Int] = [1] * len(shape)
     size: Int = 1
     for dim in reversed(order):
-        strides[dim], size = size, size * shape[dim]
+        # An extent that is 0 or 1 would only make the strides outside it harder to compare.
+        strides[dim], size = size, size * (shape[dim] if bounds(shape[dim])[1] > 1 else 1)
         if padded and first(shape[dim]) > 1:
             padded, unit = False, 16 // dtype.itemsize
             if not is_multiple(size, unit):

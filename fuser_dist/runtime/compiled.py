@@ -33,8 +33,9 @@ class Compiled(Wrapper):
         if is_tracing():
             return self.function(*arguments, **keywords)
         invocation, bound = self._bind(arguments, keywords)
-        is_first, self._is_new = self._is_new, False
-        return bound(invocation, is_first)
+        result = bound(invocation, self._is_new)
+        self._is_new = False
+        return result
 
     def explain(self, *arguments: Any, **keywords: Any) -> Explanation:
         """What a call with these arguments would do. Nothing runs."""

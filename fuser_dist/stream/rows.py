@@ -28,7 +28,8 @@ def stream_rows(graph: Graph, scratch: int | None) -> Graph:
     """Where the values within a run of steps take more than `scratch` bytes, the run is a loop."""
     if scratch is None:
         return graph
-    build = TileBuilder(x for node in graph.nodes for inner in _inner(node) for x in inner.results)
+    inner_values = (x for node in graph.nodes for inner in _inner(node) for x in inner.results)
+    build = TileBuilder([*graph.inputs, *inner_values])
     pending, loops = list(graph.nodes), 0
     while pending:
         region = max(_regions(graph, pending), key=lambda each: each.hidden, default=None)

@@ -1,0 +1,31 @@
+import math
+
+import pytest
+import torch
+from mpi4py import MPI
+from torch.distributed.device_mesh import DeviceMesh
+
+import fuser_dist
+
+
+@pytest.fixture(scope="session")
+def meshes():
+    """Gives a mesh of any shape, on the first ranks of the job. The others sit the test out."""
+
+    whole, made = fuser_dist.init_mesh(), {}
+
+    def mesh_of(shape):
+        size = math.prod(shape)
+        if size > MPI.COMM_WORLD.size:
+            pytest.skip(f"needs {size} ranks")
+        if shape not in made:
+            made[shape] = (
+                fuser_dist.init_mesh(shape)
+                if size == whole.size()
+                else DeviceMesh(whole.device_type, torch.arange(size).view(shape))
+            )
+        if made[shape].get_coordinate() is None:
+            pytest.skip("this rank is not in the mesh")
+        return made[shape]
+
+    return mesh_of

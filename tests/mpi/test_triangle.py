@@ -1,0 +1,70 @@
+import pytest
+import torch
+
+import fuser_dist
+from fuser_dist.launch import team_of
+from tests.mpi.tiles import check, tile
+from tests.ranks import DEVICE, ON_GPU, TILES, pairs, randomized
+from tests.test_triangle import DIRECTIONS, MESHES, STRATEGIES, update
+
+pytestmark = pytest.mark.mpi
+
+
+@pytest.mark.parametrize("direction", DIRECTIONS)
+@pytest.mark.parametrize("tokens", [5, 10, 23])
+@pytest.mark.parametrize("shape", MESHES, ids=str)
+def test_values_and_gradients(meshes, shape, tokens, direction):
+    (out,) = check(update(8, direction), pairs(tokens, 8, 2), [TILES] * 2, meshes(shape))
+    assert out.placements == TILES
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("shape", [(1, 2, 2), (1, 2, 4), (1, 3, 2), (1, 1, 5), (2, 2, 2)], ids=str)
+def test_every_strategy(meshes, shape, strategy):
+    module = update(8, DIRECTIONS[STRATEGIES.index(strategy) % 2])
+    check(module, pairs(11, 8, shape[0]), [TILES] * 2, meshes(shape), strategy=strategy)
+
+
+@pytest.mark.parametrize("name", ["Outgoing", "Incoming"])
+@pytest.mark.parametrize(("shape", "tokens"), [((2, 2, 2), 10), ((1, 4, 2), 5), ((1, 1, 3), 23)])
+def test_boltzs_own_modules(meshes, shape, tokens, name):
+    layers = pytest.importorskip("boltz.model.layers.triangular_mult")
+    module = randomized(getattr(layers, f"TriangleMultiplication{name}")(8), torch.float32)
+    arguments = pairs(tokens, 8, 2, torch.float32)
+    # It casts to float32 inside, so the reference has to stay there too.
+    (out,) = check(module, arguments, [TILES] * 2, meshes(shape), wide=False)
+    assert out.placements == TILES
+
+
+@pytest.mark.parametrize("strategy", ["auto", *STRATEGIES])
+def test_predicted_bytes_are_counted_bytes(meshes, strategy):
+    mesh = meshes((1, 2, 2))
+    compiled = fuser_dist.compile(update().to(DEVICE), strategy=strategy)
+    arguments = [tile(x, mesh, TILES) for x in pairs(12, 8, trained=False)]
+    communicator = team_of(mesh).communicator
+    with torch.no_grad():
+        before = communicator.bytes_sent
+        compiled(*arguments)
+        predicted = compiled.explain(*arguments).forward
+    assert 0 < communicator.bytes_sent - before <= predicted.bytes_sent
+    assert communicator.rank or communicator.bytes_sent - before == predicted.first.bytes_sent
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("strategy", ["auto", *STRATEGIES])
+def test_half_precision_on_hopper_kernels(meshes, strategy):
+    module, arguments = update(128, dtype=torch.bfloat16), pairs(75, 128, 2, torch.bfloat16)
+    check(module, arguments, [TILES] * 2, meshes((2, 2, 2)), strategy=strategy)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("strategy", ["ring", "broadcast"])
+def test_symmetric_memory(meshes, strategy):
+    options = {"strategy": strategy, "transport": "symmetric"}
+    check(update(), pairs(11, 8), [TILES] * 2, meshes((1, 2, 2)), **options)
+
+
+@pytest.mark.skipif(ON_GPU, reason="this is about the CPU")
+def test_symmetric_memory_needs_gpus(meshes):
+    with pytest.raises(fuser_dist.FuserError, match="needs GPUs"):
+        check(update(), pairs(4, 8), [TILES] * 2, meshes((1, 2, 2)), transport="symmetric")

@@ -1,0 +1,251 @@
+"""`compile` on one device: what training code does, and what it is refused."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import fuser_dist
+from fuser_dist.runtime import compiled as compiled_module
+from tests.ranks import DEVICE, assert_near, pairs
+from tests.test_triangle import update
+
+
+@pytest.fixture
+def layer():
+    """Ours, and eager's with the same weights."""
+    module = update().to(DEVICE)
+    return fuser_dist.compile(copy.deepcopy(module)), module
+
+
+@pytest.fixture
+def arguments():
+    z, mask = pairs(5, 8)
+    return z.detach().to(DEVICE).requires_grad_(), mask.to(DEVICE)
+
+
+@pytest.fixture
+def compilations(monkeypatch):
+    made, bound = [], compiled_module.Bound
+    monkeypatch.setattr(compiled_module, "_shared", type(compiled_module._shared)())
+    monkeypatch.setattr(compiled_module, "Bound", lambda *given: made.append(1) or bound(*given))
+    return made
+
+
+def randn(*shape, **options):
+    return torch.randn(*shape, dtype=torch.float64, device=DEVICE, **options)
+
+
+def assert_same_gradients(ours, eager, tolerance=None):
+    for a, b in zip(ours.parameters(), eager.parameters(), strict=True):
+        assert (a.grad is None) == (b.grad is None)
+        if b.grad is not None:
+            assert a.grad.dtype == a.dtype
+            assert_near(a.grad, b.grad, tolerance)
+
+
+def test_accumulation_retained_graphs_and_an_optimizer(layer, arguments):
+    for module in layer:
+        optimizer = torch.optim.Adam(module.parameters(), 0.01)
+        for _ in range(3):
+            optimizer.zero_grad()
+            loss = module(*arguments).square().sum()
+            loss.backward(retain_graph=True)
+            loss.backward()
+            optimizer.step()
+    assert_same_gradients(*layer, 1e-8)
+
+
+def test_a_second_backward_needs_a_retained_graph(layer, arguments):
+    loss = layer[0](*arguments).sum()
+    loss.backward()
+    with pytest.raises(RuntimeError, match="second time"):
+        loss.backward()
+
+
+def test_frozen_weights(layer, arguments):
+    for module in layer:
+        module(*arguments)
+        module.p_in.requires_grad_(False)
+        module(*arguments).sum().backward()
+    assert_same_gradients(*layer)
+
+
+def test_recycling_under_autocast_with_a_transposed_input():
+    module = update(32, dtype=torch.float32).to(DEVICE)
+    ours, z = copy.deepcopy(module), torch.randn(1, 16, 16, 32, device=DEVICE).transpose(1, 2)
+    compiled = fuser_dist.compile(ours)
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        with torch.no_grad():
+            compiled(z), compiled(z)
+        out = compiled(z)
+        assert out.dtype == module(z).dtype
+    out.sum().backward()
+    module(z).sum().backward()
+    assert_same_gradients(ours, module, 4e-2)
+
+
+def test_an_unused_output_may_be_infinite():
+    x = torch.tensor([0.0, 2.0], device=DEVICE, requires_grad=True)
+    fuser_dist.compile(lambda x: (x * 3, x.log()))(x)[0].sum().backward()
+    assert x.grad.tolist() == [3, 3]
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_checkpoints_outside_repeat_the_dropout_mask(reentrant):
+    x = randn(40, 9, requires_grad=True)
+    out = checkpoint(fuser_dist.compile(lambda x: F.dropout(x * x)), x, use_reentrant=reentrant)
+    out.sum().backward()
+    assert_near(x.grad, (4 * x * (out != 0)).detach())
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_checkpoints_inside(reentrant):
+    x = randn(5, requires_grad=True)
+    fuser_dist.compile(lambda x: checkpoint(torch.sin, x, use_reentrant=reentrant))(
+        x
+    ).sum().backward()
+    assert_near(x.grad, x.detach().cos())
+
+
+def test_train_and_eval():
+    compiled, x = fuser_dist.compile(nn.Sequential(nn.Dropout(0.25))), randn(100, 100)
+    first = compiled(x)
+    assert 0.23 < (first == 0).double().mean() < 0.27
+    assert not torch.equal(first, compiled(x))
+    assert torch.equal(compiled.eval()(x), x)
+
+
+def test_running_statistics_are_updated():
+    eager, x = nn.BatchNorm1d(3).to(DEVICE, torch.float64), randn(7, 3)
+    ours = fuser_dist.compile(copy.deepcopy(eager))
+    assert_near(ours(x).detach(), eager(x).detach())
+    torch.testing.assert_close(ours.state_dict(), eager.state_dict())
+
+
+def test_saved_tensors_may_be_moved(layer, arguments):
+    for module in layer:
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda x: x.cpu().contiguous(), lambda x: x.to(DEVICE)
+        ):
+            module(*arguments).sum().backward()
+    assert_same_gradients(*layer)
+
+
+def test_inference_mode(layer, arguments):
+    with torch.inference_mode():
+        assert_near(layer[0](*arguments), layer[1](*arguments))
+
+
+def test_double_backward_is_refused(layer, arguments):
+    with pytest.raises(fuser_dist.Unsupported, match="twice"):
+        torch.autograd.grad(layer[0](*arguments).sum(), arguments[0], create_graph=True)
+
+
+def test_a_custom_function_is_refused():
+    class Reversed(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x * 1)
+        backward = staticmethod(lambda ctx, g: -g)
+
+    with pytest.raises(fuser_dist.Unsupported, match="Reversed is a custom"):
+        fuser_dist.compile(lambda x: Reversed.apply(x) + 1)(randn(3, requires_grad=True))
+
+
+@pytest.mark.parametrize(
+    "function", [lambda x: x[x > 0], lambda x: x * x.sum().item(), lambda x: x if x.sum() else -x]
+)
+def test_what_depends_on_values_is_refused_with_its_line(function):
+    with pytest.raises(fuser_dist.Unsupported, match=r"test_compile\.py:\d+"):
+        fuser_dist.compile(function)(randn(4))
+
+
+def test_an_argument_updated_in_place_keeps_its_gradient():
+    def function(x):
+        return x.mul_(x.sigmoid()).sum()
+
+    x = randn(6, requires_grad=True)
+    ours, eager = x * 1, x * x.sigmoid()
+    (fuser_dist.compile(function)(ours) + ours.square().sum()).backward()
+    assert_near(ours.detach(), eager.detach())
+    assert_near(x.grad, torch.autograd.grad(eager.sum() + eager.square().sum(), x)[0])
+
+
+def test_overlapping_arguments_cannot_be_updated():
+    x = randn(6)
+    with pytest.raises(fuser_dist.Unsupported, match="shares memory"):
+        fuser_dist.compile(lambda a, b: a.add_(1) + b)(x[:4], x[2:])
+
+
+def test_structures_keywords_and_closures():
+    scale, settings = randn(3), {"shift": 1}
+
+    @fuser_dist.compile
+    def function(parts, *, power):
+        return {"sum": (parts[0] + parts[1]["b"]) ** power * scale + settings["shift"], "n": 3}
+
+    a = randn(3)
+    for power, shift in ((2, 1), (3, 1), (3, 5)):
+        settings["shift"], scale = shift, randn(3)
+        result = function([a, {"b": a}], power=power)
+        assert_near(result["sum"], (2 * a) ** power * scale + shift)
+        assert result["n"] == 3
+
+
+def test_a_compiled_function_may_call_another(layer, arguments):
+    outer = fuser_dist.compile(lambda z, mask: layer[0](z, mask) + z)
+    assert_near(outer(*arguments).detach(), (layer[1](*arguments) + arguments[0]).detach())
+
+
+def test_like_modules_share_a_compilation_and_a_warm_call_needs_none(arguments, compilations):
+    for module in (update().to(DEVICE), update().to(DEVICE)):
+        compiled = fuser_dist.compile(module)
+        for _ in range(2):
+            module.p_in.weight = nn.Parameter(torch.randn_like(module.p_in.weight))
+            assert_near(compiled(*arguments).detach(), module(*arguments).detach())
+    assert len(compilations) == 1
+
+
+def test_a_compiled_module_can_be_copied_and_saved(layer, arguments):
+    ours, eager = layer
+    assert ours.state_dict().keys() == eager.state_dict().keys()
+    for twin in (copy.deepcopy(ours), pickle.loads(pickle.dumps(ours))):
+        twin.p_out.weight.data *= 2
+        assert_near(twin(*arguments).detach(), 2 * ours(*arguments).detach())
+
+
+def test_an_unknown_op_is_left_to_aten_and_explain_says_so():
+    text = str(fuser_dist.compile(lambda x: x.cumsum(0) + 1).explain(randn(4)))
+    assert "ExprEval" in text
+    assert "cumsum" in text
+
+
+def test_conjugate_and_empty_arguments():
+    x = torch.randn(4, dtype=torch.complex64, device=DEVICE).conj()
+    torch.testing.assert_close(fuser_dist.compile(lambda x: x * 2)(x), x * 2)
+    assert fuser_dist.compile(lambda x: x.sum(0) + 1)(randn(0, 2)).tolist() == [1, 1]
+
+
+@pytest.mark.parametrize(
+    "options", [{"strategy": "rings"}, {"memory_limit": "1GB"}, {"memory_limit": 0}]
+)
+def test_bad_options(options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        fuser_dist.compile(torch.sin, **options)
+
+
+def test_a_size_past_the_limit_is_refused():
+    with pytest.raises(fuser_dist.Unsupported, match=r"2\^48"):
+        fuser_dist.compile(lambda x: (x.expand(2**25, 2**25) * 2).sum())(randn(1))
+
+
+def test_dumps(layer, arguments, monkeypatch, tmp_path, compilations):
+    monkeypatch.setenv("FUSER_DUMP", "all")
+    monkeypatch.setenv("FUSER_DUMP_DIR", str(tmp_path))
+    layer[0](*arguments)
+    text = (tmp_path / "rank0.txt").read_text()
+    for expected in ("local [1, 5, 5, 8]: given", "triangle.py:", "program backward", "__global__"):
+        assert expected in text

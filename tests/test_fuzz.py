@@ -1,0 +1,17 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.fuzz import fuzz
+from tests.ranks import KERNELS
+
+
+@settings(max_examples=150)
+@given(st.integers(0, 2**31))
+def test_random_graphs(seed):
+    fuzz(seed)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_random_graphs_in_generated_kernels(seed):
+    fuzz(seed, KERNELS)

@@ -11,8 +11,8 @@ import torch
 
 from fuser_dist.codegen.cuda import format_cuda
 from fuser_dist.codegen.nvrtc import cubin
-from fuser_dist.codegen.packages import cuda_package
 from fuser_dist.kernel.schedule import Encoded, Scalar, Schedule, Semaphores, Tensor, Workspace
+from fuser_dist.packages import cuda_package
 
 # Torch's allocator hands a training loop the same few addresses again and again.
 _REMEMBERED_ADDRESSES = 256

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from fuser_dist.codegen.cache import cached
-from fuser_dist.codegen.packages import cuda_package
 from fuser_dist.kernel.primitive import headers
+from fuser_dist.packages import cuda_package
 
 
 def architecture(capability: tuple[int, int]) -> str:

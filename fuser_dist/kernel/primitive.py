@@ -53,7 +53,7 @@ class Primitive(Expression):
     function: ClassVar[str]
     uniform: ClassVar[bool] = False
     """Whether all threads of a block get the same value, if they give the same arguments."""
-    type = None
+    type: ClassVar[Any] = None  # type: ignore[misc]
 
     def __post_init__(self) -> None:
         for field in fields(self):

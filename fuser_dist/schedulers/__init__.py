@@ -6,9 +6,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from fuser_dist.schedulers.nest import Columns, Normalization, Pointwise, Transpose
+from fuser_dist.schedulers.row_tile import RowTile
+from fuser_dist.schedulers.row_tile.lifting import NO_PRODUCT
 from fuser_dist.schedulers.scheduler import Scheduler, Segment, Target
 
 SCHEDULERS: tuple[Scheduler, ...] = (
+    RowTile(),
     Transpose(),
     Pointwise(),
     Columns(),
@@ -26,9 +29,9 @@ class Choice:
 
     @property
     def reason(self) -> str:
-        """Each different refusal, once."""
-        first = {why: name for name, why in reversed(self.refusals.items())}
-        return "; ".join(f"{name}: {why}" for why, name in reversed(first.items()))
+        """Why the scheduler that came nearest refused: the one for products, if it has any."""
+        whys = [why for why in self.refusals.values() if why != NO_PRODUCT]
+        return whys[0] if whys else ""
 
 
 def choose(segment: Segment, target: Target) -> Choice:

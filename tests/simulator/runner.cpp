@@ -52,9 +52,9 @@ Block* block;
 Fiber& fiber() { return block->fibers[threadIdx.x]; }
 
 // Unlike swapcontext, these make no system call.
-[[gnu::noinline, noreturn]] void jump(void** to) { __builtin_longjmp(to, 1); }
+[[gnu::noipa, noreturn]] void jump(void** to) { __builtin_longjmp(to, 1); }
 
-[[gnu::noinline]] void suspend() {
+[[gnu::noipa]] void suspend() {
   if (!__builtin_setjmp(fiber().resume)) jump(scheduler);
 }
 
@@ -65,7 +65,7 @@ void run_fiber() {
   }
 }
 
-[[gnu::noinline]] void resume() {
+[[gnu::noipa]] void resume() {
   if (__builtin_setjmp(scheduler)) return;
   if (fiber().started) jump(fiber().resume);
   fiber().started = true;

@@ -33,3 +33,17 @@ __device__ inline void store_fragment(void* line, const float* fragment) {
   if constexpr (Transposed) stmatrix_transposed(line, pairs);
   else stmatrix_plain(line, pairs);
 }
+
+// Lanes trade halves of what they hold, so that three shuffles do the work of eight. A lane is left
+// with column lane % 4 * 2 + (lane & 8) / 8 + (lane & 16) / 2.
+__device__ inline float sum_fragment_rows(const float* f) {
+  const auto trade = [](float low, float high, int bit) {
+    const bool upper = threadIdx.x & bit;
+    return (upper ? high : low) + shuffle_xor(upper ? low : high, bit);
+  };
+  const float even = trade(f[0] + f[2], f[4] + f[6], 16), odd = trade(f[1] + f[3], f[5] + f[7], 16);
+  return trade(even, odd, 8);
+}
+
+__device__ inline float quick_exp(float x) { return approximate_exp2(1.442695041f * x); }
+__device__ inline float quick_sigmoid(float x) { return approximate_reciprocal(1 + quick_exp(-x)); }

@@ -180,7 +180,7 @@ __device__ inline void wgmma(float* d, int a, int b, bool accumulate) {
   }
 }
 
-// ---- The special function unit: one instruction each, good to about 22 bits (tanh: 11)
+// ---- The special function unit: one instruction each, good to about 22 bits
 
 #define APPROXIMATE(name, instruction)                         \
   __device__ inline float approximate_##name(float x) {        \
@@ -190,4 +190,3 @@ __device__ inline void wgmma(float* d, int a, int b, bool accumulate) {
   }
 APPROXIMATE(exp2, "ex2.approx.ftz.f32")
 APPROXIMATE(reciprocal, "rcp.approx.ftz.f32")
-APPROXIMATE(tanh, "tanh.approx.f32")

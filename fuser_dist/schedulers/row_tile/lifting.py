@@ -12,6 +12,7 @@ import torch
 from fuser_dist.ir.graph import Graph, Node, Value
 from fuser_dist.kernel.types import HALVES, NAMES
 from fuser_dist.ops import Contract, Elementwise, Full, Iota, Rearrange, Reduce
+from fuser_dist.schedulers.axes import Axes, Dimension
 from fuser_dist.schedulers.row_tile.program import (
     PANEL,
     Access,
@@ -23,27 +24,26 @@ from fuser_dist.schedulers.row_tile.program import (
     OuterSum,
     Output,
     Product,
-    Refused,
     Result,
     RowProgram,
     RowValue,
     Vector,
     Weight,
 )
+from fuser_dist.schedulers.scheduler import Refused
 
 # A larger weight, streamed past a block's few rows, costs more in L2 traffic than fusion saves.
 LARGEST_WEIGHT = 256 * 512
 # A larger gradient would be split among so many blocks that each repeats too much row work.
 LARGEST_GRADIENT = 128 * 128
-
-Dimension = tuple[Value, int]
+NO_PRODUCT = "it has no product"
 
 
 def lift(graph: Graph) -> RowProgram:
     """The segment's first product says which dimensions are rows. Raises `Refused`."""
     products = [node for node in graph.nodes if isinstance(node.op, Contract)]
     if not products:
-        raise Refused("it has no product")
+        raise Refused(NO_PRODUCT)
     for node in graph.nodes:
         if not isinstance(node.op, Contract | Elementwise | Full | Iota | Rearrange | Reduce):
             raise Refused(f"{node.op} is not local to a row")
@@ -52,7 +52,9 @@ def lift(graph: Graph) -> RowProgram:
     for value in graph.values:
         if value.dtype not in NAMES or value.dtype.is_complex:
             raise Refused(f"{value} is a {value.dtype}")
-    axes = _Axes(graph)
+        if 0 in value.shape:
+            raise Refused(f"{value} is empty")
+    axes = Axes(graph)
     refusals = []
     for rows in _possible_rows(products[0]):
         try:
@@ -73,35 +75,8 @@ def _possible_rows(node: Node) -> Iterator[list[Dimension]]:
             yield [(value, dim) for dim, label in enumerate(own) if label not in matrix]
 
 
-class _Axes:
-    """Joins the dimensions that the ops' factor rules equate. A broadcast constant joins nothing,
-    since one may serve tensors whose dimensions lie differently."""
-
-    def __init__(self, graph: Graph) -> None:
-        self._parents: dict[Dimension, Dimension] = {}
-        self.constants: set[Value] = set()
-        for node in graph.nodes:
-            if not isinstance(node.op, Iota | Reduce) and self.constants.issuperset(node.operands):
-                self.constants.add(node.result)
-                continue
-            rule = node.op.factors(node)
-            first: dict[tuple[int, ...], Dimension] = {}
-            tensors = zip(node.operands + node.results, rule.operands + rule.results, strict=True)
-            for value, factors in tensors:
-                for dim, factor in enumerate(() if value in self.constants else factors):
-                    own = self.find((value, dim))
-                    root = self.find(first.setdefault(factor, own))
-                    if own != root:
-                        self._parents[own] = root
-
-    def find(self, dimension: Dimension) -> Dimension:
-        while dimension in self._parents:
-            dimension = self._parents[dimension]
-        return dimension
-
-
 class _Lifter:
-    def __init__(self, graph: Graph, axes: _Axes, rows: list[Dimension]) -> None:
+    def __init__(self, graph: Graph, axes: Axes, rows: list[Dimension]) -> None:
         self._graph, self._axes = graph, axes
         self._rows = [axes.find(dimension) for dimension in rows]
         self._extents = tuple(value.shape[dim] for value, dim in rows)
@@ -197,10 +172,13 @@ class _Lifter:
     def _vector(self, value: Value) -> Vector:
         source = self._lift(value)
         # Whoever takes a vector rounds it anyway.
-        if isinstance(source, Mapped) and source.node.op == Elementwise("cast"):
-            if source.value.dtype == value.dtype in HALVES:
-                if source.node.operands[0].dtype == torch.float32:
-                    source = source.operands[0]
+        if (
+            isinstance(source, Mapped)
+            and source.node.op == Elementwise("cast")
+            and source.value.dtype == value.dtype in HALVES
+            and source.node.operands[0].dtype == torch.float32
+        ):
+            source = source.operands[0]
         return Vector(source, self._width(value), value.dtype)
 
     def _width(self, value: Value) -> int:
@@ -251,10 +229,10 @@ class _Lifter:
 
     def _addends(self, value: Value) -> list[Value]:
         node = self._graph.producers.get(value)
-        if node and self._uses[value] == 1 and value not in self._axes.constants:
-            if node.op == Elementwise("add") or self._only_moves(node):
-                self._access(value, 1)
-                return [each for operand in node.operands for each in self._addends(operand)]
+        is_own = self._uses[value] == 1 and value not in self._axes.constants
+        if node and is_own and (node.op == Elementwise("add") or self._only_moves(node)):
+            self._access(value, 1)
+            return [each for operand in node.operands for each in self._addends(operand)]
         return [value]
 
     def _own_product(self, value: Value) -> Node | None:

@@ -22,14 +22,13 @@ from fuser_dist.schedulers.row_tile.program import (
     OuterSum,
     Output,
     Product,
-    Refused,
     RowProgram,
     RowValue,
     Vector,
     Weight,
 )
 from fuser_dist.schedulers.row_tile.sweeps import Accumulate, Hold, Sweep, connect, order
-from fuser_dist.schedulers.scheduler import Target
+from fuser_dist.schedulers.scheduler import Refused, Target
 
 BOX = PANEL * 128
 PART = -1
@@ -39,7 +38,7 @@ REGISTERS = {3: (160, 32), 2: (240, 24)}
 """For each number of consumer warpgroups, the registers of a consumer and of a producer thread."""
 
 _SCRATCH_REGISTERS = 32  # Addresses, numbers of the row, and values on their way.
-_BARRIER_BYTES = 512
+_BARRIER_BYTES = 1024
 _MOST_MULTIPLICATIONS = 256  # All are unrolled, and must stay in the instruction cache.
 
 
@@ -131,7 +130,7 @@ class Plan:
     def registers(self) -> int:
         """An estimate of the most that a consumer thread needs."""
         totals = sum(
-            len(self.panels(sweep)) * (task.other.width // 2 if isinstance(task, OuterSum) else 2)
+            len(self.panels(sweep)) * (task.other.width // 2 if isinstance(task, OuterSum) else 4)
             for sweep in self.sweeps
             for task in sweep.tasks
             if isinstance(task, OuterSum | ColumnSum)

@@ -19,10 +19,6 @@ PANEL = 64
 half elements are the 128-byte line of TMA's widest swizzle."""
 
 
-class Refused(Exception):
-    """Why the row-tile scheduler cannot take a segment."""
-
-
 @dataclass(frozen=True)
 class Access:
     """A tensor's dimension for each row axis, or None, and those that are columns."""
@@ -147,6 +143,10 @@ class RowProgram:
     @cached_property
     def products(self) -> tuple[Product, ...]:
         return tuple(value for value in self.values if isinstance(value, Product))
+
+    @cached_property
+    def weights(self) -> tuple[Weight, ...]:
+        return tuple(weight for product in self.products for _, weight in product.terms)
 
     def is_complete(self, access: Access) -> bool:
         """Whether the tensor has something of its own for every row."""

@@ -1,0 +1,298 @@
+"""Hopper's asynchronous machinery: warp roles, mbarriers, TMA and wgmma."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+
+from fuser_dist.kernel.expressions import Address, Buffer, Expression, Operand
+from fuser_dist.kernel.primitive import Place, Primitive, require
+from fuser_dist.kernel.types import HALVES
+
+Pointer = Address | Buffer
+
+
+def _buffer(pointer: Pointer) -> Buffer:
+    return pointer.buffer if isinstance(pointer, Address) else pointer
+
+
+def _latest(place: Place, *kinds: type[Primitive]) -> Primitive | None:
+    return next((each for each in reversed(place.before) if isinstance(each, kinds)), None)
+
+
+class _Hopper(Primitive):
+    header = "hopper.cuh"
+
+
+@dataclass(frozen=True)
+class WarpUniform(_Hopper):
+    """The first lane's `value`, which the compiler then knows a warp to share."""
+
+    function = "warp_uniform"
+    type = torch.int32
+
+    value: Expression
+
+
+class ElectOne(_Hopper):
+    """True in one thread of a warp."""
+
+    function = "elect_one"
+    type = torch.bool
+
+
+@dataclass(frozen=True)
+class SyncThreads(_Hopper):
+    """Some whole warps meet at one of the block's named barriers."""
+
+    function = "sync_threads"
+
+    threads: int
+    barrier: Operand
+
+    def check(self, place: Place) -> None:
+        require(self.threads in range(32, place.kernel.threads + 1, 32), "whole warps meet")
+
+
+@dataclass(frozen=True)
+class SetRegisters(_Hopper):
+    """A warpgroup gives up registers, or waits for those that another gave up."""
+
+    function = "set_registers"
+
+    count: int
+    more: bool
+
+    def check(self, place: Place) -> None:
+        require(self.count in range(24, 257, 8), "a thread has 24 to 256 registers, in eights")
+        require(place.kernel.resident_blocks == 1, "ptxas must know the registers at entry")
+
+
+@dataclass(frozen=True)
+class MbarrierInit(_Hopper):
+    function = "mbarrier_init"
+
+    arrivals: int
+    barrier: Pointer
+
+    def check(self, place: Place) -> None:
+        buffer = _buffer(self.barrier)
+        require((buffer.space, buffer.dtype) == ("shared", torch.uint64), "it is a shared uint64")
+        require(place.divergent, "one thread initialises an mbarrier")
+
+
+class _OnBarrier(_Hopper):
+    barrier: Pointer
+
+    def check(self, place: Place) -> None:
+        ready = (each.barrier for each in place.before if isinstance(each, MbarrierInit))
+        buffer = _buffer(self.barrier)
+        require(buffer in map(_buffer, ready), f"{buffer.name} is used before it is initialised")
+
+
+@dataclass(frozen=True)
+class MbarrierInvalidate(_OnBarrier):
+    function = "mbarrier_invalidate"
+
+    barrier: Pointer
+
+
+@dataclass(frozen=True)
+class MbarrierArrive(_OnBarrier):
+    function = "mbarrier_arrive"
+
+    barrier: Pointer
+
+
+@dataclass(frozen=True)
+class MbarrierExpect(_OnBarrier):
+    """Arrives, and holds the phase open until TMA has delivered `nbytes`."""
+
+    function = "mbarrier_arrive_expecting"
+
+    nbytes: int
+    barrier: Pointer
+
+
+@dataclass(frozen=True)
+class MbarrierWait(_OnBarrier):
+    """Until the phase of this `parity` is over."""
+
+    function = "mbarrier_wait"
+
+    barrier: Pointer
+    parity: Operand
+
+
+class FenceProxy(_Hopper):
+    """Orders this thread's own accesses to shared memory with those of TMA and wgmma."""
+
+    function = "fence_async_proxy"
+
+
+@dataclass(frozen=True)
+class TmaLoad(_OnBarrier):
+    function = "tma_load"
+
+    box: Pointer
+    map: Expression
+    barrier: Pointer
+    coordinates: tuple[Expression, ...]
+
+    def check(self, place: Place) -> None:
+        super().check(place)
+        _check_copy(place, self.box, self.coordinates)
+        expecting = _latest(place, MbarrierExpect)
+        is_expected = isinstance(expecting, MbarrierExpect) and expecting.barrier == self.barrier
+        require(is_expected, "a load's barrier must expect its bytes")
+
+
+@dataclass(frozen=True)
+class TmaStore(_Hopper):
+    function = "tma_store"
+
+    map: Expression
+    box: Pointer
+    coordinates: tuple[Expression, ...]
+
+    def check(self, place: Place) -> None:
+        _check_copy(place, self.box, self.coordinates)
+        is_fenced = isinstance(_latest(place, FenceProxy, StoreFragment), FenceProxy)
+        require(is_fenced, "TMA reads what no proxy fence has published")
+
+
+def _check_copy(place: Place, box: Pointer, coordinates: tuple[Expression, ...]) -> None:
+    require(place.divergent, "one thread starts a copy")
+    require(_buffer(box).space == "shared" and _buffer(box).offset % 1024 == 0, "a box is aligned")
+    require(2 <= len(coordinates) <= 5, "a tensor map has two to five dimensions")
+    require(all(each.type == torch.int32 for each in coordinates), "coordinates are int32")
+
+
+class TmaCommit(_Hopper):
+    function = "tma_commit"
+
+
+@dataclass(frozen=True)
+class TmaWait(_Hopper):
+    """Until all but this thread's last `pending` groups of stores have read their boxes."""
+
+    function = "tma_wait"
+
+    pending: int
+
+
+@dataclass(frozen=True)
+class MatrixDescriptor(_Hopper):
+    """How wgmma finds a box. Adding 1 to it moves on by 16 bytes."""
+
+    function = "matrix_descriptor"
+    type = torch.int32
+
+    box: Pointer
+
+
+class WgmmaFence(_Hopper):
+    function = "wgmma_fence"
+
+
+class WgmmaCommit(_Hopper):
+    function = "wgmma_commit"
+
+
+@dataclass(frozen=True)
+class WgmmaWait(_Hopper):
+    function = "wgmma_wait"
+
+    pending: int
+
+    def check(self, place: Place) -> None:
+        require(not isinstance(_latest(place, Wgmma, WgmmaCommit), Wgmma), "a wgmma is in no group")
+
+
+@dataclass(frozen=True)
+class Wgmma(_Hopper):
+    """`sums (+)= a @ b`, 64 rows by `columns` over 16 terms. `a` is registers or a descriptor.
+
+    A transposed operand has one term in each line of its box.
+    """
+
+    function = "wgmma"
+
+    dtype: torch.dtype
+    columns: int
+    transpose_a: bool
+    transpose_b: bool
+    sums: Pointer
+    a: Expression
+    b: Expression
+    accumulate: Operand
+
+    def check(self, place: Place) -> None:
+        require(self.dtype in HALVES and self.columns in (64, 128), "no such wgmma")
+        sums = _buffer(self.sums)
+        require((sums.space, sums.dtype) == ("register", torch.float32), "sums are in registers")
+        opened = _latest(place, WgmmaFence, PackFragment, Pin)
+        require(isinstance(opened, WgmmaFence), "a wgmma follows a fence")
+
+
+@dataclass(frozen=True)
+class Pin(_Hopper):
+    """Keeps the compiler from moving a use of these registers past a wgmma's fence or wait."""
+
+    function = "pin_registers"
+
+    count: int
+    registers: Pointer
+
+
+class _OnFragment(Primitive):
+    """A fragment is a thread's eight floats of 16 rows by 16 columns, in wgmma's order."""
+
+    header = "fragments.cuh"
+    fragment: Pointer
+
+    def check(self, place: Place) -> None:
+        buffer = _buffer(self.fragment)
+        require((buffer.space, buffer.dtype) == ("register", torch.float32), "it is eight floats")
+
+
+@dataclass(frozen=True)
+class LoadFragment(_OnFragment):
+    function = "load_fragment"
+
+    dtype: torch.dtype
+    transposed: bool
+    fragment: Pointer
+    line: Pointer
+
+
+@dataclass(frozen=True)
+class StoreFragment(_OnFragment):
+    function = "store_fragment"
+
+    dtype: torch.dtype
+    transposed: bool
+    line: Pointer
+    fragment: Pointer
+
+
+@dataclass(frozen=True)
+class PackFragment(_OnFragment):
+    """Rounds it to the four words of a wgmma's operand."""
+
+    function = "pack_fragment"
+
+    dtype: torch.dtype
+    pairs: Pointer
+    fragment: Pointer
+
+
+@dataclass(frozen=True)
+class SumFragmentRows(_OnFragment):
+    """Half of a column's sum: lanes that differ in bit 2 hold the two halves."""
+
+    function = "sum_fragment_rows"
+    type = torch.float32
+
+    fragment: Pointer

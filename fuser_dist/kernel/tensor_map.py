@@ -1,0 +1,48 @@
+"""TMA's description of a tensor, which the host encodes."""
+
+from __future__ import annotations
+
+import ctypes
+from dataclasses import dataclass
+
+from fuser_dist.kernel.schedule import Encoded
+from fuser_dist.kernel.types import Structure
+from fuser_dist.packages import cuda_package
+
+TENSOR_MAP = Structure("TensorMap", "hopper.cuh")
+LINES, LINE_BYTES = 64, 128
+
+
+@dataclass(frozen=True)
+class TensorMap(Encoded):
+    """Copies go in swizzled boxes of 64 lines of 128 bytes, along the first two dimensions.
+
+    Outside the extents a load gives zeros, and a store does nothing.
+    """
+
+    itemsize: int
+    extents: tuple[int, ...]
+    """The contiguous dimension first."""
+    strides: tuple[int, ...]
+    """In bytes, of the other dimensions."""
+
+    def encode(self, address: int) -> bytes:
+        driver = cuda_package("cuda.bindings.driver")
+        kind = f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * self.itemsize}"
+        box = (LINE_BYTES // self.itemsize, LINES, *[1] * len(self.extents[2:]))
+        status, encoded = driver.cuTensorMapEncodeTiled(
+            getattr(driver.CUtensorMapDataType, kind),
+            len(self.extents),
+            address,
+            list(map(driver.cuuint64_t, self.extents)),
+            list(map(driver.cuuint64_t, self.strides)),
+            list(map(driver.cuuint32_t, box)),
+            [driver.cuuint32_t(1)] * len(box),
+            driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+        if status.value:
+            raise RuntimeError(f"{self} cannot be encoded: {status.name}")
+        return ctypes.string_at(encoded.getPtr(), 128)

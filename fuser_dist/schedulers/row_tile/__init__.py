@@ -1,0 +1,50 @@
+"""The row-tile scheduler: products with weights, and all the work on rows around them.
+
+program    what the segment does to one row, as `lifting` finds it
+sweeps     that work as passes over the columns
+plan       registers and shared memory for it
+geometry   with strides known: the tiles, and which tensors TMA can copy
+emit       the kernel, from `frame`, `producer`, `consumer`, `products`, `fragments` and `sums`
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+from fuser_dist.ir.graph import Graph, Value
+from fuser_dist.kernel.schedule import Schedule
+from fuser_dist.schedulers.row_tile.emit import emit
+from fuser_dist.schedulers.row_tile.geometry import Geometry, contiguous_dim
+from fuser_dist.schedulers.row_tile.lifting import lift
+from fuser_dist.schedulers.row_tile.plan import Plan, choose_plan
+from fuser_dist.schedulers.scheduler import Refused, Scheduler, Segment, Target
+
+
+class RowTile(Scheduler):
+    name = "row_tile"
+
+    def check(self, segment: Segment, target: Target) -> None:
+        _plan(segment.graph, target)
+
+    def schedule(self, segment: Segment, target: Target) -> Schedule:
+        plan = _plan(segment.graph, target)
+        return emit(plan, Geometry.of(plan.program, segment), segment, target)
+
+    def addressed(self, segment: Segment) -> Sequence[Value]:
+        return [weight.tensor for weight in lift(segment.graph).weights]
+
+    def misplaced(self, segment: Segment) -> Sequence[Value]:
+        weights = lift(segment.graph).weights
+        wrong = (
+            w.tensor for w in weights if contiguous_dim(w, segment.placements[w.tensor]) is None
+        )
+        return list(dict.fromkeys(wrong))
+
+
+@lru_cache(maxsize=4)
+def _plan(graph: Graph, target: Target) -> Plan:
+    program = lift(graph)
+    if target.capability != (9, 0):
+        raise Refused(f"it needs sm_90, and the GPU is sm_{''.join(map(str, target.capability))}")
+    return choose_plan(program, target)

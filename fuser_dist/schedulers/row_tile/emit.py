@@ -1,0 +1,50 @@
+"""Writes a row-tile kernel: one persistent block a multiprocessor, whose warpgroups have roles."""
+
+from __future__ import annotations
+
+from fuser_dist.kernel.builder import KernelBuilder
+from fuser_dist.kernel.expressions import equal
+from fuser_dist.kernel.hopper import FenceProxy, SetRegisters, WarpUniform
+from fuser_dist.kernel.schedule import Schedule
+from fuser_dist.kernel.threads import SyncBlock
+from fuser_dist.schedulers.row_tile.consumer import Consumer
+from fuser_dist.schedulers.row_tile.fragments import fill_tables
+from fuser_dist.schedulers.row_tile.frame import WARPGROUP, Frame
+from fuser_dist.schedulers.row_tile.geometry import Geometry
+from fuser_dist.schedulers.row_tile.plan import REGISTERS, Plan
+from fuser_dist.schedulers.row_tile.producer import produce
+from fuser_dist.schedulers.row_tile.sums import meet_consumers
+from fuser_dist.schedulers.scheduler import Segment, Target
+
+
+def emit(plan: Plan, geometry: Geometry, segment: Segment, target: Target) -> Schedule:
+    name = f"row_tile_{segment.graph.outputs[0].name}"
+    build = KernelBuilder(name, WARPGROUP * (plan.consumers + 1), resident_blocks=1)
+    build.comment(plan)
+    turns = -(-geometry.tiles // plan.consumers)
+    blocks = min(target.multiprocessors // plan.parts, turns) * plan.parts
+    frame = Frame(build, plan, geometry, segment, blocks)
+    rings = frame.input_ring, frame.weight_ring
+
+    with build.when(equal(build.thread, 0)):
+        for ring in rings:
+            ring.initialise()
+        build.do(FenceProxy())
+    fill_tables(frame)
+    build.do(SyncBlock())
+
+    consumer_registers, producer_registers = REGISTERS[plan.consumers]
+    role = build.let("role", WarpUniform(build.thread // WARPGROUP))
+    with build.when(equal(role, plan.consumers)):
+        build.do(SetRegisters(producer_registers, False))
+        produce(frame)
+    with build.otherwise():
+        build.do(SetRegisters(consumer_registers, True))
+        consumer = Consumer(frame, role)
+        consumer.run()
+        consumer.sums.finish()
+        meet_consumers(frame)
+        with build.when(equal(build.thread, 0)):
+            for ring in rings:
+                ring.invalidate()
+    return build.finish((blocks,), cooperative=bool(consumer.sums.totals))

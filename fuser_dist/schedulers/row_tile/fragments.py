@@ -1,0 +1,216 @@
+"""A consumer thread's elements of a tile, and how they are read, computed and written.
+
+A thread has two rows, eight apart. A panel is four fragments of 16 columns; of each, the thread
+holds eight elements, in the order in which wgmma both gives its sums and takes its operands.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from fuser_dist.kernel.elementwise import constant, elementwise
+from fuser_dist.kernel.expressions import (
+    Address,
+    Buffer,
+    Expression,
+    Operand,
+    convert,
+    lift,
+    select,
+)
+from fuser_dist.kernel.hopper import LoadFragment, StoreFragment
+from fuser_dist.kernel.threads import Load, Store
+from fuser_dist.kernel.types import HALVES, compute_type
+from fuser_dist.ops import Iota
+from fuser_dist.schedulers.row_tile.frame import HALVES_IN_BOX, Corner, Frame
+from fuser_dist.schedulers.row_tile.program import (
+    PANEL,
+    Access,
+    Generated,
+    Input,
+    Mapped,
+    RowValue,
+    cone,
+)
+
+# The results are on their way to a half type, so the special function unit is exact enough.
+_QUICK = {"sigmoid": "quick_sigmoid({0})", "exp": "quick_exp({0})"}
+
+
+def half_of(i: Expression) -> Expression:
+    """Which of a thread's two rows a fragment's element `i` is in."""
+    return i // 2 % 2
+
+
+class Lanes:
+    """A thread's place in its warpgroup, and so in any box."""
+
+    def __init__(self, frame: Frame) -> None:
+        build = frame.build
+        self.lane = lane = build.let("lane", build.thread % 32)
+        self.warp = warp = build.let("warp", build.thread // 32 % 4)
+        self.row = build.let("own_row", 16 * warp + lane // 4)
+        self._column = build.let("own_column", lane % 4 * 2)
+        # ldmatrix and stmatrix take the address of one 16-byte piece from each lane. The swizzle
+        # moves piece p of line l to p ^ l % 8.
+        self._plain = build.let(
+            "plain", (16 * warp + lane % 16) * PANEL + (lane // 16 ^ lane % 8) * 8
+        )
+        self._transposed = build.let(
+            "transposed",
+            (lane // 16 * 8 + lane % 8) * PANEL + (2 * warp + lane // 8 % 2 ^ lane % 8) * 8,
+        )
+
+    def column(self, fragment: Operand, i: Operand) -> Expression:
+        """Within the panel."""
+        return self._column + 16 * fragment + i % 2 + i // 4 * 8
+
+    def line(self, boxes: Buffer, box: Operand, fragment: Expression, transposed: bool) -> Address:
+        within = (
+            self._transposed + 16 * PANEL * fragment if transposed else self._plain ^ 16 * fragment
+        )
+        return boxes.at(box * HALVES_IN_BOX + within)
+
+
+@dataclass(frozen=True)
+class Fragment:
+    panel_column: Expression
+    number: Expression
+
+
+class Tile:
+    """The thread's two rows in one turn."""
+
+    def __init__(self, frame: Frame, lanes: Lanes, corner: Corner) -> None:
+        self._frame, self._build, self._lanes, self._corner = frame, frame.build, lanes, corner
+        build, along, outermost = frame.build, frame.geometry.along, next(iter(frame.extents))
+        self.exists = build.registers("exists", torch.bool, 2)
+        self.numbers: dict[RowValue, Buffer] = {}
+        with build.loop("half", 2, unroll=True) as half:
+            at = self._indices(half)
+            inside = (at[axis] < frame.extents[axis] for axis in (along, outermost))
+            build.assign(self.exists[half], next(inside) & next(inside))
+        # Loaded first and used late, so that no one waits for them.
+        for value in frame.plan.program.inputs:
+            if not value.width:
+                self.numbers[value] = build.registers(value.value.name, value.value.dtype, 2)
+                with build.loop("half", 2, unroll=True) as half:
+                    build.assign(self.numbers[value][half], self._element(value.access, half, 0))
+
+    def prepare(self, roots: Sequence[RowValue]) -> None:
+        """Computes the numbers that `roots` need and that are not yet known."""
+        for value in cone(roots, self.numbers):
+            if not value.width and value not in self.numbers:
+                registers = self._build.registers(
+                    value.value.name, compute_type(value.value.dtype), 2
+                )
+                with self._build.loop("half", 2, unroll=True) as half:
+                    self._build.assign(registers[half], self.compute(value, {}, half, 0))
+                self.numbers[value] = registers
+
+    def compute(
+        self,
+        value: RowValue,
+        known: Mapping[RowValue, Expression],
+        half: Expression,
+        column: Operand,
+    ) -> Expression:
+        """One element, from those of its operands that are `known` and from the row's numbers."""
+        build, type = self._build, compute_type(value.value.dtype)
+        if value in known:
+            return known[value]
+        if value in self.numbers:
+            return convert(self.numbers[value][half], type)
+        match value:
+            case Mapped(node=node):
+                build.comment(node.source)
+                operands = [self.compute(each, known, half, column) for each in value.operands]
+                return elementwise(build, node, operands, _QUICK if type == torch.float32 else None)
+            case Generated(node=node) if isinstance(node.op, Iota):
+                position = self._frame.offset(value.access, self._indices(half), column)
+                return build.let("iota", position + build.scalar("start", node.op.start, type))
+            case Generated(node=node):
+                return constant(build, node)
+        assert isinstance(value, Input)
+        return build.let(value.value.name, convert(self._element(value.access, half, column), type))
+
+    def read(self, value: Input, slots: Sequence[Expression], fragment: Expression) -> Buffer:
+        """From the boxes in the input ring's `slots`."""
+        build, frame, lanes = self._build, self._frame, self._lanes
+        registers = build.registers(f"{value.value.name}_in", torch.float32, 8)
+        dtype, transposed = value.value.dtype, frame.geometry.is_transposed(value.access)
+        if dtype in HALVES:
+            line = lanes.line(frame.inputs, slots[0], fragment, transposed)
+            build.do(LoadFragment(dtype, transposed, registers, line))
+            return registers
+        with build.loop("i", 8, step=1 if transposed else 2, unroll=True) as i:
+            row, column = lanes.row + 8 * half_of(i), lanes.column(fragment, i)
+            across, along = (column, row) if transposed else (row, column)
+            box = select(lanes.warp < 2 if transposed else fragment < 2, *slots)
+            offset = box * (HALVES_IN_BOX // 2) + across * 32 + (along % 32 ^ across % 8 * 4)
+            build.do(Load(1 if transposed else 2, registers.at(i), frame.float_inputs.at(offset)))
+        return registers
+
+    def look_up(self, value: Input, at: Fragment) -> Buffer:
+        """A table's four columns: element `i` has number `i % 2 + i // 4 * 2`."""
+        registers = self._build.registers(f"{value.value.name}_in", torch.float32, 4)
+        first = at.panel_column + 16 * at.number + self._lanes.lane % 4 * 4
+        self._build.do(Load(4, registers, self._frame.tables[value].at(first)))
+        return registers
+
+    def write(
+        self,
+        elements: Buffer,
+        dtype: torch.dtype,
+        boxes: Buffer,
+        box: Operand,
+        at: Fragment,
+        transposed: bool = False,
+    ) -> None:
+        line = self._lanes.line(boxes, box, at.number, transposed)
+        self._build.do(StoreFragment(dtype, transposed, line, elements))
+
+    def store(self, elements: Buffer, access: Access, at: Fragment) -> None:
+        """Straight to global memory, in pairs if neighbours lie together."""
+        build, layout = self._build, self._frame.geometry.layouts[access]
+        in_pairs = layout.column == 1 and 1 not in layout.rows.values()
+        width = 2 if in_pairs and layout.is_aligned(2 * layout.itemsize) else 1
+        with build.loop("i", 8, step=width, unroll=True) as i, build.when(self.exists[half_of(i)]):
+            column = at.panel_column + self._lanes.column(at.number, i)
+            offset = self._frame.offset(access, self._indices(half_of(i)), column)
+            build.do(Store(width, self._frame.tensors[access.tensor].at(offset), elements.at(i)))
+
+    def store_number(self, value: RowValue, access: Access) -> None:
+        """A row's four threads all have it."""
+        build, memory = self._build, self._frame.tensors[access.tensor]
+        self.prepare([value])
+        with (
+            build.loop("half", 2, unroll=True) as half,
+            build.when(self.exists[half] & (self._lanes.lane % 4 < 1)),
+        ):
+            offset = self._frame.offset(access, self._indices(half))
+            build.assign(memory[offset], convert(self.numbers[value][half], memory.dtype))
+
+    def _element(self, access: Access, half: Expression, column: Operand) -> Expression:
+        """A row that does not exist reads the first one."""
+        offset = self._frame.offset(access, self._indices(half), column)
+        if access.has_rows:
+            offset = select(self.exists[half], offset, lift(0, torch.int64))
+        return self._frame.tensors[access.tensor][offset]
+
+    def _indices(self, half: Expression) -> Corner:
+        along = self._frame.geometry.along
+        return {**self._corner, along: self._corner[along] + self._lanes.row + 8 * half}
+
+
+def fill_tables(frame: Frame) -> None:
+    """In the order in which threads read them, four floats at a time."""
+    build = frame.build
+    for value, table in frame.tables.items():
+        with build.loop("column", value.width, build.thread, build.threads) as column:
+            place = column // 16 * 16 + column % 8 // 2 * 4 + column % 16 // 8 * 2 + column % 2
+            element = frame.tensors[value.value][frame.offset(value.access, {}, column)]
+            build.assign(table[place], convert(element, torch.float32))

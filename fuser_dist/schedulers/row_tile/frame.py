@@ -1,0 +1,164 @@
+"""What the roles of a row-tile kernel share: parameters, shared memory and the order of tiles."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+
+from fuser_dist.ir.graph import Value
+from fuser_dist.kernel.builder import KernelBuilder
+from fuser_dist.kernel.expressions import Buffer, Expression, Operand, convert, lift
+from fuser_dist.kernel.ring import Ring
+from fuser_dist.kernel.tensor_map import TENSOR_MAP, TensorMap
+from fuser_dist.schedulers.row_tile.geometry import Geometry, contiguous_dim
+from fuser_dist.schedulers.row_tile.plan import (
+    BOX,
+    PART,
+    Plan,
+    WeightBox,
+    is_table,
+    loaded_by_tma,
+    stored_by_tma,
+)
+from fuser_dist.schedulers.row_tile.program import PANEL, Access, Input, Output
+from fuser_dist.schedulers.row_tile.sweeps import Sweep
+from fuser_dist.schedulers.scheduler import Segment
+
+WARPGROUP = 128
+HALVES_IN_BOX = BOX // 2
+Corner = Mapping[int, Expression]
+"""The indices of a tile's first row, by axis."""
+
+
+@dataclass(frozen=True)
+class Copy:
+    """What TMA needs to find a box."""
+
+    map: Expression
+    coordinates: tuple[Expression, ...]
+
+
+class Frame:
+    def __init__(
+        self, build: KernelBuilder, plan: Plan, geometry: Geometry, segment: Segment, blocks: int
+    ) -> None:
+        self.build, self.plan, self.geometry, self.segment = build, plan, geometry, segment
+        self.blocks = blocks
+        graph = segment.graph
+        self._positions = {x: i for i, x in enumerate(graph.inputs + graph.outputs)}
+        self.tensors = {
+            x: build.tensor(x.name, x.dtype, i, writable=x in graph.outputs)
+            for x, i in self._positions.items()
+        }
+        self.extents = {axis: build.scalar("extent", n) for axis, n in geometry.extents.items()}
+        self.part = build.let("part", build.block() % plan.parts)
+        self._maps: dict[Access | Value, Expression] = {}
+        self._strides: dict[object, Expression] = {}
+        self.along_lines = {
+            weight.tensor: contiguous_dim(weight, segment.placements[weight.tensor])
+            for weight in plan.program.weights
+        }
+
+        own = plan.consumers
+        self.weights = self._boxes("weights", plan.weight_slots or len(plan.weight_boxes))
+        self.inputs = self._boxes("inputs", own * plan.input_slots)
+        self.float_inputs = build.shared(
+            "float_inputs", torch.float32, own * plan.input_slots * BOX // 4, at=self.inputs.offset
+        )
+        self.outputs = self._boxes("outputs", own * plan.store_depth * plan.store_boxes)
+        self.staged = {
+            x: self._boxes(f"{x.source.value.name}_staged", own * x.width // PANEL)
+            for x in plan.staged
+        }
+        self.passing = {task: self._boxes("passing", own) for task in plan.outer_sums}
+        self.tables = {
+            x: build.shared(f"{x.value.name}_table", torch.float32, x.width)
+            for x in plan.program.inputs
+            if is_table(x)
+        }
+        # Each of a consumer's four warps releases a slot.
+        self.input_ring = Ring(build, "input", plan.input_slots, 4, copies=own)
+        self.weight_ring = Ring(build, "weight", plan.weight_slots or 1, 4 * own)
+
+    def loaded(self, sweep: Sweep) -> list[Input]:
+        return [x for x in loaded_by_tma(sweep) if self.geometry.is_boxed(x.access)]
+
+    def stored(self, sweep: Sweep) -> list[Output]:
+        return [x for x in stored_by_tma(sweep) if self.geometry.is_boxed(x.access)]
+
+    def column(self, panel: int) -> Expression:
+        return (self.part if panel == PART else lift(panel)) * PANEL
+
+    @contextmanager
+    def tiles(self, consumer: Operand) -> Iterator[Corner]:
+        """A block's consumers take as many turns as each other, if need be past the last tile."""
+        build, plan = self.build, self.plan
+        turns = build.scalar("turns", -(-self.geometry.tiles // plan.consumers))
+        with build.loop(
+            "turn", turns, build.block() // plan.parts, build.blocks() // plan.parts
+        ) as turn:
+            rest, corner = build.let("tile", turn * plan.consumers + consumer), {}
+            for axis in reversed(self.extents):
+                unit = PANEL if axis == self.geometry.along else 1
+                count = (self.extents[axis] + (unit - 1)) // unit
+                is_first = axis == next(iter(self.extents))
+                corner[axis] = build.let("index", (rest if is_first else rest % count) * unit)
+                rest = build.let("rest", rest // count)
+            yield corner
+
+    def copy(self, access: Access, corner: Corner, column: Expression, box: int = 0) -> Copy:
+        """For the panel at `column`. A panel of floats has a second `box`."""
+        geometry, layout = self.geometry, self.geometry.layouts[access]
+        (dim,) = access.columns
+        sides = [(access.tensor.shape[dim], layout.column, column)]
+        for axis in reversed(self.extents):
+            if axis in layout.rows:
+                sides.append((geometry.extents[axis], layout.rows[axis], corner[axis]))
+        if geometry.is_transposed(access):
+            sides[:2] = sides[1::-1]
+        return self._copy(access, access.tensor, sides, box * PANEL // 2)
+
+    def weight_copy(self, box: WeightBox) -> Copy:
+        tensor, strides = box.tensor, self.segment.placements[box.tensor].strides
+        panels = sorted(box.panels, key=lambda pair: pair[0] != self.along_lines[tensor])
+        sides = [(tensor.shape[dim], strides[dim], self.column(panel)) for dim, panel in panels]
+        return self._copy(tensor, tensor, sides, 0)
+
+    def stride(self, key: object, stride: int) -> Expression:
+        """Only strides of 0 and 1 show in the source."""
+        if key not in self._strides:
+            self._strides[key] = (
+                lift(stride, torch.int64)
+                if stride in (0, 1)
+                else self.build.scalar("stride", stride, torch.int64)
+            )
+        return self._strides[key]
+
+    def offset(self, access: Access, indices: Corner, column: Operand = 0) -> Expression:
+        layout = self.geometry.layouts[access]
+        total = convert(column, torch.int64) * self.stride(access, layout.column)
+        for axis, stride in layout.rows.items():
+            total += convert(indices[axis], torch.int64) * self.stride((access, axis), stride)
+        return total
+
+    def _copy(
+        self,
+        key: Access | Value,
+        tensor: Value,
+        sides: list[tuple[int, int, Expression]],
+        shift: int,
+    ) -> Copy:
+        extents, strides, (first, *others) = zip(*sides, strict=True)
+        if key not in self._maps:
+            size = tensor.dtype.itemsize
+            described = TensorMap(
+                self._positions[tensor], size, extents, tuple(n * size for n in strides[1:])
+            )
+            self._maps[key] = self.build.encoded(f"{tensor.name}_map", TENSOR_MAP, described)
+        return Copy(self._maps[key], (first + shift, *others))
+
+    def _boxes(self, name: str, count: int) -> Buffer:
+        return self.build.shared(name, torch.uint16, count * HALVES_IN_BOX, alignment=1024)

@@ -1,0 +1,51 @@
+"""The producer warpgroup: a warp to feed each consumer, and one for the weights."""
+
+from __future__ import annotations
+
+from fuser_dist.kernel.expressions import Buffer, Expression, Operand, equal
+from fuser_dist.kernel.hopper import ElectOne, TmaLoad, WarpUniform
+from fuser_dist.kernel.ring import Cursor, Slot
+from fuser_dist.schedulers.row_tile.frame import HALVES_IN_BOX, Copy, Frame
+from fuser_dist.schedulers.row_tile.plan import BOX, boxes_per_panel
+
+_WEIGHT_WARP = 3
+
+
+def produce(frame: Frame) -> None:
+    build = frame.build
+    warp = build.let("warp", WarpUniform(build.thread // 32 % 4))
+    with build.when(ElectOne()):
+        with build.when(warp < frame.plan.consumers):
+            _feed(frame, warp)
+        with build.when(equal(warp, _WEIGHT_WARP)):
+            _load_weights(frame)
+
+
+def _feed(frame: Frame, consumer: Expression) -> None:
+    cursor = Cursor(frame.input_ring, consumer)
+    with frame.tiles(consumer) as corner:
+        for sweep, panel in frame.plan.steps():
+            for value in frame.loaded(sweep):
+                for box in range(boxes_per_panel(value)):
+                    slot = cursor.fill(BOX)
+                    copy = frame.copy(value.access, corner, frame.column(panel), box)
+                    _load(frame, frame.inputs, slot.number, copy, slot)
+
+
+def _load_weights(frame: Frame) -> None:
+    plan, cursor = frame.plan, Cursor(frame.weight_ring)
+    if plan.weight_slots:
+        with frame.tiles(0):
+            for multiplication in plan.multiplications:
+                slot = cursor.fill(BOX)
+                _load(
+                    frame, frame.weights, slot.number, frame.weight_copy(multiplication.box), slot
+                )
+    elif plan.weight_boxes:
+        slot = cursor.fill(BOX * len(plan.weight_boxes))
+        for number, box in enumerate(plan.weight_boxes):
+            _load(frame, frame.weights, number, frame.weight_copy(box), slot)
+
+
+def _load(frame: Frame, boxes: Buffer, number: Operand, copy: Copy, slot: Slot) -> None:
+    frame.build.do(TmaLoad(boxes.at(number * HALVES_IN_BOX), copy.map, slot.full, copy.coordinates))

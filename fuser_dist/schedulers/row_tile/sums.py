@@ -1,0 +1,125 @@
+"""Sums over all rows. Consumers keep theirs in registers, and at the end add them in a fixed order."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from fuser_dist.kernel.expressions import Buffer, Expression, convert, equal, lift, select
+from fuser_dist.kernel.grid import LoadCoherent, MeetBlocks
+from fuser_dist.kernel.hopper import SumFragmentRows, SyncThreads
+from fuser_dist.kernel.threads import ShuffleXor, Store
+from fuser_dist.schedulers.row_tile.fragments import Lanes, half_of
+from fuser_dist.schedulers.row_tile.frame import WARPGROUP, Frame
+from fuser_dist.schedulers.row_tile.program import ColumnSum, OuterSum
+
+Sum = ColumnSum | OuterSum
+_LOADS_IN_FLIGHT = 8
+_CONSUMERS_BARRIER = 4
+
+
+def meet_consumers(frame: Frame) -> None:
+    frame.build.do(SyncThreads(WARPGROUP * frame.plan.consumers, _CONSUMERS_BARRIER))
+
+
+class Sums:
+    def __init__(self, frame: Frame, lanes: Lanes, consumer: Expression) -> None:
+        self._frame, self._build, self._lanes, self._consumer = frame, frame.build, lanes, consumer
+        self.totals: dict[tuple[Sum, int], Buffer] = {}
+        for sweep, panel in frame.plan.steps():
+            for task in sweep.tasks:
+                if isinstance(task, Sum):
+                    size = task.other.width // 2 if isinstance(task, OuterSum) else 4
+                    registers = self._build.registers(task.access.tensor.name, torch.float32, size)
+                    with self._build.loop("i", size, unroll=True) as i:
+                        self._build.assign(registers[i], 0.0)
+                    self.totals[task, panel] = registers
+
+    def add_rows(self, task: ColumnSum, panel: int, fragment: Expression, elements: Buffer) -> None:
+        total = self.totals[task, panel][fragment]
+        self._build.assign(total, total + SumFragmentRows(elements))
+
+    def finish(self) -> None:
+        build, frame = self._build, self._frame
+        if not self.totals:
+            return
+        build.comment("Sums over rows: every block's shares, and then their totals")
+        shares = {
+            task: build.workspace(
+                "shares", torch.float32, self._count(task, frame.blocks) * _size(task)
+            )
+            for task, _ in self.totals
+        }
+        for (task, panel), registers in self.totals.items():
+            self._publish(task, panel, registers, shares[task])
+        meet_consumers(frame)
+        with build.when(equal(build.thread, 0)):
+            build.do(MeetBlocks(build.semaphores("arrived", 2), build.blocks()))
+        meet_consumers(frame)
+        for task, memory in shares.items():
+            self._add_up(task, memory)
+
+    def _count(self, task: Sum, blocks: int) -> int:
+        return blocks // self._frame.plan.parts * self._per_block(task)
+
+    def _per_block(self, task: Sum) -> int:
+        """A warp has a share of a column sum, and a consumer one of an outer sum."""
+        return self._frame.plan.consumers * (4 if isinstance(task, ColumnSum) else 1)
+
+    def _publish(self, task: Sum, panel: int, registers: Buffer, memory: Buffer) -> None:
+        build, lanes, plan = self._build, self._lanes, self._frame.plan
+        share = build.block() // plan.parts * plan.consumers + self._consumer
+        column, lane = self._frame.column(panel), lanes.lane
+        if isinstance(task, ColumnSum):
+            first = (4 * share + lanes.warp) * _size(task) + column
+            first += lane % 4 * 2 + lane // 8 % 2 + lane // 16 * 8
+            with build.loop("fragment", 4, unroll=True) as fragment:
+                total = build.let("total", registers[fragment] + ShuffleXor(registers[fragment], 4))
+                with build.when(equal(lane & 4, 0)):
+                    build.assign(memory[first + 16 * fragment], total)
+            return
+        with build.loop("i", task.other.width // 2, step=2, unroll=True) as i:
+            row = column + lanes.row + 8 * half_of(i)
+            place = share * _size(task) + row * task.other.width + lanes.column(i // 8, i % 8)
+            build.do(Store(2, memory.at(place), registers.at(i)))
+
+    def _add_up(self, task: Sum, memory: Buffer) -> None:
+        """A warp takes a few neighbouring elements, and its lanes take turns at their shares."""
+        build, frame, lane = self._build, self._frame, self._lanes.lane
+        elements = 1 if isinstance(task, ColumnSum) else 8
+        team, warps = 32 // elements, 4 * frame.plan.consumers
+        count = build.blocks() // frame.plan.parts * self._per_block(task)
+        start = (build.thread // 32 * build.blocks() + build.block()) * elements
+        with build.loop("first", _size(task), start, build.blocks() * warps * elements) as first:
+            element, total = (
+                build.let("element", first + lane % elements),
+                build.variable("total", 0.0),
+            )
+            with build.loop("batch", count, 0, team * _LOADS_IN_FLIGHT) as batch:
+                loaded = build.registers("loaded", torch.float32, _LOADS_IN_FLIGHT)
+                with build.loop("i", _LOADS_IN_FLIGHT, unroll=True) as i:
+                    share = build.let("share", batch + i * team + lane // elements)
+                    found = LoadCoherent(memory.at(share * _size(task) + element))
+                    build.assign(loaded[i], select(share < count, found, 0.0))
+                with build.loop("i", _LOADS_IN_FLIGHT, unroll=True) as i:
+                    build.assign(total, total + loaded[i])
+            for bit in (1 << n for n in range(5) if 1 << n >= elements):
+                build.assign(total, total + ShuffleXor(total, bit))
+            tensor = task.access.tensor
+            strides, offset, rest = (
+                frame.segment.placements[tensor].strides,
+                lift(0, torch.int64),
+                element,
+            )
+            for dim in reversed(task.access.columns):
+                offset += convert(rest % tensor.shape[dim], torch.int64) * frame.stride(
+                    (task, dim), strides[dim]
+                )
+                rest //= tensor.shape[dim]
+            with build.when(lane < elements):
+                build.assign(frame.tensors[tensor][offset], convert(total, tensor.dtype))
+
+
+def _size(task: Sum) -> int:
+    return math.prod(task.access.tensor.shape)

@@ -1,0 +1,99 @@
+// Models of Hopper's instructions. Each asynchronous one happens at the worst legal moment: a load
+// at once, and a store or a wgmma only when it is waited for.
+#pragma once
+#include <scalars.cuh>
+
+struct TensorMap {
+  char* address;
+  int64 itemsize, rank, extents[5], strides[5];
+};
+
+void model_copy(const TensorMap& map, void* box, const int* at, bool stores);
+void model_wgmma(float* d, int columns, bool bfloat, const uint32* registers, int a, int b,
+                 bool transpose_a, bool transpose_b, bool accumulate);
+void model_matrices(uint32* registers, void* line, bool transposed, bool stores);
+void model_commit(int queue);
+void model_wait(int queue, int pending);
+enum { STORES, PRODUCTS };
+
+inline int warp_uniform(int value) { return __shfl_sync(0xffffffff, value, 0); }
+inline bool elect_one() { return threadIdx.x % 32 == 0; }
+template <int Threads> void sync_threads(int barrier) { simulator::barrier(barrier, Threads); }
+template <int Count, bool More> void set_registers() {}
+
+struct Mbarrier {
+  uint8 valid, phase, arrivals, pending;
+  int bytes;
+  static Mbarrier& at(uint64* memory) {
+    auto& barrier = *reinterpret_cast<Mbarrier*>(memory);
+    if (barrier.valid != 1) simulator::fail("an mbarrier is not valid");
+    return barrier;
+  }
+  void update(int arrived, int expected) {
+    if (arrived > pending) simulator::fail("an mbarrier got too many arrivals");
+    pending -= arrived, bytes += expected;
+    if (!pending && !bytes) phase ^= 1, pending = arrivals;
+  }
+};
+
+template <int Arrivals>
+void mbarrier_init(uint64* memory) {
+  *reinterpret_cast<Mbarrier*>(memory) = {1, 0, Arrivals, Arrivals, 0};
+}
+inline void mbarrier_invalidate(uint64* memory) { Mbarrier::at(memory).valid = 0; }
+inline void mbarrier_arrive(uint64* memory) { Mbarrier::at(memory).update(1, 0); }
+template <int Bytes>
+void mbarrier_arrive_expecting(uint64* memory) { Mbarrier::at(memory).update(1, Bytes); }
+inline void mbarrier_wait(uint64* memory, int parity) {
+  const Mbarrier* barrier = &Mbarrier::at(memory);
+  if (barrier->phase == parity) simulator::wait_until([=] { return barrier->phase != parity; });
+}
+
+inline void fence_async_proxy() {}
+
+template <class... Coordinates>
+void tma_load(void* box, const TensorMap& map, uint64* barrier, Coordinates... coordinates) {
+  const int at[5] = {coordinates...};
+  model_copy(map, box, at, false);
+  Mbarrier::at(barrier).update(0, -8192);
+}
+
+template <class... Coordinates>
+void tma_store(const TensorMap& map, const void* box, Coordinates... coordinates) {
+  const int at[5] = {coordinates...};
+  model_copy(map, const_cast<void*>(box), at, true);
+}
+
+inline void tma_commit() { model_commit(STORES); }
+template <int Pending> void tma_wait() { model_wait(STORES, Pending); }
+
+#define MATRICES(name, transposed)                                      \
+  inline void ldmatrix_##name(uint32* r, const void* line) {            \
+    model_matrices(r, const_cast<void*>(line), transposed, false);      \
+  }                                                                     \
+  inline void stmatrix_##name(void* line, const uint32* r) {            \
+    model_matrices(const_cast<uint32*>(r), line, transposed, true);     \
+  }
+MATRICES(plain, false)
+MATRICES(transposed, true)
+
+inline int matrix_descriptor(const void* matrix) {
+  return (static_cast<const unsigned char*>(matrix) - shared_memory) / 16;
+}
+inline void wgmma_fence() {}
+inline void wgmma_commit() { model_commit(PRODUCTS); }
+template <int Pending> void wgmma_wait() { model_wait(PRODUCTS, Pending); }
+template <int Count, class T> void pin_registers(T*) {}
+
+template <class T, int Columns, bool TransposeA, bool TransposeB>
+void wgmma(float* d, const uint32* a, int b, bool accumulate) {
+  model_wgmma(d, Columns, same_type<T, bfloat16>, a, 0, b, false, TransposeB, accumulate);
+}
+
+template <class T, int Columns, bool TransposeA, bool TransposeB>
+void wgmma(float* d, int a, int b, bool accumulate) {
+  model_wgmma(d, Columns, same_type<T, bfloat16>, nullptr, a, b, TransposeA, TransposeB, accumulate);
+}
+
+inline float approximate_exp2(float x) { return exp2(x); }
+inline float approximate_reciprocal(float x) { return 1 / x; }

@@ -1,0 +1,180 @@
+"""The row-tile scheduler's kernels, on the GPU or on the CPU's model of one."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from fuser_dist.alphafold import Transition, TriangleMultiplication
+from fuser_dist.dump import kernels
+from tests.ranks import (
+    KERNELS,
+    ON_GPU,
+    TILES,
+    check,
+    compile_for,
+    pairs,
+    randomized,
+    reference,
+    run,
+)
+from tests.test_triangle import DIRECTIONS, update
+
+BF16 = torch.bfloat16
+# Few multiprocessors, so that blocks take several turns and their rings wrap round.
+SMALL = replace(KERNELS, target=replace(KERNELS.target, multiprocessors=2))
+TOKENS = 75 if ON_GPU else 13
+
+
+def fused(function, arguments, **options):
+    result = check(function, arguments, backend=SMALL, **options)
+    assert "row_tile" in result.runs_as(), str(result.explanation)
+    assert "ExprEval" not in result.runs_as(), str(result.explanation)
+    return result
+
+
+def randn(*shape, dtype=BF16, scale=1):
+    return (torch.randn(shape) * scale).to(dtype).requires_grad_()
+
+
+@pytest.mark.parametrize("direction", DIRECTIONS)
+def test_the_update_is_two_kernels_around_a_product(direction):
+    result = fused(update(128, direction, BF16), pairs(TOKENS, 128, dtype=BF16))
+    forward = [kernel.runs_as for kernel in result.explanation.forward.kernels]
+    assert forward == ["row_tile", "cuBLAS", "row_tile"]
+
+
+@pytest.mark.parametrize(
+    ("channels", "hidden", "dtype"), [(64, 64, torch.float16), (64, 128, BF16), (256, 256, BF16)]
+)
+def test_other_widths(channels, hidden, dtype):
+    fused(update(channels, dtype=dtype, hidden=hidden), pairs(TOKENS - 4, channels, 2, dtype))
+
+
+def test_no_less_accurate_than_eager():
+    module, arguments = update(64, dtype=BF16), pairs(TOKENS, 64, dtype=BF16)
+    ours, exact, eager = (
+        run(module, arguments, backend=SMALL),
+        *(reference(module, arguments, w) for w in (True, False)),
+    )
+
+    def errors(outputs, gradients):
+        found = zip(
+            [*outputs, *map(gradients.get, exact[1])], [*exact[0], *exact[1].values()], strict=True
+        )
+        return torch.stack([(x - y).norm() / y.norm() for x, y in found])
+
+    ratios = errors(ours.outputs, ours.gradients) / errors(*eager)
+    assert ratios[:2].max() < 1
+    assert ratios.mean() < 1
+
+
+def test_biases_dropout_and_a_residual():
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.Sequential(
+                nn.RMSNorm(64, 1e-5), nn.Linear(64, 192), nn.GELU(), nn.Linear(192, 64)
+            )
+
+        def forward(self, x):
+            return x + self.layers(x) * (torch.arange(64) % 3).to(x.dtype)
+
+    fused(randomized(Block(), BF16), [randn(3, 150, 64)])
+
+
+def test_a_transition_streams_its_weights():
+    result = fused(randomized(Transition(128), BF16), [randn(1, 20, 21, 128)])
+    (kernel,) = result.explanation.forward.kernels
+    assert "weights stream" in next(kernels(result.explanation.compilation)).source
+    assert kernel.runs_as == "row_tile"
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_float32_under_autocast(transposed):
+    module = update(64, dtype=torch.float32)
+    z, mask = pairs(12, 64, dtype=torch.float32)
+    z = (
+        z.detach().permute(0, 3, 1, 2).contiguous().permute(0, 2, 3, 1).requires_grad_()
+        if transposed
+        else z
+    )
+    with torch.autocast("cpu", BF16):
+        result = run(module, [z, mask], backend=SMALL)
+    outputs, gradients = reference(module, [z, mask])
+    assert "row_tile" in result.runs_as()
+    assert (result.outputs[0] - outputs[0]).norm() < 0.02 * outputs[0].norm()
+    for key, expected in gradients.items():
+        assert (result.gradients[key] - expected).norm() < 0.03 * expected.norm()
+
+
+@pytest.mark.parametrize("layout", ["offset", "gaps", "transposed", "expanded", "one_row"])
+def test_tensors_that_tma_cannot_copy(layout):
+    def laid_out(rows):
+        match layout:
+            case "offset":
+                return torch.randn(rows * 64 + 1).to(BF16)[1:].view(rows, 64)
+            case "gaps":
+                return torch.randn(rows, 129).to(BF16)[:, :128:2]
+            case "transposed":
+                return torch.randn(64, rows).to(BF16).T
+        return torch.randn(1, 64).to(BF16).expand(rows, 64)
+
+    x, weight = laid_out(1 if layout == "one_row" else 70), laid_out(64)
+    arguments = [x.detach().requires_grad_(), weight.detach().requires_grad_()]
+    fused(lambda x, w: F.linear(x.sigmoid(), w) * x, arguments)
+
+
+def test_row_reductions_and_wide_results():
+    def function(x, w, keep):
+        logits = F.linear(x, w).float()
+        return logits.softmax(-1), logits.logsumexp(-1), torch.where(keep, logits, 0).sum(0)
+
+    fused(
+        function,
+        [randn(200, 64), randn(128, 64, scale=0.1), torch.rand(200, 128) > 0.5],
+        tolerance=3e-2,
+    )
+
+
+def test_rows_past_the_end_add_nothing_to_a_sum():
+    x, w = (torch.rand(70, 64) + 1).to(BF16), randn(64, 64, scale=0.1)
+    fused(lambda x, w: F.linear(x.log(), w) / x, [x, w])
+
+
+@pytest.mark.parametrize("strategy", ["gather", "all_to_all"])
+def test_sharded(strategy):
+    arguments = pairs(TOKENS - 4, 64, dtype=BF16)
+    fused(
+        update(64, dtype=BF16),
+        arguments,
+        placements=[TILES] * 2,
+        shape=(1, 2, 2),
+        strategy=strategy,
+    )
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [({"capability": (8, 0)}, "needs sm_90"), ({"shared_memory": 40_000}, "shared memory")],
+)
+@torch.no_grad()
+def test_other_schedulers_take_what_does_not_fit(change, reason):
+    backend = replace(KERNELS, target=replace(KERNELS.target, **change))
+    result = check(update(256, dtype=BF16), pairs(5, 256, dtype=BF16), backend=backend)
+    assert "row_tile" not in result.runs_as()
+    assert reason in str(result.explanation)
+
+
+@pytest.mark.parametrize("channels", [48, 128])
+def test_a_second_length_generates_the_same_kernels(channels):
+    module = TriangleMultiplication(channels).to(BF16)
+
+    def sources(tokens):
+        z = torch.empty(1, tokens, tokens, channels, dtype=BF16, device="meta", requires_grad=True)
+        compilation, *_ = compile_for(module, [z, torch.empty_like(z[..., 0], requires_grad=False)])
+        return [kernel.source for kernel in kernels(compilation)]
+
+    assert sources(512) == sources(1032)

@@ -69,7 +69,7 @@ class Evaluator:
 
     def leave(self, frame: Frame) -> list[torch.Tensor]:
         # Autograd forbids in-place updates of a custom function's results if they are views.
-        return [tensor.detach() for tensor in _tensors(frame, self._results)]
+        return [_tensor(frame, view).detach() for view in self._results]
 
     def _run_named(self, frame: Frame) -> None:
         with torch.profiler.record_function(self._name):
@@ -105,7 +105,11 @@ class Evaluator:
         if key not in self._kernels:
             self._kernels[key] = call.kernel.bind(call.arguments)
         kernel = self._kernels[key]
-        return lambda frame: kernel(_tensors(frame, views))
+        # An argument that is used as it was given needs no view of its own.
+        wanted = [(view.buffer, None if view in self._arguments else view) for view in views]
+        return lambda frame: kernel(
+            [frame[buffer] if view is None else _tensor(frame, view) for buffer, view in wanted]
+        )
 
     def _bind_transfer(self, transfer: Transfer) -> Action:
         start, event = self._communicator.start, transfer.event
@@ -115,18 +119,14 @@ class Evaluator:
         ]
 
         def communicate(frame: Frame) -> None:
-            frame[event] = start(transfer, *_tensors(frame, views))
+            frame[event] = start(transfer, *(_tensor(frame, view) for view in views))
 
         return communicate
 
 
-def _tensors(frame: Frame, views: Sequence[Window]) -> list[torch.Tensor]:
-    return [
-        (base := frame[view.buffer]).as_strided(
-            view.shape, view.strides, base.storage_offset() + view.offset
-        )
-        for view in views
-    ]
+def _tensor(frame: Frame, view: Window) -> torch.Tensor:
+    base: torch.Tensor = frame[view.buffer]
+    return base.as_strided(view.shape, view.strides, base.storage_offset() + view.offset)
 
 
 def _conformed(tensor: torch.Tensor, view: Window) -> torch.Tensor:

@@ -141,5 +141,5 @@ def _format(name: str, group: dict[str, Row], workload: Workload) -> str:
         cell("weight_gradient_error", 1, 9, ".1e"),
         {True: "  same", False: "  vary", None: ""}[row.get("same_bits")],
     ]
-    kernels = (f"{'':<17}{s * 1000:9.3f}  {k[:70]}" for k, s in row.get("kernels", {}).items())
+    kernels = (f"{'':<17}{s * 1000:9.3f}  {k[:70]}" for k, s in row.get("kernels", ()))
     return "\n".join([f"  {name:<15}{''.join(cells)}".rstrip(), *kernels])

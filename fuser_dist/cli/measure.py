@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import statistics
 import time
-from collections import defaultdict
 from collections.abc import Callable
 from itertools import pairwise
 
@@ -58,16 +57,20 @@ def kept_bytes(call: Callable[[], object], device: torch.device) -> int | None:
     return kept
 
 
-def kernel_seconds(call: Callable[[], object], device: torch.device) -> dict[str, float]:
-    """What each kernel (on the CPU, each ATen op) takes of one call, by torch's profiler."""
+def kernel_seconds(call: Callable[[], object], device: torch.device) -> list[tuple[str, float]]:
+    """Each kernel (on the CPU, each ATen op) of one call, in order, by torch's profiler."""
     repeats, kind = 5, device.type.upper()
-    with torch.profiler.profile(activities=[getattr(ProfilerActivity, kind)]) as profile:
+    activities = [getattr(ProfilerActivity, kind)]
+    with torch.profiler.profile(activities=activities, acc_events=True) as profile:
         median_seconds(call, device, repeats)
-    seconds: dict[str, float] = defaultdict(float)
-    for event in profile.events():
-        if event.device_type == getattr(DeviceType, kind):
-            seconds[event.name] += event.time_range.elapsed_us() / 1e6 / repeats
-    return dict(seconds)
+    events = [e for e in profile.events() if e.device_type == getattr(DeviceType, kind)]
+    events.sort(key=lambda event: event.time_range.start)
+    count = len(events) // repeats
+    runs = (events[i::count] for i in range(count))
+    return [
+        (run[0].name, statistics.median(e.time_range.elapsed_us() for e in run) / 1e6)
+        for run in runs
+    ]
 
 
 def device_name(device: torch.device) -> str:

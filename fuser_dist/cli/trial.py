@@ -65,7 +65,7 @@ class Trial:
             measure.peak_bytes(call, self.device),
             self._saved_bytes(function),
             *self._errors(function),
-            same_bits=same if repeats > 1 else None,
+            same if repeats > 1 else None,
         )
 
     def _leaves(self, arguments: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -76,7 +76,8 @@ class Trial:
     def _saved_bytes(self, function: Function) -> int | None:
         if self.cotangent is None:
             return None
-        return measure.kept_bytes(lambda: function(*self.arguments).grad_fn, self.device)
+        kept = measure.kept_bytes(lambda: function(*self.arguments), self.device)
+        return kept and kept - self.cotangent.nbytes
 
     @cached_property
     def _expected(self) -> tuple[torch.Tensor, ...]:
@@ -87,7 +88,7 @@ class Trial:
             cotangent = cotangent[grid(sample.output)].double()
         return evaluate(sample.module, inputs, sample.module, cotangent)
 
-    def _errors(self, function: Function) -> tuple[float | None, ...]:
+    def _errors(self, function: Function) -> tuple[float | None, float | None, float | None]:
         """With a cotangent of zero outside the sample, the sample's gradients are the true ones."""
         if self.sample is None:
             return None, None, None

@@ -6,6 +6,7 @@ import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, cached_property, reduce
+from typing import Any
 
 import torch
 
@@ -23,7 +24,7 @@ def current_target(device: torch.device) -> Target:
     """The GPU that `device` is; for any other device, the default one."""
     if device.type != "cuda":
         return Target()
-    gpu = torch.cuda.get_device_properties(device)
+    gpu: Any = torch.cuda.get_device_properties(device)
     return Target(
         (gpu.major, gpu.minor), gpu.multi_processor_count, gpu.shared_memory_per_block_optin
     )

@@ -81,7 +81,7 @@ class Launch:
         return kept[slot, stream]
 
 
-def as_numpy(scalar: Scalar) -> numpy.generic:
+def as_numpy(scalar: Scalar) -> Any:
     """CuPy passes a NumPy scalar as its bytes. One beyond its type's range wraps, as in torch."""
     with numpy.errstate(over="ignore"):
         return numpy.array(scalar.value).astype(str(scalar.dtype).removeprefix("torch."))[()]

@@ -161,7 +161,8 @@ def _plan_lines(node: Node, plan: Plan) -> Iterator[str]:
     for candidate in rivals(plan):
         yield (
             f"  {'*' if candidate is plan.choice else ' '} {candidate.strategy:<24}"
-            f"sends {format_bytes(candidate.bytes_sent):<10}holds {format_bytes(candidate.scratch):<10}"
+            f"sends {format_bytes(candidate.bytes_sent):<10}"
+            f"holds {format_bytes(candidate.scratch):<10}"
             f"{format_seconds(candidate.time / PICOSECONDS)}"
         )
 

@@ -84,7 +84,7 @@ class Call:
         return any(each.name in _RUNNING_STATISTICS for each in self.overload._schema.arguments)
 
     def named(self, given: Any) -> dict[str, Any]:
-        """Each of the schema's arguments, from positional arguments and keywords like the call's."""
+        """Each of the schema's arguments, from arguments and keywords like the call's."""
         arguments, keywords = given
         return {
             each.name: arguments[i]

@@ -37,7 +37,7 @@ def capture(
     device: torch.device,
 ) -> Capture:
     """`call` is given stand-ins for `tensors`, which are distinct."""
-    trace, returned = Trace(device), []
+    trace, returned = Trace(device), list[Any]()
 
     def function() -> list[torch.Tensor]:
         leaves, structure = pytree.tree_flatten(call(list(map(trace.fake, tensors))))

@@ -42,7 +42,7 @@ def leave_to_aten(call: Call, arguments: tuple[Any, ...], keywords: dict[str, An
     name = overload.overloadpacket.__name__
     return list(
         call.build.emit(
-            op, operands + [call.randomness.seed()] if seeded else operands, types, name
+            op, [*operands, call.randomness.seed()] if seeded else operands, types, name
         )
     )
 

@@ -112,9 +112,13 @@ class Surroundings:
                 self._sizes.append((vars(thing), len(vars(thing))))
                 keys = [key for key in vars(thing) if key not in _IGNORED]
                 forward = self._describe(type(thing).forward, name)
-                return type(thing), forward, self._describe_entries(vars(thing), keys, name)
+                return (
+                    Identity(type(thing)),
+                    forward,
+                    self._describe_entries(vars(thing), keys, name),
+                )
         if _holds_settings(thing):
-            return type(thing), self._describe(vars(thing), name)
+            return Identity(type(thing)), self._describe(vars(thing), name)
         return Identity(thing)
 
     def _describe_function(self, function: Callable[..., Any]) -> Hashable:

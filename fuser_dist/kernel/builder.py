@@ -150,7 +150,8 @@ class KernelBuilder:
         return variable
 
     def assign(self, target: Variable | Element, value: Operand) -> None:
-        self._emit(Assign(target, lift(value, target.type)))
+        type = target.type if isinstance(target.type, torch.dtype) else None
+        self._emit(Assign(target, lift(value, type)))
 
     def do(self, primitive: Primitive) -> None:
         self._emit(Do(primitive))

@@ -25,7 +25,7 @@ class ArrivesLast(_Counted):
     """Whether the other blocks have all been here. It takes one semaphore."""
 
     function = "arrives_last"
-    type = torch.bool  # type: ignore[assignment]
+    type = torch.bool
 
 
 class MeetBlocks(_Counted):
@@ -44,7 +44,7 @@ class LoadCoherent(Primitive):
     memory: Address
 
     @property
-    def type(self) -> torch.dtype:  # type: ignore[override]
+    def type(self) -> torch.dtype:
         return self.memory.buffer.dtype
 
 

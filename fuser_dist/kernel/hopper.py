@@ -184,12 +184,12 @@ class TmaWait(_Hopper):
 
 @dataclass(frozen=True)
 class MatrixDescriptor(_Hopper):
-    """How wgmma finds a box. Adding 1 to it moves on by 16 bytes."""
+    """How wgmma finds the box at an offset in shared memory. Both count in 16 bytes."""
 
     function = "matrix_descriptor"
     type = torch.int32
 
-    box: Pointer
+    offset: Operand
 
 
 class WgmmaFence(_Hopper):
@@ -296,3 +296,5 @@ class SumFragmentRows(_OnFragment):
     type = torch.float32
 
     fragment: Pointer
+    has_upper_row: Expression
+    has_lower_row: Expression

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, fields
 from functools import cache
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 from fuser_dist.kernel.expressions import Expression, lift
 from fuser_dist.kernel.statements import Kernel, Loop, When
@@ -53,7 +53,7 @@ class Primitive(Expression):
     function: ClassVar[str]
     uniform: ClassVar[bool] = False
     """Whether all threads of a block get the same value, if they give the same arguments."""
-    type: ClassVar[Any] = None  # type: ignore[misc]
+    type = cast(Any, None)
 
     def __post_init__(self) -> None:
         for field in fields(self):

@@ -94,8 +94,8 @@ def _format(expression: Expression) -> tuple[str, int]:
         case Primitive():
             constants = ", ".join(map(_format_constant, expression.constants))
             operands = map(format_expression, expression.operands)
-            function = f"{expression.function}<{constants}>" if constants else expression.function
-            return f"{function}({', '.join(operands)})", _ATOM
+            called = f"{expression.function}<{constants}>" if constants else expression.function
+            return f"{called}({', '.join(operands)})", _ATOM
     raise TypeError(f"cannot print {expression!r}")
 
 

@@ -1,7 +1,7 @@
 """Ends the whole job when one rank fails, and says once which rank it was and why.
 
-A launcher ends a job as soon as one rank exits non-zero. So a failing rank must exit without waiting
-for anyone, and those that only lost it must not speak over it.
+A launcher ends a job as soon as one rank exits non-zero. So a failing rank must exit without
+waiting for anyone, and those that only lost it must not speak over it.
 """
 
 from __future__ import annotations

@@ -71,9 +71,11 @@ class SegmentKernel:
             is_largest = arguments == tuple(map(first, self.arguments))
             segment = self.largest if is_largest else self._segment(arguments)
             target, generated = self.backend.target, self.backend.generated
-            choice = self.choice if is_largest else generated and choose(segment, target)
-            if generated and choice and choice.scheduler:
-                kernel = generated(segment, choice.scheduler, target)
+            scheduler = None
+            if generated:
+                scheduler = (self.choice if is_largest else choose(segment, target)).scheduler
+            if generated and scheduler:
+                kernel = generated(segment, scheduler, target)
                 self._bound[arguments] = kernel, kernel.workspace
             else:
                 blocks = Blocks(segment.graph, gpu=generated is not None)

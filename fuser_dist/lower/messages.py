@@ -34,7 +34,7 @@ def wire_order(step: Reshard, preferred: Order) -> list[int]:
         {side.dim for side in step.sides if side.cuts_source},
         {side.dim for side in step.sides if side.cuts_target},
     )
-    *outer, _ = [dim for dim in order if shape[dim] > 1] or [None]
+    outer = [dim for dim in order if shape[dim] > 1][:-1]
     cut = next((dim for dim in outer if {dim} in cuts), None)
     return sorted(order, key=lambda dim: dim != cut)
 
@@ -48,7 +48,7 @@ def communicate(
     step: Reshard, source: View, target: View, order: Order, mesh: Mesh, event: Event, copy: Copy
 ) -> list[Instruction]:
     group = tuple(axis.number for axis in step.group if axis.number is not None)
-    peers: dict[Variable, Int] = {mesh.coordinate(axis): mesh.peer(axis) for axis in group}
+    peers = {mesh.coordinate(axis): mesh.peer(axis) for axis in group}
     kind, operator = step.kind, step.source.operator
     sent, packing = _End(step, source, True, peers if kind is not Kind.ALL_GATHER else {}).wire(
         order, copy
@@ -89,7 +89,7 @@ class _End:
     step: Reshard
     view: View
     is_source: bool
-    peers: Mapping[Variable, Int]
+    peers: Mapping[Variable, Variable]
 
     def wire(self, order: Order, copy: Copy) -> tuple[View, list[Instruction]]:
         """The view that the collective takes, and the copies to or from it."""
@@ -160,7 +160,7 @@ class _End:
 
     def _staging(self, box: View, order: Order, others: Sequence[Variable]) -> tuple[Int, Int]:
         """A buffer's size, and a box's place in it: a slot for each peer or, where most boxes are
-        empty and slots would be wasted, the place that it has when the tile is packed box by box."""
+        empty and slots would be wasted, its place when the tile is packed box by box."""
         if not others:
             return product(box.shape), 0
         slot = product([shared.longest for _, shared in self._spans])

@@ -94,7 +94,7 @@ class _Lowering:
             case Reshard():
                 return self._reshard(node.op, node.operands[0], node.result)
         (operand,) = node.operands
-        source, copies = self.views[operand], []
+        source, copies = self.views[operand], list[Instruction]()
         if (view := views.through(node, source)) is None:
             copies.append(self.copy(source, whole := views.fresh(operand)))
             view = replace(views.fresh(node.result), buffer=whole.buffer)

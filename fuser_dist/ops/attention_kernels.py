@@ -140,14 +140,14 @@ def _flex(
     for the log of the sum. So a logit takes its biases, rounding as it does in eager PyTorch, and
     then gives back their peaks: a fully masked row is all zeros, and its gradient is eager's.
     """
-    for piece, own in zip(pieces, labels):
-        for extent, label in zip(piece.shape, own):
+    for piece, own in zip(pieces, labels, strict=True):
+        for extent, label in zip(piece.shape, own, strict=True):
             if label in (QUERY, KEY):
                 torch._check(extent % BLOCK == 0)
     # Dimensions outside the rows have extent 1 in a chunk.
     query, key, value, *terms = (
-        piece.view([extent for extent, label in zip(piece.shape, own) if label >= ROW])
-        for piece, own in zip(pieces, labels)
+        piece.view([extent for extent, label in zip(piece.shape, own, strict=True) if label >= ROW])
+        for piece, own in zip(pieces, labels, strict=True)
     )
     read = [[label for label in own if label >= ROW] for own in labels[3:]]
 
@@ -155,7 +155,9 @@ def _flex(
         logit: torch.Tensor, row: torch.Tensor, head: torch.Tensor, i: torch.Tensor, j: torch.Tensor
     ) -> torch.Tensor:
         position = row, head, i, j
-        found = [x[tuple(position[label] for label in own)] for x, own in zip(terms, read)]
+        found = [
+            x[tuple(position[label] for label in own)] for x, own in zip(terms, read, strict=True)
+        ]
         return sum(found[:count], logit) - sum(found[count + 1 :], found[count])
 
     attended = flex_attention(query, key, value, biased, scale=scale)

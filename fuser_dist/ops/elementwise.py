@@ -164,7 +164,10 @@ class Elementwise(Op):
         if rule is None:
             return [build.full(0, x.dtype, x.shape) for x in node.operands]
         values = [*cotangents, node.result, *node.operands]
-        return [term and term.value for term in rule(*(Term(build, x) for x in values if x))]
+        return [
+            None if term is None else term.value
+            for term in rule(*(Term(build, x) for x in values if x))
+        ]
 
     def __str__(self) -> str:
         return self.name

@@ -78,11 +78,7 @@ class Bound:
             self._compare_weights(invocation, given)
         inputs = given.copy()
         for index in self._converted:
-            x = inputs[index]
-            is_tiled = isinstance(x, DTensor)
-            inputs[index] = (
-                x.redistribute(placements=plain_placements(x)) if is_tiled else x.to(team.device)
-            )  # type: ignore[attr-defined,arg-type]
+            inputs[index] = _converted(inputs[index], team.device)
         if traced.capture.random:
             inputs.append(torch.empty((), dtype=torch.int64, device=team.device).random_())
         problem = traced.problem
@@ -106,6 +102,12 @@ class Bound:
             if id(x) not in data and not isinstance(x, DTensor)
         )
         self.executable.team.agree(digest_of(sums), lambda: sums)
+
+
+def _converted(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    if isinstance(tensor, DTensor):
+        return tensor.redistribute(placements=plain_placements(tensor))
+    return tensor.to(device)
 
 
 def _checksum(tensor: torch.Tensor) -> int:

@@ -104,7 +104,7 @@ class CompiledModule(nn.Module):
 
 
 @overload
-def compile(
+def compile(  # type: ignore[overload-overlap]
     f: nn.Module, *, strategy: str = ..., memory_limit: int | None = ..., transport: str = ...
 ) -> CompiledModule: ...
 @overload

@@ -98,10 +98,9 @@ class Executable:
         self, tensors: Sequence[torch.Tensor]
     ) -> tuple[tuple[torch.Tensor, ...], list[torch.Tensor]]:
         """The outputs, and what backward needs."""
-        tiles = [
-            x.to_local() if tiled else x for x, tiled in zip(tensors, self._inputs, strict=True)
-        ]  # type: ignore[attr-defined]
-        tiles = self._forward.conform(tiles)
+        tiles = self._forward.conform(
+            [x.to_local() if isinstance(x, DTensor) else x for x in tensors]
+        )
         results = self._forward(tiles.copy())
         known = tiles + results
         outputs = map(_wrap, self._outputs, results)

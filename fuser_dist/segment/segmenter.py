@@ -49,7 +49,7 @@ class _Segmenter:
 
     def run(self) -> Graph:
         steps: dict[Node, None] = {}
-        wanted, addressed = list(self._graph.outputs), []
+        wanted, addressed = list(self._graph.outputs), list[Value]()
         for node in self._graph.nodes:
             if isinstance(node.op, Rearrange):
                 continue

@@ -1,8 +1,8 @@
 """Plans a contraction by enumeration: each mesh axis goes to one of its factors.
 
-The known algorithms fall out. Axes on a free and on a reduced factor give AllGather, a local product
-and ReduceScatter; in a loop over one axis' panels that is SUMMA, and with a swizzle a ring. Axes on
-a batch factor give two all-to-alls around whole products.
+The known algorithms fall out. Axes on a free and on a reduced factor give AllGather, a local
+product and ReduceScatter; in a loop over one axis' panels that is SUMMA, and with a swizzle a ring.
+Axes on a batch factor give two all-to-alls around whole products.
 """
 
 from __future__ import annotations

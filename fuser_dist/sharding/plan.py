@@ -130,7 +130,7 @@ class Planner:
         return self._build.add(node.op, operands, results)
 
     def _keep(self, value: Value, tile: Value) -> None:
-        """Records a tile of `value`. The first that is recorded is the one that others come from."""
+        """Records a tile of `value`. Others come from the first that is recorded."""
         tiles = self._tiles.setdefault(value, {})
         home = self._wanted(value).with_partial(())
         tiles[home] = self._build.reshard(tile, home)

@@ -120,7 +120,7 @@ def split(tiling: Tiling, extents: Sequence[int]) -> list[Tiling] | None:
         return None
     pending, parts = list(tiling), []
     for extent in extents:
-        part = []
+        part: list[Piece] = []
         while pending and (extent > 1 or (not part and pending[0].extent == 1)):
             piece = pending.pop(0)
             if extent % piece.extent:

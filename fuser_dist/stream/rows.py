@@ -118,8 +118,9 @@ def _inner(node: Node) -> Sequence[Node]:
 
 
 def _covers(thread: Thread, node: Node) -> bool:
-    """Whether all that a step makes comes in chunks, each of them one range."""
-    ranges = all(is_one_range(sharding_of(x).dimensions[dim]) for x, dim in thread.dims.items())
+    """Whether all that a step makes comes in chunks, each of them the same one range."""
+    tilings = {sharding_of(x).dimensions[dim] for x, dim in thread.dims.items()}
+    ranges = len(tilings) == 1 and all(map(is_one_range, tilings))
     sums = all(sharding_of(x).operator == "sum" for x in thread.summed)
     return ranges and sums and all(x in thread.dims or x in thread.summed for x in node.results)
 

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -54,7 +54,9 @@ class Network:
     ) -> None:
         """Moves bytes, so that every dtype can travel. On a GPU the current stream waits."""
         group = self.group(ranks, device)
-        posts = [(group.recv, *message) for message in receives.items()]
+        posts: list[tuple[Any, int, torch.Tensor]] = [
+            (group.recv, *message) for message in receives.items()
+        ]
         posts += [(group.send, *message) for message in sends.items()]
         if device.type == "cpu":
             works = [
@@ -161,9 +163,9 @@ class NetworkCommunicator(Communicator):
                 case AllReduce():
                     work = group.allreduce([tensor])
                 case Broadcast():
-                    work = group.broadcast(_raw(tensor), transfer.root)
+                    work = group.broadcast(_raw(tensor), transfer.root or 0)
                 case Reduce():
-                    work = group.reduce(tensor, transfer.root)
+                    work = group.reduce(tensor, transfer.root or 0)
         work.wait()
 
 

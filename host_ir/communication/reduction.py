@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 
 from host_ir.program import Operator
 
 # These propagate NaN, and on bools they are "or" and "and".
-_OPERATORS = {"sum": torch.add, "prod": torch.mul, "max": torch.maximum, "min": torch.minimum}
+_OPERATORS: dict[str, Callable[..., torch.Tensor]] = {
+    "sum": torch.add,
+    "prod": torch.mul,
+    "max": torch.maximum,
+    "min": torch.minimum,
+}
 # torch has no arithmetic on these.
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 

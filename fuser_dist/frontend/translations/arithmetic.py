@@ -184,7 +184,11 @@ def _formula(names: str) -> Callable[[Callable[..., Term]], None]:
     return register
 
 
-_formula("silu")(lambda x: x * x.apply("sigmoid"))
+@translates("silu")
+def _silu(call: Call, x: Term) -> Term:
+    return x * x.apply("sigmoid")
+
+
 _formula("leaky_relu")(lambda x, slope: (x > 0).where(x, x * slope))
 _formula("hardtanh")(lambda x, low, high: (x <= low).where(low, (x >= high).where(high, x)))
 _formula("threshold")(lambda x, threshold, value: (x <= threshold).where(value, x))

@@ -77,7 +77,7 @@ class Places:
         if wide.is_complex or (
             operator in ("max", "min") and wide.is_floating_point and include_self
         ):
-            # The table's element would share a tie's gradient with all the items, not half and half.
+            # The table's element shares a tie's gradient with all the items, not half and half.
             return None if wide.is_complex else self._reduce_with_table(operator, items)
         table, total = self.table.to(wide), self.accumulate(operator, items.to(wide))
         count = self.accumulate("sum", Term(build, build.full(1, torch.int32)))
@@ -134,7 +134,7 @@ def _selected(x: Term, dim: int, index: Term) -> Places:
 
 
 def _result(call: Call, x: Term | None) -> Value | None:
-    return x and call.build.reshape(x.value, call.shape)
+    return None if x is None else call.build.reshape(x.value, call.shape)
 
 
 @translates("gather", computes=False)

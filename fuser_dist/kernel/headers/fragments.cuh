@@ -36,12 +36,16 @@ __device__ inline void store_fragment(void* line, const float* fragment) {
 
 // Lanes trade halves of what they hold, so that three shuffles do the work of eight. A lane is left
 // with column lane % 4 * 2 + (lane & 8) / 8 + (lane & 16) / 2.
-__device__ inline float sum_fragment_rows(const float* f) {
-  const auto trade = [](float low, float high, int bit) {
-    const bool upper = threadIdx.x & bit;
-    return (upper ? high : low) + shuffle_xor(upper ? low : high, bit);
+__device__ inline float sum_fragment_rows(const float* fragment, bool has_upper, bool has_lower) {
+  const auto column = [=](int i) {
+    const float upper = has_upper ? fragment[i] : 0;
+    return has_lower ? upper + fragment[i + 2] : upper;
   };
-  const float even = trade(f[0] + f[2], f[4] + f[6], 16), odd = trade(f[1] + f[3], f[5] + f[7], 16);
+  const auto trade = [](float low, float high, int bit) {
+    const bool is_high = threadIdx.x & bit;
+    return (is_high ? high : low) + shuffle_xor(is_high ? low : high, bit);
+  };
+  const float even = trade(column(0), column(4), 16), odd = trade(column(1), column(5), 16);
   return trade(even, odd, 8);
 }
 

@@ -6,6 +6,10 @@ struct alignas(64) TensorMap {
   uint64 opaque[16];
 };
 
+// A block's shared memory starts after the 1 KB that the system keeps. The compiler will not assume
+// so, and would spend a register on each descriptor that can be an immediate.
+constexpr uint32 shared_start = 1024;
+
 __device__ inline uint32 shared_address(const void* pointer) {
   return uint32(__cvta_generic_to_shared(pointer));
 }
@@ -37,6 +41,7 @@ __device__ inline void set_registers() {
 
 template <int Arrivals>
 __device__ inline void mbarrier_init(uint64* barrier) {
+  if (shared_address(shared_memory) != shared_start) __trap();
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(barrier)),
                "n"(Arrivals) : "memory");
 }
@@ -118,8 +123,8 @@ MATRICES(transposed, ".trans")
 // The low word of a matrix descriptor: the address in units of 16 bytes, to which offsets may be
 // added, and 8192 bytes between groups of 64 columns of a transposed operand. The high word is
 // always 1024 bytes between groups of 8 lines, and the 128-byte swizzle.
-__device__ inline int matrix_descriptor(const void* matrix) {
-  return (shared_address(matrix) & 0x3ffff) >> 4 | (8192 >> 4) << 16;
+__device__ inline int matrix_descriptor(int offset) {
+  return shared_start / 16 + offset + (8192 >> 4 << 16);
 }
 #define DESCRIPTOR(low) "l"(uint64(1024 >> 4 | 1 << 30) << 32 | uint32(low))
 

@@ -128,7 +128,7 @@ class Indexer:
         self, access: Access, at: Indices, vectors: Vectors
     ) -> Iterator[tuple[Expression, Expression]]:
         """Each lane of a vector that exists, with its distance in memory from the first."""
-        if vectors.axis not in access.strides:
+        if vectors.axis is None or vectors.axis not in access.strides:
             yield lift(0), lift(0)
             return
         stride, tail = (

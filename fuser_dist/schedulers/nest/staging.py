@@ -91,6 +91,6 @@ class Stage:
                 )
 
     def _position(self, tile: Buffer, row: Expression, column: Expression) -> Expression:
-        """Each column's 16-byte pieces are permuted, so that a warp's columns fall in many banks."""
+        """Each column's 16-byte pieces are permuted, so a warp's columns fall in many banks."""
         piece, rows = 16 // tile.dtype.itemsize, self._tiling.rows
         return column * rows + (row ^ column // self._tiling.width % (rows // piece) * piece)

@@ -119,11 +119,13 @@ class Values:
             with self._looked_up(node, [index[0] for index in indices]) as within:
                 self._scatter(node, items, at.indices, self._vectors, within)
         else:
-            with self._build.loop("i", self._vectors.width, unroll=True) as lane:
-                with self._looked_up(node, [index[lane] for index in indices]) as within:
-                    item = self._build.registers("item", items.dtype, 1)
-                    self._build.assign(item[0], items[lane])
-                    self._scatter(node, item, self._shifted(at, lane), Vectors(None, 1), within)
+            with (
+                self._build.loop("i", self._vectors.width, unroll=True) as lane,
+                self._looked_up(node, [index[lane] for index in indices]) as within,
+            ):
+                item = self._build.registers("item", items.dtype, 1)
+                self._build.assign(item[0], items[lane])
+                self._scatter(node, item, self._shifted(at, lane), Vectors(None, 1), within)
 
     def _scatter(
         self, node: Node, items: Buffer, at: Indices, vectors: Vectors, within: Sequence[Expression]

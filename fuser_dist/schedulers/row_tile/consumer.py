@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from fuser_dist.kernel.expressions import Buffer, Expression, Operand, convert, equal, lift, select
+from fuser_dist.kernel.expressions import Buffer, Expression, Operand, convert, equal
 from fuser_dist.kernel.hopper import (
     FenceProxy,
     PackFragment,
@@ -15,13 +15,13 @@ from fuser_dist.kernel.hopper import (
     TmaStore,
     TmaWait,
 )
-from fuser_dist.kernel.ring import Cursor
+from fuser_dist.kernel.ring import Cursor, Slot
 from fuser_dist.kernel.threads import ShuffleXor, SyncWarp
 from fuser_dist.kernel.types import compute_type
 from fuser_dist.schedulers.nest.reducers import reducer_for
 from fuser_dist.schedulers.row_tile.fragments import Fragment, Lanes, Tile, half_of
 from fuser_dist.schedulers.row_tile.frame import HALVES_IN_BOX, WARPGROUP, Corner, Frame
-from fuser_dist.schedulers.row_tile.plan import Multiplication, boxes_per_panel, closing, opening
+from fuser_dist.schedulers.row_tile.plan import Multiplication, closing, opening
 from fuser_dist.schedulers.row_tile.products import PAIRS, SUMS, Panel, TensorCores
 from fuser_dist.schedulers.row_tile.program import (
     PANEL,
@@ -46,6 +46,7 @@ class Consumer:
         self._cores = TensorCores(frame, self._is_elected)
         self.sums = Sums(frame, self._lanes, number)
         self._store_slot = self._build.variable("store_slot", 0)
+        self._boxes: dict[tuple[Input, int], list[Slot]] = {}
         self._kept: dict[tuple[RowValue, int], Buffer] = {}
         """The panels of floats that are in registers."""
         self._packed: dict[tuple[Vector, int], Buffer] = {}
@@ -91,18 +92,15 @@ class Consumer:
 
     def _panel(self, sweep: Sweep, panel: int, tile: Tile, corner: Corner) -> None:
         build, frame, plan = self._build, self._frame, self._plan
-        for value in sweep.computed:
-            if value in sweep.products or plan.takers(value, sweep):
-                type = compute_type(value.value.dtype)
-                self._kept[value, panel] = build.registers(value.value.name, type, SUMS)
-        self._cores.multiply(
-            [self._work(each, self._operand(each)) for each in opening(sweep, panel)]
-        )
-        boxes = {
-            value: [self._inputs.take() for _ in range(boxes_per_panel(value))]
-            for value in frame.loaded(sweep)
-        }
+        step = list(plan.steps()).index((sweep, panel))
+        self._open(sweep, panel)
+        for stay in frame.stays:
+            if stay.first == step:
+                self._boxes[stay.value, panel] = [self._inputs.take() for _ in range(stay.boxes)]
         self._cores.settle()
+        for value in sweep.computed:
+            if value not in sweep.products and plan.takers(value, sweep):
+                self._keep(value, panel)
 
         stored = frame.stored(sweep)
         is_shared = bool(stored) or any(map(self._is_staged, sweep.tasks))
@@ -117,14 +115,18 @@ class Consumer:
                 name = f"{task.vector.source.value.name}_packed"
                 self._packed[task.vector, panel] = build.registers(name, torch.uint32, PAIRS)
         with build.loop("fragment", 4, unroll=True) as number:
-            slots = {value: [slot.number for slot in own] for value, own in boxes.items()}
+            slots = {
+                x: [slot.number for slot in self._boxes[x, panel]] for x in frame.loaded(sweep)
+            }
             self._fragment(sweep, panel, tile, Fragment(frame.column(panel), number), slots)
-        if boxes or is_shared:
+        self._clear_missing_rows(sweep, panel, tile)
+        done = [self._boxes[stay.value, panel] for stay in frame.stays if stay.last == step]
+        if done or is_shared:
             build.do(FenceProxy())
-        if boxes:
+        if done:
             build.do(SyncWarp())
             with build.when(self._is_elected):
-                for slot in (slot for own in boxes.values() for slot in own):
+                for slot in (slot for own in done for slot in own):
                     self._inputs.release(slot)
         if is_shared:
             self._meet()
@@ -164,8 +166,6 @@ class Consumer:
                     total = tile.numbers[task.into][half]
                     build.assign(total, reducer_for(build, task.into.node).of([total, element])[0])
                     continue
-                if self._sums_rows(task):
-                    element = select(tile.exists[half], element, lift(0, torch.float32))
                 build.assign(results[task][i], convert(element, results[task].dtype))
         for task, elements in results.items():
             self._hand_over(task, elements, sweep, panel, tile, at)
@@ -182,7 +182,7 @@ class Consumer:
             case Output(access=access):
                 tile.store(elements, access, at)
             case ColumnSum():
-                self.sums.add_rows(task, panel, at.number, elements)
+                self.sums.add_rows(task, panel, at.number, elements, tile.exists)
             case OuterSum():
                 tile.write(elements, vector.dtype, frame.passing[task], self._number, at)
             case _:
@@ -192,6 +192,31 @@ class Consumer:
                 if isinstance(task, Accumulate) or vector in self._plan.packed:
                     pairs = self._packed[vector, panel].at(4 * at.number)
                     self._build.do(PackFragment(vector.dtype, pairs, elements))
+
+    def _clear_missing_rows(self, sweep: Sweep, panel: int, tile: Tile) -> None:
+        """Rows past the end must add nothing to a sum, whatever was made of their zeros."""
+        others = [each.other for each in self._plan.outer_sums]
+        boxes = [
+            self._passing(task) if isinstance(task, OuterSum) else self._staged(task.vector, panel)
+            for task in sweep.tasks
+            if isinstance(task, OuterSum) or (isinstance(task, Hold) and task.vector in others)
+        ]
+        if boxes:
+            tile.clear_missing_rows([(box.memory, box.number) for box in boxes])
+
+    def _open(self, sweep: Sweep, panel: int) -> None:
+        """Starts the products that a panel's work begins with."""
+        for product in sweep.products:
+            self._keep(product, panel)
+        work = [self._work(each, self._operand(each)) for each in opening(sweep, panel)]
+        self._cores.multiply(work)
+
+    def _keep(self, value: RowValue, panel: int) -> None:
+        type = compute_type(value.value.dtype)
+        self._kept[value, panel] = self._build.registers(value.value.name, type, SUMS)
+
+    def _passing(self, task: OuterSum) -> Panel:
+        return Panel(self._frame.passing[task], self._number)
 
     def _send(self, stored: Sequence[Output], panel: int, corner: Corner) -> None:
         build, frame = self._build, self._frame
@@ -210,10 +235,7 @@ class Consumer:
         work = []
         for each in closing(sweep, panel):
             if (each.product, each.kept) not in self._kept:
-                name = each.product.value.name
-                self._kept[each.product, each.kept] = self._build.registers(
-                    name, torch.float32, SUMS
-                )
+                self._keep(each.product, each.kept)
             work.append(self._work(each, Panel(self._packed[each.vector, panel])))
         self._cores.multiply(work)
         for task in sweep.tasks:
@@ -221,7 +243,7 @@ class Consumer:
                 self._cores.add_outer_product(
                     self.sums.totals[task, panel],
                     task.vector.dtype,
-                    Panel(self._frame.passing[task], self._number),
+                    self._passing(task),
                     self._staged(task.other, 0),
                     task.other.width,
                 )
@@ -241,13 +263,6 @@ class Consumer:
         """Whether wgmma will read its result from shared memory."""
         return isinstance(task, OuterSum) or (
             isinstance(task, Hold) and task.vector in self._plan.staged
-        )
-
-    def _sums_rows(self, task: Task) -> bool:
-        """Rows past the end must add nothing, whatever the program makes of their zeros."""
-        others = (each.other for each in self._plan.outer_sums)
-        return isinstance(task, ColumnSum | OuterSum) or (
-            isinstance(task, Hold) and task.vector in others
         )
 
     def _store_box(self, index: int) -> Operand:

@@ -11,7 +11,7 @@ from fuser_dist.schedulers.row_tile.consumer import Consumer
 from fuser_dist.schedulers.row_tile.fragments import fill_tables
 from fuser_dist.schedulers.row_tile.frame import WARPGROUP, Frame
 from fuser_dist.schedulers.row_tile.geometry import Geometry
-from fuser_dist.schedulers.row_tile.plan import REGISTERS, Plan
+from fuser_dist.schedulers.row_tile.plan import Plan
 from fuser_dist.schedulers.row_tile.producer import produce
 from fuser_dist.schedulers.row_tile.sums import meet_consumers
 from fuser_dist.schedulers.scheduler import Segment, Target
@@ -33,7 +33,7 @@ def emit(plan: Plan, geometry: Geometry, segment: Segment, target: Target) -> Sc
     fill_tables(frame)
     build.do(SyncBlock())
 
-    consumer_registers, producer_registers = REGISTERS[plan.consumers]
+    consumer_registers, producer_registers = plan.register_shares
     role = build.let("role", WarpUniform(build.thread // WARPGROUP))
     with build.when(equal(role, plan.consumers)):
         build.do(SetRegisters(producer_registers, False))

@@ -22,7 +22,7 @@ from fuser_dist.kernel.expressions import (
     select,
 )
 from fuser_dist.kernel.hopper import LoadFragment, StoreFragment
-from fuser_dist.kernel.threads import Load, Store
+from fuser_dist.kernel.threads import Load, Store, SyncWarp
 from fuser_dist.kernel.types import HALVES, compute_type
 from fuser_dist.ops import Iota
 from fuser_dist.schedulers.row_tile.frame import HALVES_IN_BOX, Corner, Frame
@@ -172,6 +172,21 @@ class Tile:
     ) -> None:
         line = self._lanes.line(boxes, box, at.number, transposed)
         self._build.do(StoreFragment(dtype, transposed, line, elements))
+
+    def clear_missing_rows(self, boxes: Sequence[tuple[Buffer, Operand]]) -> None:
+        """Only a tile at an edge has any. Each of a row's four threads clears a quarter of it."""
+        build, lanes = self._build, self._lanes
+        build.do(SyncWarp())
+        with build.when(~self.exists[1]):
+            zeros = build.registers("zeros", torch.uint16, 16)
+            with build.loop("i", 16, unroll=True) as i:
+                build.assign(zeros[i], 0)
+            with build.loop("half", 2, unroll=True) as half, build.when(~self.exists[half]):
+                for memory, box in boxes:
+                    first = (
+                        box * HALVES_IN_BOX + (lanes.row + 8 * half) * PANEL + lanes.lane % 4 * 16
+                    )
+                    build.do(Store(16, memory.at(first), zeros))
 
     def store(self, elements: Buffer, access: Access, at: Fragment) -> None:
         """Straight to global memory, in pairs if neighbours lie together."""

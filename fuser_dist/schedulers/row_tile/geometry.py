@@ -49,7 +49,9 @@ class Geometry:
 
     @staticmethod
     def of(program: RowProgram, segment: Segment) -> Geometry:
-        extents = {axis: n for axis, n in enumerate(program.extents) if n > 1} or {0: 1}
+        extents: Mapping[int, int] = {a: n for a, n in enumerate(program.extents) if n > 1} or {
+            0: 1
+        }
         accesses = [x.access for x in program.inputs]
         accesses += [x.access for x in program.results if isinstance(x, Output)]
         layouts = {x: _layout(x, segment.placements[x.tensor], extents) for x in accesses}
@@ -119,7 +121,7 @@ def _merged(extents: Mapping[int, int], layouts: Mapping[Access, Layout]) -> Map
 
 
 def _ordered(extents: Mapping[int, int], layouts: Mapping[Access, Layout]) -> dict[int, int]:
-    """Tiles run along the axis that transposed tensors need, or else along the innermost long one."""
+    """Tiles run along the axis that transposed tensors need, or else the innermost long one."""
     vectors = [x for x in layouts.values() if x.column and x.rows]
     votes = Counter(axis for x in vectors for axis, stride in x.rows.items() if stride == 1)
     lead = vectors[0].rows if vectors else {}

@@ -15,6 +15,7 @@ import torch
 
 from fuser_dist.ir.graph import Value
 from fuser_dist.kernel.types import HALVES
+from fuser_dist.schedulers.row_tile.loads import boxes_per_panel
 from fuser_dist.schedulers.row_tile.program import (
     PANEL,
     ColumnSum,
@@ -36,6 +37,9 @@ PART = -1
 
 REGISTERS = {3: (160, 32), 2: (240, 24)}
 """For each number of consumer warpgroups, the registers of a consumer and of a producer thread."""
+
+SHAPES = ((3, True), (2, True), (2, False))
+"""Consumers, and whether operands are held in registers, from fastest to slowest."""
 
 _SCRATCH_REGISTERS = 32  # Addresses, numbers of the row, and values on their way.
 _BARRIER_BYTES = 1024
@@ -137,6 +141,12 @@ class Plan:
         )
         return totals + max(self._live_registers()) + _SCRATCH_REGISTERS
 
+    @property
+    def register_shares(self) -> tuple[int, int]:
+        """Of a consumer's thread and a producer's. A producer that streams weights can use more."""
+        is_spare = self.weight_slots and self.consumers == 2 and self.registers <= 208
+        return (224, 56) if is_spare else REGISTERS[self.consumers]
+
     def _live_registers(self) -> Iterator[int]:
         """In the first and the last panel of each sweep. A panel of floats takes 32."""
         born: dict[RowValue | Vector, int] = {}
@@ -169,7 +179,7 @@ class Plan:
                         making -= size // sweep.panels
                     elif start < number <= end:
                         live += size
-                yield live + max(making, 32 * len(sweep.products))
+                yield live + max(making, 32 * len(sweep.products), 16)
 
     def takers(self, value: RowValue, sweep: Sweep) -> list[int]:
         """The numbers of the sweeps that take a value as `sweep` computed it."""
@@ -193,7 +203,8 @@ def choose_plan(program: RowProgram, target: Target) -> Plan:
         if len(plan.multiplications) > _MOST_MULTIPLICATIONS:
             raise Refused(f"its products are too many to unroll: {len(plan.multiplications)} boxes")
         least_registers.append(plan.registers)
-        if plan.registers <= REGISTERS[plan.consumers][0]:
+        # A third consumer gains less than a spill costs, so it must fit with room to spare.
+        if plan.registers + 16 * (plan.consumers == 3) <= REGISTERS[plan.consumers][0]:
             least_memory.append(plan.shared_memory)
             if plan.shared_memory <= target.shared_memory:
                 return _deepened(plan, target)
@@ -247,10 +258,6 @@ def stored_by_tma(sweep: Sweep) -> list[Output]:
     return [output for output in outputs if output.vector.dtype in HALVES]
 
 
-def boxes_per_panel(value: Input) -> int:
-    return value.value.dtype.itemsize // 2
-
-
 def _operands(sweeps: tuple[Sweep, ...]) -> list[Vector]:
     products = (product for sweep in sweeps for product in sweep.products)
     return list(dict.fromkeys(vector for product in products for vector, _ in product.terms))
@@ -269,12 +276,15 @@ def _candidates(program: RowProgram, target: Target) -> Iterator[Plan]:
         if parts > 1 and (variants[0][-1].taken or parts > target.multiprocessors):
             return
         for weight_slots, (consumers, in_registers), sweeps in itertools.product(
-            (0, 4), ((3, True), (2, True), (2, False)), variants
+            (0, 4), SHAPES, variants
         ):
             slots = max(sum(map(boxes_per_panel, loaded_by_tma(sweep))) for sweep in sweeps)
             slots = max(slots, 2) * (slots > 0)
             plan = Plan(program, sweeps, parts, consumers, in_registers, weight_slots, slots)
-            if parts == 1 or plan.outer_sums:
+            if plan.outer_sums:
+                # A kernel that would starve for the sake of a weight gradient is better as two.
+                plan = replace(plan, input_slots=max(slots, 4))
+            if not weight_slots if plan.outer_sums else parts == 1:
                 yield plan
 
 

@@ -6,7 +6,7 @@ from fuser_dist.kernel.expressions import Buffer, Expression, Operand, equal
 from fuser_dist.kernel.hopper import ElectOne, TmaLoad, WarpUniform
 from fuser_dist.kernel.ring import Cursor, Slot
 from fuser_dist.schedulers.row_tile.frame import HALVES_IN_BOX, Copy, Frame
-from fuser_dist.schedulers.row_tile.plan import BOX, boxes_per_panel
+from fuser_dist.schedulers.row_tile.plan import BOX
 
 _WEIGHT_WARP = 3
 
@@ -24,12 +24,11 @@ def produce(frame: Frame) -> None:
 def _feed(frame: Frame, consumer: Expression) -> None:
     cursor = Cursor(frame.input_ring, consumer)
     with frame.tiles(consumer) as corner:
-        for sweep, panel in frame.plan.steps():
-            for value in frame.loaded(sweep):
-                for box in range(boxes_per_panel(value)):
-                    slot = cursor.fill(BOX)
-                    copy = frame.copy(value.access, corner, frame.column(panel), box)
-                    _load(frame, frame.inputs, slot.number, copy, slot)
+        for stay in frame.stays:
+            for box in range(stay.boxes):
+                slot = cursor.fill(BOX)
+                copy = frame.copy(stay.value.access, corner, frame.column(stay.panel), box)
+                _load(frame, frame.inputs, slot.number, copy, slot)
 
 
 def _load_weights(frame: Frame) -> None:

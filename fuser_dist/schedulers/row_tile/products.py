@@ -1,4 +1,4 @@
-"""A consumer's use of the tensor cores: what has been started, and what has yet to be waited for."""
+"""A consumer's use of the tensor cores: what it has started, and has yet to wait for."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from fuser_dist.kernel.hopper import (
     WgmmaWait,
 )
 from fuser_dist.kernel.ring import Cursor, Slot
-from fuser_dist.schedulers.row_tile.frame import HALVES_IN_BOX, Frame
+from fuser_dist.schedulers.row_tile.frame import Frame
 from fuser_dist.schedulers.row_tile.plan import BOX, Multiplication
 from fuser_dist.schedulers.row_tile.program import PANEL
 
@@ -42,7 +42,7 @@ class TensorCores:
     def __init__(self, frame: Frame, is_elected: Expression) -> None:
         self._frame, self._build, self._is_elected = frame, frame.build, is_elected
         self._cursor = Cursor(frame.weight_ring)
-        self._weights = self._build.let("weight_descriptor", MatrixDescriptor(frame.weights))
+        self._weights = self._build.let("weight_descriptor", self._descriptor(Panel(frame.weights)))
         self._busy: dict[Buffer, None] = {}
         self._slot: Slot | None = None
         self._begun: set[tuple[Buffer, int]] = set()
@@ -124,4 +124,4 @@ class TensorCores:
             self._slot = None
 
     def _descriptor(self, panel: Panel) -> Expression:
-        return MatrixDescriptor(panel.memory.at(panel.number * HALVES_IN_BOX))
+        return MatrixDescriptor(panel.memory.offset // 16 + panel.number * _BOX)

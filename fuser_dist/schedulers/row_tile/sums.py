@@ -1,4 +1,4 @@
-"""Sums over all rows. Consumers keep theirs in registers, and at the end add them in a fixed order."""
+"""Sums over all rows. Consumers keep theirs in registers, and finally add them in one order."""
 
 from __future__ import annotations
 
@@ -36,9 +36,11 @@ class Sums:
                         self._build.assign(registers[i], 0.0)
                     self.totals[task, panel] = registers
 
-    def add_rows(self, task: ColumnSum, panel: int, fragment: Expression, elements: Buffer) -> None:
+    def add_rows(
+        self, task: ColumnSum, panel: int, fragment: Expression, elements: Buffer, exists: Buffer
+    ) -> None:
         total = self.totals[task, panel][fragment]
-        self._build.assign(total, total + SumFragmentRows(elements))
+        self._build.assign(total, total + SumFragmentRows(elements, exists[0], exists[1]))
 
     def finish(self) -> None:
         build, frame = self._build, self._frame

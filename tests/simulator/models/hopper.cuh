@@ -77,9 +77,7 @@ template <int Pending> void tma_wait() { model_wait(STORES, Pending); }
 MATRICES(plain, false)
 MATRICES(transposed, true)
 
-inline int matrix_descriptor(const void* matrix) {
-  return (static_cast<const unsigned char*>(matrix) - shared_memory) / 16;
-}
+inline int matrix_descriptor(int offset) { return offset; }
 inline void wgmma_fence() {}
 inline void wgmma_commit() { model_commit(PRODUCTS); }
 template <int Pending> void wgmma_wait() { model_wait(PRODUCTS, Pending); }

@@ -53,9 +53,7 @@ def memory_limit(sharded: Sharded) -> int:
     problem = sharded.problem
     if problem.memory_limit is not None:
         return problem.memory_limit
-    inputs = zip(problem.graph.inputs, problem.shardings, strict=True)
-    held = sum(elements(sharding) * value.dtype.itemsize for value, sharding in inputs)
-    return sharded.machine.memory * MEMORY_PERCENT // 100 - held
+    return sharded.machine.memory * MEMORY_PERCENT // 100 - argument_bytes(problem)
 
 
 def peak_memory(compilation: Compilation) -> int:
@@ -66,6 +64,16 @@ def peak_memory(compilation: Compilation) -> int:
         peak = max(peak, held + used.peak_memory)
         held += used.memory[-1] if used.memory else 0
     return peak
+
+
+def least_memory(problem: Problem, machine: Machine) -> int:
+    """What the leanest plan takes of a rank, its arguments included."""
+    return argument_bytes(problem) + peak_memory(Compilation(shard(problem, machine), 0))
+
+
+def argument_bytes(problem: Problem) -> int:
+    inputs = zip(problem.graph.inputs, problem.shardings, strict=True)
+    return sum(elements(sharding) * value.dtype.itemsize for value, sharding in inputs)
 
 
 def _advice(problem: Problem, machine: Machine) -> str:

@@ -47,12 +47,12 @@ def shard(problem: Problem, machine: Machine) -> Sharded:
     graph = _checked(simplify(joint.graph))
     results = graph.outputs[: len(problem.graph.outputs)]
 
-    shardings = Shardings(graph, problem.as_nvfuser)
+    shardings = Shardings(graph, problem.second_operand_wins)
     for value, sharding in zip(graph.inputs, problem.shardings, strict=False):
         shardings.fix(value, sharding, "given")
     shardings.propagate(results)
-    outputs = [shardings.of[value].with_partial(()) for value in results]
-    if not problem.as_nvfuser:
+    outputs = [shardings.of[value].with_partial(()).outside_loops() for value in results]
+    if problem.returns_dtensors:
         outputs = [expressible(sharding, machine.mesh) for sharding in outputs]
     outputs[problem.returned :] = [problem.shardings[index] for index in problem.mutated]
 

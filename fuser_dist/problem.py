@@ -34,8 +34,10 @@ class Problem:
     mutated: tuple[int, ...] = ()
     strategy: str = "auto"
     memory_limit: int | None = None
-    as_nvfuser: bool = False
-    """Whether ties go nvFuser's way, and outputs may have shardings that a DTensor cannot."""
+    second_operand_wins: bool = False
+    """Whether a contraction settles a tie between its operands' shardings as nvFuser does."""
+    returns_dtensors: bool = True
+    """Whether the outputs need shardings that a DTensor can have."""
 
     def __post_init__(self) -> None:
         for value in self.graph.values:

@@ -50,7 +50,7 @@ class TriangleAttention(nn.Module):
             bias = bias.mT
         if mask is not None:
             keys = self._by_node(mask.unsqueeze(-1)).mT.unsqueeze(-2)
-            bias = bias + (keys.to(bias.dtype) - 1) * self.penalty
+            bias = bias + ((keys.float() - 1) * self.penalty).to(bias.dtype)
         # Run eagerly, torch's fused kernels give a fully masked row the wrong gradient.
         with sdpa_kernel(SDPBackend.MATH):
             attended = nn.functional.scaled_dot_product_attention(query, key, value, bias)

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from fuser_dist import environment
-from fuser_dist.cli import floor, measure, peers
+from fuser_dist.cli import floor, measure, one_rank, peers
 from fuser_dist.cli import options as shared
 from fuser_dist.cli.errors import CommandError
 from fuser_dist.cli.trial import Trial
@@ -45,6 +45,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--milliseconds", type=shared.positive, default=200, help="spent on each timing")
     add("--repeats", type=shared.positive, default=2, help="calls that are compared bit for bit")
     add("--profile", action="store_true", help="also time each of our kernels")
+    add("--one-rank", action="store_true", help="one rank of --mesh, with its collectives faked")
+    shared.add_mesh(parser, default="one rank")
+    shared.add_blocks(parser)
     shared.add_compiler_options(parser)
     shared.add_device(parser)
     shared.add_json(parser)
@@ -54,6 +57,10 @@ def main(options: argparse.Namespace) -> int:
     if (launcher := environment.launcher()) and launcher.size > 1:
         raise CommandError(f"bench times one device: start it without {launcher.name}")
     device = torch.device(options.device)
+    if options.one_rank:
+        return one_rank.main(list(_workloads(options)), options)
+    if options.mesh not in (None, (1, 1, 1)):
+        raise CommandError("bench times one device: add --one-rank, or use run for a whole mesh")
     table = sys.stderr if options.json else sys.stdout
     print(f"Measured on {measure.device_name(device)}, torch {torch.__version__}", file=table)
     rows = []
@@ -78,7 +85,8 @@ def _workloads(options: argparse.Namespace) -> Iterator[Workload]:
             options.tokens or [kind.usual_tokens],
             options.direction if kind.directed else options.direction[:1],
         ):
-            yield kind(tokens, channels, dtype, options.batch, direction)
+            blocks = shared.blocks(options, kind.stacked)
+            yield kind(tokens, channels, kind.only_dtype or dtype, options.batch, direction, blocks)
 
 
 def _measure(
@@ -90,11 +98,11 @@ def _measure(
         yield "floor", {"seconds": floor.floor_seconds(workload, stages, device), **rates}
     trial = Trial(workload, device, step)
     for name in (peers.OURS, *options.peers):
-        if reason := peers.absence(name, workload, device):
+        if reason := peers.absence(name, workload, trial.module, device):
             yield name, {"skipped": reason}
             continue
         try:
-            function = peers.implementation(name, trial.module, options)
+            function = peers.implementation(name, workload, trial.module, options)
             figures = trial.measure(function, options.milliseconds / 1000, options.repeats)
             row = dataclasses.asdict(figures)
             if options.profile and name == peers.OURS:

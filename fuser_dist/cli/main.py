@@ -7,12 +7,12 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from fuser_dist.cli import bench, run, train
+from fuser_dist.cli import bench, doctor, explain, run, train
 from fuser_dist.cli.errors import CommandError
 from fuser_dist.cli.ranks import is_first
 from fuser_dist.errors import FuserError
 
-COMMANDS = {"run": run, "train": train, "bench": bench}
+COMMANDS = {"run": run, "train": train, "explain": explain, "bench": bench, "doctor": doctor}
 
 
 class Parser(argparse.ArgumentParser):

@@ -46,6 +46,15 @@ def peak_bytes(call: Callable[[], object], device: torch.device) -> int | None:
     return torch.cuda.max_memory_allocated() - before
 
 
+def seconds_and_peak(
+    call: Callable[[], object], device: torch.device, budget: float
+) -> tuple[float, int | None]:
+    """Of a warm call. One that is longer than `budget` seconds runs once."""
+    times: list[float] = []
+    peak = peak_bytes(lambda: times.append(median_seconds(call, device, 1)), device)
+    return times[0] if times and times[0] > budget else settled_seconds(call, device, budget), peak
+
+
 def kept_bytes(call: Callable[[], object], device: torch.device) -> int | None:
     """What stays allocated for as long as the result of a call lives."""
     if device.type != "cuda":

@@ -7,13 +7,16 @@ import re
 
 import torch
 
+from fuser_dist.cli.errors import CommandError
+from fuser_dist.problem import MOST_RANKS
+from fuser_dist.sharding.contraction import STRATEGIES
+
 DTYPES = {
     "bfloat16": torch.bfloat16,
     "float16": torch.float16,
     "float32": torch.float32,
     "float64": torch.float64,
 }
-STRATEGIES = ("auto", "gather", "ring", "broadcast", "all_to_all")
 DIRECTIONS = ("outgoing", "incoming")
 
 MeshShape = tuple[int, int, int]
@@ -37,6 +40,8 @@ def mesh_shape(text: str) -> MeshShape:
         raise argparse.ArgumentTypeError(f"{text!r} is not a mesh such as 2x4 or 2x2x2")
     extents = [int(extent) for extent in re.split("[xX,]", text)]
     data, rows, columns = extents if len(extents) == 3 else [1, *extents, 1][:3]
+    if data * rows * columns > MOST_RANKS:
+        raise argparse.ArgumentTypeError(f"{text} is past the limit of {MOST_RANKS:,} ranks")
     return data, rows, columns
 
 
@@ -64,6 +69,16 @@ def add_mesh(parser: argparse.ArgumentParser, default: str) -> None:
         metavar="DxRxC",
         help=f"ranks over the batch, the rows and the columns; 2x4 is 1x2x4 (default: {default})",
     )
+
+
+def add_blocks(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--blocks", type=positive, default=1, metavar="K", help="of a pairformer")
+
+
+def blocks(options: argparse.Namespace, stacked: bool) -> int:
+    if options.blocks > 1 and not stacked:
+        raise CommandError("--blocks is for --workload pairformer")
+    return int(options.blocks)
 
 
 def add_compiler_options(parser: argparse.ArgumentParser) -> None:

@@ -10,18 +10,17 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
-import fuser_dist
 from fuser_dist.cli.workloads import Workload
 
 OURS = "fuser_dist"
 PEERS = ("eager", "torch.compile", "cuequivariance")
 
 
-def absence(name: str, workload: Workload, device: torch.device) -> str | None:
+def absence(name: str, workload: Workload, module: nn.Module, device: torch.device) -> str | None:
     """Why an implementation cannot take part, or None."""
     if name != "cuequivariance":
         return None
-    if workload.name != "triangle":
+    if workload.cuequivariance(module) is None:
         return "has no kernel for this"
     if importlib.util.find_spec("cuequivariance_torch") is None:
         return "not installed"
@@ -29,18 +28,14 @@ def absence(name: str, workload: Workload, device: torch.device) -> str | None:
 
 
 def implementation(
-    name: str, module: nn.Module, options: argparse.Namespace
+    name: str, workload: Workload, module: nn.Module, options: argparse.Namespace
 ) -> Callable[..., torch.Tensor]:
     if name == OURS:
-        return fuser_dist.compile(
+        return workload.compile(
             module, strategy=options.strategy, memory_limit=options.memory_limit
         )
     if name == "torch.compile":
         # Without a reset, the ninth shape would exceed the recompile limit and run eagerly.
         torch.compiler.reset()
-        return torch.compile(module, dynamic=False, fullgraph=True)
-    if name == "cuequivariance":
-        update = importlib.import_module("cuequivariance_torch").triangle_multiplicative_update
-        weights = {key.replace(".", "_"): weight for key, weight in module.named_parameters()}
-        return lambda z, mask: update(z, direction=module.direction, mask=mask, **weights)
-    return module
+        return torch.compile(module, dynamic=False)
+    return (name == "cuequivariance" and workload.cuequivariance(module)) or module

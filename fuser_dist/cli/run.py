@@ -17,7 +17,6 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-import fuser_dist
 from fuser_dist.cli import files, measure, ranks, reference, tiles
 from fuser_dist.cli import options as shared
 from fuser_dist.cli.errors import CommandError
@@ -45,6 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--weights", type=Path, metavar="FILE", help="from Boltz, OpenFold3 or Protenix")
     add("--layer", metavar="PATH", help="which update of --weights, such as layers.0.tri_mul_out")
     add("--output", type=Path, metavar="FILE", help="a .safetensors file, or else a torch file")
+    shared.add_blocks(parser)
     shared.add_compiler_options(parser)
     shared.add_device(parser)
     shared.add_json(parser)
@@ -99,6 +99,7 @@ def _prepare(options: argparse.Namespace, mesh_shape: shared.MeshShape) -> Job:
         **sizes,
         dtype=options.dtype or (shared.default_dtype(options.device) if z is None else z.dtype),
         direction=layer.module.direction if layer else options.direction or "outgoing",
+        blocks=shared.blocks(options, PAIR_WORKLOADS[options.workload].stacked),
         seed=options.seed,
     )
     module = layer.module if layer else workload.random_module()
@@ -124,7 +125,7 @@ def _agreed(name: str, claims: dict[str, int], options: argparse.Namespace) -> i
 def _run(job: Job, mesh: DeviceMesh, options: argparse.Namespace) -> tuple[DTensor, dict[str, Any]]:
     workload, device = job.workload, torch.device(mesh.device_type)
     module = job.module.to(device, workload.dtype).eval()
-    compiled = fuser_dist.compile(
+    compiled = workload.compile(
         module, strategy=options.strategy, memory_limit=options.memory_limit
     )
     arguments = [tiles.distribute(source, mesh) for source in job.sources]

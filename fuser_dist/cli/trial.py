@@ -41,7 +41,8 @@ def evaluate(
     if cotangent is None:
         return (output,)
     leaves = [leaf for leaf in (*arguments, *module.parameters()) if leaf.requires_grad]
-    return output.detach(), *torch.autograd.grad(output, leaves, cotangent)
+    gradients = torch.autograd.grad(output, leaves, cotangent, allow_unused=True)
+    return output.detach(), *(each for each in gradients if each is not None)
 
 
 class Trial:

@@ -106,8 +106,15 @@ def is_autocast(overload: OpOverload, device: torch.device) -> bool:
     return overload.has_kernel_for_dispatch_key(getattr(torch._C.DispatchKey, key))
 
 
+@contextmanager
+def outside_trace() -> Iterator[None]:
+    """Within it, tensors are real and nothing is recorded."""
+    with _disable_current_modes(), torch._C.DisableTorchFunction():
+        yield
+
+
 def number_in(constant: torch.Tensor) -> Any:
-    with _disable_current_modes():
+    with outside_trace():
         return constant.item()
 
 

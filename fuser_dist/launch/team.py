@@ -66,14 +66,14 @@ def team_of(mesh: DeviceMesh, symmetric: bool = False) -> Team:
     device = (
         torch.device("cuda", torch.cuda.current_device()) if mesh.device_type == "cuda" else _CPU
     )
-    return _team(_RANKS[mesh], tuple(mesh.shape), device, symmetric)
+    return team_among(_RANKS[mesh], tuple(mesh.shape), device, symmetric)
 
 
 _RANKS: dict[DeviceMesh, tuple[int, ...]] = {}
 
 
 @cache
-def _team(
+def team_among(
     ranks: tuple[int, ...], shape: tuple[int, ...], device: torch.device, symmetric: bool
 ) -> Team:
     if len(ranks) == 1:

@@ -17,10 +17,11 @@ from fuser_dist.fitting import fit
 from fuser_dist.launch import Team, lone_team, team_of
 from fuser_dist.lower.kernels import Backend
 from fuser_dist.problem import Machine
-from fuser_dist.runtime.executable import Executable, digest_of
+from fuser_dist.runtime.executable import Executable, digest_of, random_key
 from fuser_dist.runtime.signature import common_device, common_mesh
 from fuser_dist.runtime.tracing import Invocation, Options, plain_placements, pose
 from fuser_dist.sharding.cost import Topology
+from fuser_dist.sharding.placements import from_placements
 
 
 def machine_of(team: Team) -> Machine:
@@ -50,7 +51,13 @@ class Bound:
         team = team_of(mesh, options.transport == "symmetric") if mesh else lone_team(device)
 
         placements = {id(x): plain_placements(x) for x in known if isinstance(x, DTensor)}
-        self._traced = pose(capture, tensors, placements, team.communicator.mesh, options)
+        grid = team.communicator.mesh
+        shardings = {
+            id(x): from_placements(tuple(x.shape), placements[id(x)], grid)
+            for x in known
+            if id(x) in placements
+        }
+        self._traced = pose(capture, tensors, shardings, grid, options)
         problem, used = self._traced.problem, [known[index] for index in self._traced.used]
         for value, x in zip(problem.graph.inputs, used, strict=False):
             if x.device != team.device and (x.ndim or x.device.type != "cpu"):
@@ -80,7 +87,7 @@ class Bound:
         for index in self._converted:
             inputs[index] = _converted(inputs[index], team.device)
         if traced.capture.random:
-            inputs.append(torch.empty((), dtype=torch.int64, device=team.device).random_())
+            inputs.append(random_key(team.device))
         problem = traced.problem
         for index in problem.mutated:
             _refuse_overlap(given, index, problem.graph.inputs[index].name)

@@ -132,6 +132,11 @@ class Executable:
         return gradients
 
 
+def random_key(device: torch.device) -> torch.Tensor:
+    """Drawn on the device, so that a CUDA graph draws a new one in each replay."""
+    return torch.empty((), dtype=torch.int64, device=device).random_()
+
+
 def digest_of(text: str) -> int:
     return int.from_bytes(hashlib.sha256(text.encode()).digest()[:7], "little")
 

@@ -11,6 +11,7 @@ from torch.distributed.tensor import Placement
 from fuser_dist.frontend.surroundings import Surroundings
 from fuser_dist.runtime.signature import common_device
 from fuser_dist.runtime.tracing import Invocation, Options, Traced, pose
+from fuser_dist.sharding.placements import from_placements
 from host_ir import Mesh
 
 
@@ -28,7 +29,11 @@ def project(
     invocation = Invocation(function, Surroundings(function), tuple(arguments), {})
     device = common_device([x for x in invocation.tensors if not x.is_meta])
     capture = invocation.trace(device)
-    tiled = {id(x): each for x, each in zip(arguments, placements, strict=True) if each}
+    tiled = {
+        id(x): from_placements(tuple(x.shape), each, mesh)
+        for x, each in zip(arguments, placements, strict=True)
+        if each
+    }
     traced = pose(capture, invocation.tensors, tiled, mesh, options)
     known = [*invocation.tensors, *capture.constants]
     return traced, [known[index] for index in traced.used]

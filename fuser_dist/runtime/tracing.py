@@ -17,7 +17,6 @@ from fuser_dist.frontend.surroundings import Surroundings
 from fuser_dist.frontend.trace import pytree
 from fuser_dist.problem import Problem
 from fuser_dist.sharding.contraction import STRATEGIES
-from fuser_dist.sharding.placements import from_placements
 from fuser_dist.sharding.sharding import Sharding, mesh_axes
 from host_ir import Mesh
 
@@ -99,11 +98,11 @@ class Traced:
 def pose(
     traced: Capture,
     tensors: Sequence[torch.Tensor],
-    placements: Mapping[int, Sequence[Placement]],
+    tiled: Mapping[int, Sharding],
     mesh: Mesh,
     options: Options,
 ) -> Traced:
-    """`placements` holds those of the tiled tensors, by their `id`."""
+    """`tiled` holds the shardings of those that are not replicated, by their `id`."""
     graph, tensors = traced.graph, [*tensors, *traced.constants]
     needed = {*graph.cone(graph.outputs).inputs, *(graph.inputs[i] for i in traced.mutated)}
     used = tuple(index for index in range(len(tensors)) if graph.inputs[index] in needed)
@@ -111,14 +110,10 @@ def pose(
     for value, tensor in zip(inputs, chosen, strict=True):
         if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
             raise Unsupported(f"{value.name} is not a dense tensor")
-    replicated = [Replicate()] * len(mesh.shape)
-    shardings = [
-        from_placements(tuple(x.shape), placements.get(id(x), replicated), mesh) for x in chosen
-    ]
+    shardings = [tiled.get(id(x)) or Sharding.replicated(tuple(x.shape)) for x in chosen]
     # One program serves all ranks, so it cannot depend on how one of them lays out its tile.
     strides = [
-        None if mesh.size > 1 or id(x) in placements or x.is_contiguous() else x.stride()
-        for x in chosen
+        None if mesh.size > 1 or id(x) in tiled or x.is_contiguous() else x.stride() for x in chosen
     ]
     if traced.random:
         # Ranks that were seeded apart still draw one mask.

@@ -222,6 +222,9 @@ class Sharding:
         )
         return Sharding(dimensions).with_partial(set(self.partial) - dropped, self.operator)
 
+    def outside_loops(self) -> Sharding:
+        return self.without(axis for axis in self.axes + self.partial if axis.is_loop)
+
     def __str__(self) -> str:
         text = "[" + ", ".join("*".join(map(str, tiling)) for tiling in self.dimensions) + "]"
         if self.partial:

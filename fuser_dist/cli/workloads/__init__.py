@@ -2,11 +2,12 @@
 
 from fuser_dist.cli.workloads.general import CrossEntropy, EdgeUpdate, Variance
 from fuser_dist.cli.workloads.pairs import GatedTriangle, SwiGLU, Triangle
+from fuser_dist.cli.workloads.stacks import Boltz, Pairformer
 from fuser_dist.cli.workloads.workload import Workload
 
 PAIR_WORKLOADS: dict[str, type[Workload]] = {
-    workload.name: workload for workload in (Triangle, GatedTriangle, SwiGLU)
+    workload.name: workload for workload in (Triangle, GatedTriangle, SwiGLU, Pairformer)
 }
 WORKLOADS = PAIR_WORKLOADS | {
-    workload.name: workload for workload in (CrossEntropy, EdgeUpdate, Variance)
+    workload.name: workload for workload in (Boltz, CrossEntropy, EdgeUpdate, Variance)
 }

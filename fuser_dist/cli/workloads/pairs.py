@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from importlib import import_module
+from typing import Any
 
 import torch
 from torch import nn
@@ -37,6 +39,15 @@ class Triangle(PairWorkload):
 
     def module(self) -> nn.Module:
         return TriangleMultiplication(self.channels, direction=self.direction)
+
+    def cuequivariance(self, module: nn.Module) -> Callable[..., torch.Tensor] | None:
+        weights = {key.replace(".", "_"): weight for key, weight in module.named_parameters()}
+
+        def update(z: torch.Tensor, mask: torch.Tensor) -> Any:
+            peer = import_module("cuequivariance_torch").triangle_multiplicative_update
+            return peer(z, direction=self.direction, mask=mask, **weights)
+
+        return update if type(module) is TriangleMultiplication else None
 
     def sample(self, module: nn.Module, elements: int) -> Sample:
         """The update between some tokens needs only their rows (or columns, if incoming).

@@ -5,14 +5,17 @@ from __future__ import annotations
 import copy
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import nn
+from torch.distributed.tensor import Placement
 
+import fuser_dist
 from fuser_dist.cli.sources import Random, Region, Source, normal
+from fuser_dist.cli.tiles import TILES
 from fuser_dist.units import format_dtype
 
 
@@ -38,6 +41,15 @@ class Sample:
 
 
 @dataclass(frozen=True)
+class Part:
+    """A call on tensors that are not there. The first of them that is tiled is z."""
+
+    module: nn.Module
+    arguments: Sequence[torch.Tensor | None]
+    placements: Sequence[Sequence[Placement] | None]
+
+
+@dataclass(frozen=True)
 class Workload(ABC):
     tokens: int
     channels: int
@@ -51,6 +63,9 @@ class Workload(ABC):
     usual_tokens: ClassVar[int] = 1024
     usual_channels: ClassVar[int] = 128
     directed: ClassVar[bool] = False
+    stacked: ClassVar[bool] = False
+    """Whether it may have more than one block."""
+    only_dtype: ClassVar[torch.dtype | None] = None
     differentiable: ClassVar[int] = 1
     """How many of the first inputs get a gradient."""
     forward: ClassVar[tuple[Stage, ...]] = ()
@@ -70,6 +85,19 @@ class Workload(ABC):
     @property
     def unit_bytes(self) -> int:
         return math.prod(self.unit) * self.dtype.itemsize
+
+    def compile(self, module: nn.Module, **options: Any) -> Any:
+        """What our users would call in place of the module."""
+        return fuser_dist.compile(module, **options)
+
+    def part(self, module: nn.Module) -> Part:
+        """What is compiled, and then called `blocks` times. Its last result replaces z."""
+        inputs = [torch.empty(x.shape, dtype=self.dtype, device="meta") for x in self.inputs()]
+        return Part(module, inputs, [TILES] * len(inputs))
+
+    def cuequivariance(self, module: nn.Module) -> Callable[..., torch.Tensor] | None:
+        """The module on cuEquivariance's kernels, if it has any for it."""
+        return None
 
     def cotangent(self) -> Source:
         return self.normal(self.unit, 9)
@@ -95,4 +123,5 @@ class Workload(ABC):
 
     def __str__(self) -> str:
         name = f"{self.name} ({self.direction})" if self.directed else self.name
+        name = f"{self.blocks} x {name}" if self.stacked else name
         return f"{name}, {format_dtype(self.dtype)}{list(self.unit)}"

@@ -33,7 +33,7 @@ class Translation:
 
 
 TRANSLATIONS: dict[str, Translation] = {}
-"""By `op.overload`, or by `op` for all its other overloads."""
+"""By `op.overload`, or by `op` for all its other overloads. Only ATen's have no namespace."""
 
 
 def translates(names: str, computes: bool = True) -> Callable[[Function], Function]:
@@ -45,10 +45,9 @@ def translates(names: str, computes: bool = True) -> Callable[[Function], Functi
 
 
 def translation_of(call: Call) -> Translation | None:
-    if call.overload.namespace != "aten":
-        return None
     name, overload = call.overload.__name__.split(".")
     name = name if name.startswith("__") else name.removesuffix("_")
+    name = f"{call.overload.namespace}::{name}".removeprefix("aten::")
     translation = TRANSLATIONS.get(f"{name}.{overload}", TRANSLATIONS.get(name))
     tensors = [x for x in pytree.tree_leaves((call.likes, call.results)) if torch.is_tensor(x)]
     if translation and translation.computes and not all(_is_real(x.dtype) for x in tensors):

@@ -1,0 +1,40 @@
+"""nvFuser's enumerations."""
+
+from __future__ import annotations
+
+from enum import Enum, auto
+
+import torch
+
+
+class DataType(Enum):
+    Double = torch.float64
+    Float = torch.float32
+    Half = torch.float16
+    BFloat16 = torch.bfloat16
+    Int = torch.int64
+    Int32 = torch.int32
+    UInt64 = torch.uint64
+    Bool = torch.bool
+    ComplexFloat = torch.complex64
+    ComplexDouble = torch.complex128
+    Null = None
+
+
+class ParallelType(Enum):
+    """A mesh axis has its place from the end as its value."""
+
+    mesh_x = -1
+    mesh_y = -2
+    mesh_z = -3
+    stream = 1
+    serial = 0
+
+
+class MemoryType(Enum):
+    symmetric = auto()
+
+
+class CommunicatorBackend(Enum):
+    nccl = auto()
+    cuda = auto()

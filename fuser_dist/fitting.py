@@ -14,7 +14,7 @@ from fuser_dist.sharding.placements import to_placements
 from fuser_dist.units import format_bytes, format_mesh
 from host_ir import usage
 
-_HALVINGS = 10
+_HALVINGS = (1, 2, 3, 5, 63)
 _LARGEST_ADVICE = 1024
 
 
@@ -36,10 +36,8 @@ def attempt(sharded: Sharded) -> Compilation | None:
     limit = memory_limit(sharded)
     if peak_memory(fastest := Compilation(sharded, None)) <= limit:
         return fastest
-    if peak_memory(leanest := Compilation(sharded, 0)) > limit:
-        return None
-    leaner = (Compilation(sharded, limit >> halvings) for halvings in range(_HALVINGS))
-    return next((each for each in leaner if peak_memory(each) <= limit), leanest)
+    leaner = (Compilation(sharded, max(limit, 0) >> halvings) for halvings in _HALVINGS)
+    return next((each for each in leaner if peak_memory(each) <= limit), None)
 
 
 def fits(problem: Problem, machine: Machine) -> bool:
@@ -60,7 +58,7 @@ def peak_memory(compilation: Compilation) -> int:
     """Of the first rank, whose tiles are the largest, over forward and then backward."""
     peak = held = 0
     for lowered in compilation.passes:
-        used = usage(lowered.program, 0, compilation.sharded.machine.transport)
+        used = usage(lowered.draft, 0, compilation.sharded.machine.transport)
         peak = max(peak, held + used.peak_memory)
         held += used.memory[-1] if used.memory else 0
     return peak

@@ -69,7 +69,13 @@ def shard(problem: Problem, machine: Machine) -> Sharded:
 @dataclass(frozen=True)
 class Lowered:
     segments: Graph
-    program: Program
+    draft: Program
+    """Enough to count its memory. Most drafts are made only for that."""
+
+    @cached_property
+    def program(self) -> Program:
+        verify_program(self.draft)
+        return self.draft
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,7 +117,7 @@ class Compilation:
     def backward(self, present: tuple[bool, ...]) -> tuple[Lowered, list[bool]]:
         """For the cotangents that are `present`; and which of the gradients it returns."""
         if present not in self._backwards:
-            forward, graph = self.forward.program, self.halves.backward
+            forward, graph = self.forward.draft, self.halves.backward
             cotangents = graph.inputs[len(self.saved) :]
             given = [value for value, there in zip(cotangents, present, strict=True) if there]
             graph, kept = without_cotangents(graph, given, set(cotangents) - set(given))
@@ -143,7 +149,6 @@ class Compilation:
         graph = segment(_checked(in_one_pass(graph)), machine.backend.target)
         graph = _checked(stream_rows(graph, self.scratch))
         program = lower(name, graph, arguments, returned, donated, machine.mesh, machine.backend)
-        verify_program(program)
         return Lowered(graph, program)
 
 

@@ -47,7 +47,8 @@ def test_the_update_is_two_kernels_around_a_product(direction):
 
 
 @pytest.mark.parametrize(
-    ("channels", "hidden", "dtype"), [(64, 64, torch.float16), (64, 128, BF16), (256, 256, BF16)]
+    ("channels", "hidden", "dtype"),
+    [(64, 64, torch.float16), (64, 128, BF16), (256, 256, BF16), (72, 40, BF16)],
 )
 def test_other_widths(channels, hidden, dtype):
     fused(update(channels, dtype=dtype, hidden=hidden), pairs(TOKENS - 4, channels, 2, dtype))
@@ -127,6 +128,16 @@ def test_tensors_that_tma_cannot_copy(layout):
     fused(lambda x, w: F.linear(x.sigmoid(), w) * x, arguments)
 
 
+@pytest.mark.parametrize("width", [4, 67])
+def test_ragged_columns_reach_no_result(width):
+    def function(x, w, scale):
+        y = F.linear(x, w).float().exp()
+        return (y / scale).log_softmax(-1), y.mT.to(x.dtype)
+
+    scale = (torch.rand(width) + 1).requires_grad_()
+    fused(function, [randn(2, 72, 64), randn(width, 64, scale=0.1), scale], tolerance=3e-2)
+
+
 def test_row_reductions_and_wide_results():
     def function(x, w, keep):
         logits = F.linear(x, w).float()
@@ -178,3 +189,15 @@ def test_a_second_length_generates_the_same_kernels(channels):
         return [kernel.source for kernel in kernels(compilation)]
 
     assert sources(512) == sources(1032)
+
+
+@torch.no_grad()
+def test_a_store_stops_at_its_last_element():
+    def function(x, w, y):
+        return torch.cat([F.linear(x, w), y], -1)
+
+    fused(function, [randn(70, 64), randn(67, 64), randn(70, 5)])
+    fused(
+        lambda x, w, y: torch.cat([F.linear(x, w).T, y], -1),
+        [randn(67, 64), randn(64, 64), randn(64, 5)],
+    )

@@ -34,8 +34,12 @@ def cut(joint: Graph, inputs: int, outputs: int, overwritten: Collection[int]) -
     """`inputs` and `outputs` count the joint graph's primal ones. The caller will change the
     inputs at the indices `overwritten` after forward, so those are saved as copies."""
     primals, cotangents = joint.inputs[:inputs], joint.inputs[inputs:]
-    forward = Graph(primals, joint.cone(joint.outputs[:outputs]).nodes, joint.outputs[:outputs])
-    gradients = joint.outputs[outputs:]
+    results, gradients = joint.outputs[:outputs], joint.outputs[outputs:]
+    # Forward can also keep, whole, what passes through one of its loops in chunks.
+    chunks = (x for x in joint.cone(results).values if sharding_of(x).loop)
+    stores = (node for x in chunks for node in joint.users[x] if isinstance(node.op, Reshard))
+    wholes = [node.result for node in stores if not sharding_of(node.result).loop]
+    forward = Graph(primals, joint.cone([*results, *wholes]).nodes, results)
     known = set(forward.values)
     needed = [value for value in joint.cone(gradients, known).inputs if value in known]
     intact = {value for index, value in enumerate(primals) if index not in overwritten}
@@ -58,7 +62,7 @@ def cut(joint: Graph, inputs: int, outputs: int, overwritten: Collection[int]) -
     handed = tuple(value for value in saved if value not in intact)
     backward = joint.cone(gradients, saved)
     return Cut(
-        Graph(primals, forward.nodes, forward.outputs + handed),
+        Graph(primals, forward.nodes, results + handed).pruned(),
         Graph(saved + cotangents, _just_in_time(backward, cotangents), gradients),
         saved,
     )

@@ -14,7 +14,7 @@ from fuser_dist.lower.blocks import Blocks
 from fuser_dist.lower.views import first
 from fuser_dist.schedulers import Choice, choose
 from fuser_dist.schedulers.scheduler import Placement, Segment, Target
-from host_ir.integers import Int
+from host_ir.integers import Int, bounds
 
 Run = Callable[[Sequence[torch.Tensor]], None]
 
@@ -48,7 +48,13 @@ class SegmentKernel:
 
     @cached_property
     def largest(self) -> Segment:
-        return self._segment(tuple(map(first, self.arguments)))
+        return self._segment(self._usual)
+
+    @cached_property
+    def _usual(self) -> tuple[int, ...]:
+        """The first rank's arguments, unless this copies a box that is empty there."""
+        is_empty = any(0 in map(first, shape) for shape in self.shapes.values())
+        return tuple(bounds(n)[1] if is_empty else first(n) for n in self.arguments)
 
     @cached_property
     def choice(self) -> Choice:
@@ -64,11 +70,11 @@ class SegmentKernel:
 
     def workspace(self, arguments: Sequence[int]) -> int:
         """That of the largest tile, which stands for all."""
-        return self._prepared(tuple(map(first, self.arguments)))[1]
+        return self._prepared(self._usual)[1]
 
     def _prepared(self, arguments: tuple[int, ...]) -> tuple[Run, int]:
         if arguments not in self._bound:
-            is_largest = arguments == tuple(map(first, self.arguments))
+            is_largest = arguments == self._usual
             segment = self.largest if is_largest else self._segment(arguments)
             target, generated = self.backend.target, self.backend.generated
             scheduler = None

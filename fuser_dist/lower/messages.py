@@ -6,14 +6,14 @@ of a tile lie contiguously already, the collective uses the tile's own memory.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from fuser_dist.lower.views import Order, first, is_dense, narrowed, product, substituted
 from fuser_dist.sharding.reshard import Kind, Reshard
 from fuser_dist.sharding.sharding import Span, Tiling, span_of
 from host_ir import program as host
-from host_ir.integers import Int, Variable, substitute, variables
+from host_ir.integers import Int, Variable, bounds, substitute, variables
 from host_ir.program import Buffer, Event, Instruction, Mesh, View
 
 Copy = Callable[[View, View], Instruction]
@@ -82,6 +82,27 @@ def communicate(
     return [*packing, collective, host.Wait(event), *unpacking]
 
 
+def _runs(pair: tuple[View, View], peer: Variable) -> Iterator[tuple[View, View]]:
+    """One copy for each run of peers whose boxes are alike and evenly spaced: a new dimension."""
+    pairs = [[substituted(view, {peer: n}) for view in pair] for n in range(peer.extent)]
+    start = 0
+    while start < len(pairs):
+        head, count = pairs[start], 1
+        second = pairs[min(start + 1, len(pairs) - 1)]
+        steps = [b.offset - a.offset for a, b in zip(head, second, strict=True)]
+        while min(bounds(step)[0] for step in steps) >= 0 and pairs[start + count :][:1] == [
+            [replace(x, offset=x.offset + count * n) for x, n in zip(head, steps, strict=True)]
+        ]:
+            count += 1
+        source, target = (
+            replace(x, shape=(count, *x.shape), strides=(step, *x.strides)) if count > 1 else x
+            for x, step in zip(head, steps, strict=True)
+        )
+        if 0 not in source.shape:
+            yield source, target
+        start += count
+
+
 @dataclass(frozen=True)
 class _End:
     """This rank's source or target tile. `peers` turns its coordinates into the other party's."""
@@ -106,12 +127,10 @@ class _End:
         size, offset = self._staging(box, order, others)
         name = f"{self.view.buffer.name}_{'sent' if self.is_source else 'received'}"
         staged = View(Buffer(name, box.buffer.dtype, size), box.shape, tuple(strides), offset)
-        loops = {peer: Variable(peer.name.replace("peer", "each"), peer.extent) for peer in others}
-        ends = [substituted(each, loops) for each in (box, staged)]
-        instruction = copy(*(ends if self.is_source else ends[::-1]))
-        for index in reversed(loops.values()):
-            instruction = host.Loop(index, (instruction,))
-        return staged, [instruction]
+        pairs = [(box, staged) if self.is_source else (staged, box)]
+        for peer in others:
+            pairs = [run for pair in pairs for run in _runs(pair, peer)]
+        return staged, [copy(*pair) for pair in pairs]
 
     @property
     def box(self) -> View:

@@ -29,6 +29,8 @@ from fuser_dist.sharding.sharding import (
 from host_ir.integers import Variable
 
 STRATEGIES = ("auto", "gather", "ring", "broadcast", "all_to_all")
+_SLACK_PERCENT = 15
+"""The cost model cannot tell plans apart that are nearer than this, so memory decides."""
 _STREAMED_PER_STRATEGY = 2
 """How many of each strategy's fastest assignments are also tried in loops."""
 
@@ -89,7 +91,7 @@ class Candidate:
             larger = max(elements(step.source), elements(step.target))
             if chunk := next((s for s in (step.source, step.target) if s.loop), None):
                 larger = elements(chunk) * 2
-            staged = step.kind not in (Kind.ALL_GATHER, Kind.BROADCAST, Kind.ALL_REDUCE)
+            staged = step.kind not in (Kind.BROADCAST, Kind.ALL_REDUCE)
             total += larger * size * (1 + staged)
         return total + self._accumulator_bytes
 
@@ -116,8 +118,10 @@ class Candidate:
             traffic = self.problem.topology.traffic_time(cost.elements_sent(step) * size, group)
             if self.problem.trained and step.kind is not Kind.ALL_TO_ALL:
                 traffic = traffic * 3 // 2
-            if step.kind in (Kind.ALL_TO_ALL, Kind.REDUCE_SCATTER):
-                compute += cost.memory_time(2 * elements(step.source) * size)
+            if step.kind is not Kind.ALL_REDUCE:
+                # Messages are packed or unpacked by a copy.
+                larger = max(elements(step.source), elements(step.target))
+                compute += cost.memory_time(2 * larger * size)
             if any(step.source == s.source or step.target.axes == s.target.axes for s in looped):
                 hidden += traffic
             else:
@@ -153,8 +157,16 @@ class Candidate:
         if "all_to_all" in self.strategy:
             tile = self.assignment.result().largest_tile
             for (factor,), extent in zip(site.rule.results[0], tile, strict=True):
-                if all((factor,) in dimensions for _, dimensions in moves):
-                    for chunks in (2**n for n in range(1, min(extent.bit_length(), 8))):
+                # Otherwise a chunk would come from only a few ranks, or go to only a few.
+                own = set(axes_of(self.assignment.tilings.get(factor, ())))
+                is_even = all(
+                    own.issuperset(axes_of(side.source + side.target))
+                    for step, dimensions in moves
+                    for side in step.sides
+                    if dimensions[side.dim] == (factor,)
+                )
+                if is_even and all((factor,) in dimensions for _, dimensions in moves):
+                    for chunks in (2**n for n in range(1, min(extent.bit_length(), 6))):
                         yield replace(self, stream=Stream(factor, chunks, "chunks"))
 
     def looped(self, index: str) -> Assignment:
@@ -238,9 +250,12 @@ def choose(candidates: Sequence[Candidate], strategy: str, scratch: int | None) 
         allowed = pure or mixed or candidates
         reason += f" with {strategy}" if pure or mixed else f"; none uses {strategy}"
     fitting = [c for c in allowed if scratch is None or c.scratch <= scratch]
-    choice = fitting[0] if fitting else min(allowed, key=lambda candidate: candidate.scratch)
-    if choice is not allowed[0]:
+    near = [c for c in fitting if c.time * 100 <= fitting[0].time * (100 + _SLACK_PERCENT)]
+    choice = min(near or allowed, key=lambda candidate: candidate.scratch)
+    if not fitting or fitting[0] is not allowed[0]:
         reason += " that fits the memory limit"
+    if fitting and choice is not fitting[0]:
+        reason = f"the leanest within {_SLACK_PERCENT}% of {reason}"
     return Plan(choice, candidates, reason)
 
 

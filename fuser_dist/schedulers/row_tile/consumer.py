@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from fuser_dist.kernel.expressions import Buffer, Expression, Operand, convert, equal
+from fuser_dist.kernel.expressions import Buffer, Expression, Operand, convert, equal, lift, select
 from fuser_dist.kernel.hopper import (
     FenceProxy,
     PackFragment,
@@ -19,7 +19,7 @@ from fuser_dist.kernel.ring import Cursor, Slot
 from fuser_dist.kernel.threads import ShuffleXor, SyncWarp
 from fuser_dist.kernel.types import compute_type
 from fuser_dist.schedulers.nest.reducers import reducer_for
-from fuser_dist.schedulers.row_tile.fragments import Fragment, Lanes, Tile, half_of
+from fuser_dist.schedulers.row_tile.fragments import Fragment, Lanes, Tile, half_of, is_within
 from fuser_dist.schedulers.row_tile.frame import HALVES_IN_BOX, WARPGROUP, Corner, Frame
 from fuser_dist.schedulers.row_tile.plan import Multiplication, closing, opening
 from fuser_dist.schedulers.row_tile.products import PAIRS, SUMS, Panel, TensorCores
@@ -31,6 +31,7 @@ from fuser_dist.schedulers.row_tile.program import (
     Output,
     RowValue,
     Vector,
+    panels_in,
 )
 from fuser_dist.schedulers.row_tile.sums import Sums
 from fuser_dist.schedulers.row_tile.sweeps import Accumulate, Fold, Hold, Sweep, Task
@@ -162,10 +163,18 @@ class Consumer:
                     build.assign(self._kept[value, panel][8 * at.number + i], known[value])
             for task in sweep.tasks:
                 element = tile.compute(task.vector.source, known, half, column)
+                exists = is_within(column, task.vector.width)
                 if isinstance(task, Fold):
-                    total = tile.numbers[task.into][half]
-                    build.assign(total, reducer_for(build, task.into.node).of([total, element])[0])
+                    total, reducer = (
+                        tile.numbers[task.into][half],
+                        reducer_for(build, task.into.node),
+                    )
+                    build.assign(
+                        total, reducer.of([total, select(exists, element, *reducer.empty())])[0]
+                    )
                     continue
+                if isinstance(task, Hold | Accumulate):
+                    element = select(exists, element, lift(0, element.type))
                 build.assign(results[task][i], convert(element, results[task].dtype))
         for task, elements in results.items():
             self._hand_over(task, elements, sweep, panel, tile, at)
@@ -245,7 +254,7 @@ class Consumer:
                     task.vector.dtype,
                     self._passing(task),
                     self._staged(task.other, 0),
-                    task.other.width,
+                    PANEL * panels_in(task.other.width),
                 )
 
     def _work(self, each: Multiplication, operand: Panel) -> tuple[Multiplication, Panel, Panel]:
@@ -257,7 +266,7 @@ class Consumer:
         return self._staged(each.vector, each.summed)
 
     def _staged(self, vector: Vector, panel: int) -> Panel:
-        return Panel(self._frame.staged[vector], self._number * (vector.width // PANEL) + panel)
+        return Panel(self._frame.staged[vector], self._number * (panels_in(vector.width)) + panel)
 
     def _is_staged(self, task: Task) -> bool:
         """Whether wgmma will read its result from shared memory."""

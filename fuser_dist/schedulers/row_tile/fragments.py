@@ -45,6 +45,11 @@ def half_of(i: Expression) -> Expression:
     return i // 2 % 2
 
 
+def is_within(column: Expression, width: int) -> Expression:
+    """Whether a column of a vector's panels exists."""
+    return column < width if width % PANEL else lift(True)
+
+
 class Lanes:
     """A thread's place in its warpgroup, and so in any box."""
 
@@ -191,12 +196,15 @@ class Tile:
     def store(self, elements: Buffer, access: Access, at: Fragment) -> None:
         """Straight to global memory, in pairs if neighbours lie together."""
         build, layout = self._build, self._frame.geometry.layouts[access]
-        in_pairs = layout.column == 1 and 1 not in layout.rows.values()
+        in_pairs = layout.column == 1 and 1 not in layout.rows.values() and access.width % 2 == 0
         width = 2 if in_pairs and layout.is_aligned(2 * layout.itemsize) else 1
-        with build.loop("i", 8, step=width, unroll=True) as i, build.when(self.exists[half_of(i)]):
+        with build.loop("i", 8, step=width, unroll=True) as i:
             column = at.panel_column + self._lanes.column(at.number, i)
             offset = self._frame.offset(access, self._indices(half_of(i)), column)
-            build.do(Store(width, self._frame.tensors[access.tensor].at(offset), elements.at(i)))
+            with build.when(self.exists[half_of(i)] & is_within(column, access.width)):
+                build.do(
+                    Store(width, self._frame.tensors[access.tensor].at(offset), elements.at(i))
+                )
 
     def store_number(self, value: RowValue, access: Access) -> None:
         """A row's four threads all have it."""
@@ -210,10 +218,12 @@ class Tile:
             build.assign(memory[offset], convert(self.numbers[value][half], memory.dtype))
 
     def _element(self, access: Access, half: Expression, column: Operand) -> Expression:
-        """A row that does not exist reads the first one."""
+        """An element that does not exist reads the first one."""
         offset = self._frame.offset(access, self._indices(half), column)
-        if access.has_rows:
-            offset = select(self.exists[half], offset, lift(0, torch.int64))
+        exists = is_within(lift(column), access.width) & (
+            self.exists[half] if access.has_rows else True
+        )
+        offset = select(exists, offset, lift(0, torch.int64))
         return self._frame.tensors[access.tensor][offset]
 
     def _indices(self, half: Expression) -> Corner:

@@ -24,7 +24,7 @@ from fuser_dist.schedulers.row_tile.plan import (
     loaded_by_tma,
     stored_by_tma,
 )
-from fuser_dist.schedulers.row_tile.program import PANEL, Access, Input, Output
+from fuser_dist.schedulers.row_tile.program import PANEL, Access, Input, Output, panels_in
 from fuser_dist.schedulers.row_tile.sweeps import Sweep
 from fuser_dist.schedulers.scheduler import Segment
 
@@ -71,12 +71,12 @@ class Frame:
         )
         self.outputs = self._boxes("outputs", own * plan.store_depth * plan.store_boxes)
         self.staged = {
-            x: self._boxes(f"{x.source.value.name}_staged", own * x.width // PANEL)
+            x: self._boxes(f"{x.source.value.name}_staged", own * panels_in(x.width))
             for x in plan.staged
         }
         self.passing = {task: self._boxes("passing", own) for task in plan.outer_sums}
         self.tables = {
-            x: build.shared(f"{x.value.name}_table", torch.float32, x.width)
+            x: build.shared(f"{x.value.name}_table", torch.float32, PANEL * panels_in(x.width))
             for x in plan.program.inputs
             if is_table(x)
         }

@@ -29,6 +29,7 @@ from fuser_dist.schedulers.row_tile.program import (
     RowValue,
     Vector,
     Weight,
+    panels_in,
 )
 from fuser_dist.schedulers.scheduler import Refused
 
@@ -61,7 +62,7 @@ def lift(graph: Graph) -> RowProgram:
             return _Lifter(graph, axes, rows).program()
         except Refused as refusal:
             refusals.append(refusal)
-    raise refusals[0] if refusals else Refused(f"{products[0].op} has no matrix shared by all rows")
+    raise refusals[0] if refusals else Refused("neither operand is one matrix for all rows")
 
 
 def _possible_rows(node: Node) -> Iterator[list[Dimension]]:
@@ -121,7 +122,9 @@ class _Lifter:
         left, right = map(self._vector, node.operands)
         if len(self._access(node.result, 2).columns) != 2 or not left.width or not right.width:
             raise Refused(f"{node.op} is not an outer product of two vectors")
-        if left.width * right.width > LARGEST_GRADIENT:
+        if max(left.width, right.width) < PANEL:
+            raise Refused(f"a weight's gradient needs {PANEL} rows or columns")
+        if panels_in(left.width) * panels_in(right.width) * PANEL**2 > LARGEST_GRADIENT:
             raise Refused(f"cuBLAS is faster for a {left.width} x {right.width} weight gradient")
         assert isinstance(node.op, Contract)
         flipped = self._origin(output, node)[self._access(output, 2).columns[0]]
@@ -164,9 +167,6 @@ class _Lifter:
         columns = tuple(d for d, extent in enumerate(value.shape) if d not in rows and extent > 1)
         if len(columns) > most_columns:
             raise Refused(f"{value} is more than a vector for each row")
-        for dim in columns:
-            if value.shape[dim] % PANEL:
-                raise Refused(f"{value} has {value.shape[dim]} columns, not a multiple of {PANEL}")
         return Access(value, rows, columns)
 
     def _vector(self, value: Value) -> Vector:
@@ -182,7 +182,7 @@ class _Lifter:
         return Vector(source, self._width(value), value.dtype)
 
     def _width(self, value: Value) -> int:
-        return sum(value.shape[dim] for dim in self._access(value, 1).columns)
+        return self._access(value, 1).width
 
     def _lift(self, value: Value) -> RowValue:
         if value not in self._lifted:
@@ -260,6 +260,8 @@ class _Lifter:
             raise Refused(f"{matrix} is not a matrix that all rows share")
         if math.prod(matrix.shape) > LARGEST_WEIGHT:
             raise Refused(f"cuBLAS is faster for a weight as large as {matrix.type}")
+        if max(matrix.shape) < PANEL or tensor.shape[max(dims.values())] % 8:
+            raise Refused(f"a weight needs {PANEL} rows or columns, and rows of whole 16 bytes")
         dim = labels.index(summed[0])
         return self._vector(rows), Weight(tensor, dims[dim], dims[1 - dim])
 

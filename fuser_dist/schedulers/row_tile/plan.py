@@ -27,6 +27,7 @@ from fuser_dist.schedulers.row_tile.program import (
     RowValue,
     Vector,
     Weight,
+    panels_in,
 )
 from fuser_dist.schedulers.row_tile.sweeps import Accumulate, Hold, Sweep, connect, order
 from fuser_dist.schedulers.scheduler import Refused, Target
@@ -121,20 +122,23 @@ class Plan:
 
     @property
     def boxes(self) -> int:
-        staged = sum(vector.width // PANEL for vector in self.staged) + len(self.outer_sums)
+        staged = sum(panels_in(vector.width) for vector in self.staged) + len(self.outer_sums)
         own = self.input_slots + staged + self.store_depth * self.store_boxes
         return (self.weight_slots or len(self.weight_boxes)) + self.consumers * own
 
     @property
     def shared_memory(self) -> int:
-        tables = sum(4 * value.width for value in self.program.inputs if is_table(value))
+        tables = sum(
+            4 * PANEL * panels_in(value.width) for value in self.program.inputs if is_table(value)
+        )
         return self.boxes * BOX + tables + _BARRIER_BYTES
 
     @property
     def registers(self) -> int:
         """An estimate of the most that a consumer thread needs."""
         totals = sum(
-            len(self.panels(sweep)) * (task.other.width // 2 if isinstance(task, OuterSum) else 4)
+            len(self.panels(sweep))
+            * (panels_in(task.other.width) * 32 if isinstance(task, OuterSum) else 4)
             for sweep in self.sweeps
             for task in sweep.tasks
             if isinstance(task, OuterSum | ColumnSum)
@@ -159,13 +163,17 @@ class Plan:
         for number, sweep in enumerate(self.sweeps):
             for task in sweep.tasks:
                 if isinstance(task, Hold) and task.vector in last:
-                    lives.append((number, last[task.vector], task.vector.width // 4, False))
+                    lives.append(
+                        (number, last[task.vector], panels_in(task.vector.width) * 16, False)
+                    )
                 elif isinstance(task, Accumulate) and task.into not in born:
                     born[task.into] = number
-                    lives.append((number - 1, last[task.into], task.into.width // 2, True))
+                    lives.append(
+                        (number - 1, last[task.into], panels_in(task.into.width) * 32, True)
+                    )
             for value in sweep.computed:
                 if ends := self.takers(value, sweep):
-                    lives.append((number, ends[-1], value.width // 2, True))
+                    lives.append((number, ends[-1], panels_in(value.width) * 32, True))
         for number, sweep in enumerate(self.sweeps):
             passing = 16 * sum(isinstance(task, Accumulate) for task in sweep.tasks)
             for done in (0, sweep.panels - 1):
@@ -221,7 +229,7 @@ def opening(sweep: Sweep, panel: int) -> list[Multiplication]:
         Multiplication(product, vector, weight, summed, panel)
         for product in sweep.products
         for vector, weight in product.terms
-        for summed in range(vector.width // PANEL)
+        for summed in range(panels_in(vector.width))
     ]
 
 
@@ -231,7 +239,7 @@ def closing(sweep: Sweep, panel: int) -> list[Multiplication]:
         Multiplication(task.into, task.vector, task.weight, panel, kept)
         for task in sweep.tasks
         if isinstance(task, Accumulate)
-        for kept in range(task.into.width // PANEL)
+        for kept in range(panels_in(task.into.width))
     ]
 
 

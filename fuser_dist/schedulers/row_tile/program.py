@@ -19,6 +19,11 @@ PANEL = 64
 half elements are the 128-byte line of TMA's widest swizzle."""
 
 
+def panels_in(width: int) -> int:
+    """The last may be ragged. Its spare columns are computed like any, and reach no result."""
+    return -(-width // PANEL)
+
+
 @dataclass(frozen=True)
 class Access:
     """A tensor's dimension for each row axis, or None, and those that are columns."""
@@ -26,6 +31,11 @@ class Access:
     tensor: Value
     rows: tuple[int | None, ...]
     columns: tuple[int, ...]
+
+    @property
+    def width(self) -> int:
+        """Of a vector; zero for a number."""
+        return sum(self.tensor.shape[dim] for dim in self.columns)
 
     @property
     def has_rows(self) -> bool:
@@ -97,7 +107,7 @@ class Product(RowValue):
     def accumulates(self) -> bool:
         """Whether its float32 result takes fewer registers than its half operands. It is then
         summed as they are made; otherwise they are held, and it is made a panel at a time."""
-        return sum(vector.width for vector, _ in self.terms) > 2 * self.width
+        return sum(panels_in(vector.width) for vector, _ in self.terms) > 2 * panels_in(self.width)
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,9 +10,9 @@ from fuser_dist.kernel.expressions import Buffer, Expression, convert, equal, li
 from fuser_dist.kernel.grid import LoadCoherent, MeetBlocks
 from fuser_dist.kernel.hopper import SumFragmentRows, SyncThreads
 from fuser_dist.kernel.threads import ShuffleXor, Store
-from fuser_dist.schedulers.row_tile.fragments import Lanes, half_of
+from fuser_dist.schedulers.row_tile.fragments import Lanes, half_of, is_within
 from fuser_dist.schedulers.row_tile.frame import WARPGROUP, Frame
-from fuser_dist.schedulers.row_tile.program import ColumnSum, OuterSum
+from fuser_dist.schedulers.row_tile.program import PANEL, ColumnSum, OuterSum, panels_in
 
 Sum = ColumnSum | OuterSum
 _LOADS_IN_FLIGHT = 8
@@ -30,7 +30,7 @@ class Sums:
         for sweep, panel in frame.plan.steps():
             for task in sweep.tasks:
                 if isinstance(task, Sum):
-                    size = task.other.width // 2 if isinstance(task, OuterSum) else 4
+                    size = _padded(task)[1] // 2 if isinstance(task, OuterSum) else 4
                     registers = self._build.registers(task.access.tensor.name, torch.float32, size)
                     with self._build.loop("i", size, unroll=True) as i:
                         self._build.assign(registers[i], 0.0)
@@ -81,9 +81,9 @@ class Sums:
                 with build.when(equal(lane & 4, 0)):
                     build.assign(memory[first + 16 * fragment], total)
             return
-        with build.loop("i", task.other.width // 2, step=2, unroll=True) as i:
+        with build.loop("i", _padded(task)[1] // 2, step=2, unroll=True) as i:
             row = column + lanes.row + 8 * half_of(i)
-            place = share * _size(task) + row * task.other.width + lanes.column(i // 8, i % 8)
+            place = share * _size(task) + row * _padded(task)[1] + lanes.column(i // 8, i % 8)
             build.do(Store(2, memory.at(place), registers.at(i)))
 
     def _add_up(self, task: Sum, memory: Buffer) -> None:
@@ -108,20 +108,23 @@ class Sums:
                     build.assign(total, total + loaded[i])
             for bit in (1 << n for n in range(5) if 1 << n >= elements):
                 build.assign(total, total + ShuffleXor(total, bit))
-            tensor = task.access.tensor
-            strides, offset, rest = (
-                frame.segment.placements[tensor].strides,
-                lift(0, torch.int64),
-                element,
-            )
-            for dim in reversed(task.access.columns):
-                offset += convert(rest % tensor.shape[dim], torch.int64) * frame.stride(
-                    (task, dim), strides[dim]
-                )
-                rest //= tensor.shape[dim]
-            with build.when(lane < elements):
-                build.assign(frame.tensors[tensor][offset], convert(total, tensor.dtype))
+            self._store(task, element, total, lane < elements)
+
+    def _store(self, task: Sum, element: Expression, total: Expression, is_own: Expression) -> None:
+        frame, tensor, offset = self._frame, task.access.tensor, lift(0, torch.int64)
+        for dim, padded in reversed(list(zip(task.access.columns, _padded(task), strict=True))):
+            stride = frame.stride((task, dim), frame.segment.placements[tensor].strides[dim])
+            offset += convert(element % padded, torch.int64) * stride
+            is_own &= is_within(element % padded, tensor.shape[dim])
+            element //= padded
+        with self._build.when(is_own):
+            self._build.assign(frame.tensors[tensor][offset], convert(total, tensor.dtype))
+
+
+def _padded(task: Sum) -> list[int]:
+    """The extents of its shares, in whole panels."""
+    return [PANEL * panels_in(task.access.tensor.shape[dim]) for dim in task.access.columns]
 
 
 def _size(task: Sum) -> int:
-    return math.prod(task.access.tensor.shape)
+    return math.prod(_padded(task))

@@ -11,7 +11,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from fuser_dist.schedulers.row_tile.program import (
-    PANEL,
     Folded,
     Generated,
     Input,
@@ -23,6 +22,7 @@ from fuser_dist.schedulers.row_tile.program import (
     Vector,
     Weight,
     cone,
+    panels_in,
 )
 
 
@@ -61,7 +61,7 @@ class Sweep:
 
     @property
     def panels(self) -> int:
-        return self.tasks[0].vector.width // PANEL
+        return panels_in(self.tasks[0].vector.width)
 
     @property
     def products(self) -> list[Product]:

@@ -53,7 +53,8 @@ def test_gather_transposes_between_its_product_and_its_reduce_scatter():
     )
     text = format_stage(compilation, "host_ir")
     places = [
-        text.find(word) for word in ("AllGather", "cublas_contract_4", "transpose_", "ReduceScatter")
+        text.find(word)
+        for word in ("AllGather", "cublas_contract_4", "transpose_", "ReduceScatter")
     ]
     assert -1 < places[0] < places[1] < text.index("transpose_", places[1]) < places[3], text
 

@@ -79,7 +79,9 @@ class Trace:
         """The graph from `tensors` to the results of `function`."""
 
         def recorded(*fakes: torch.Tensor) -> list[torch.Tensor]:
-            with _Recorder(self), _checkpoints_inlined():
+            # The hooks of a checkpoint around this call must not see what the trace saves.
+            own_hooks = torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda x: x)
+            with own_hooks, _Recorder(self), _checkpoints_inlined():
                 # A result that is a real tensor is swapped like an argument.
                 results = [torch.ops.aten.alias(x) for x in function()]
             _refuse_custom_functions([*results, *fakes])

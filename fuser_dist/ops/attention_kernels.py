@@ -156,7 +156,8 @@ def _flex(
     ) -> torch.Tensor:
         position = row, head, i, j
         found = [
-            x[tuple(position[label] for label in own)] for x, own in zip(terms, read, strict=True)
+            x[tuple(position[label] for label in own)] if own else x
+            for x, own in zip(terms, read, strict=True)
         ]
         return sum(found[:count], logit) - sum(found[count + 1 :], found[count])
 

@@ -73,7 +73,7 @@ TABLE: dict[str, Row] = {
     "log2": Row(1, torch.log2, "log2({0})", lambda g, y, x: [g / (x * math.log(2))]),
     "log10": Row(1, torch.log10, "log10({0})", lambda g, y, x: [g / (x * math.log(10))]),
     "log1p": Row(1, torch.log1p, "log1p({0})", lambda g, y, x: [g / (x + 1)]),
-    "sigmoid": Row(1, torch.sigmoid, "sigmoid({0})", lambda g, y, x: [g * y * (1 - y)]),
+    "sigmoid": Row(1, torch.sigmoid, "sigmoid({0})", lambda g, y, x: [g * y - g * y * y]),
     "erf": Row(1, torch.erf, "erf({0})",
                lambda g, y, x: [g * _ERF_SLOPE * (-x * x).apply("exp")]),
     "erfc": Row(1, torch.erfc, "erfc({0})",

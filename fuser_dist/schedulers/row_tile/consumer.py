@@ -81,8 +81,18 @@ class Consumer:
             tile.numbers[folded] = build.registers(folded.value.name, reducer.type, 2)
             with build.loop("half", 2, unroll=True) as half:
                 build.assign(tile.numbers[folded][half], *reducer.empty())
-        for panel in self._plan.panels(sweep):
-            self._panel(sweep, panel, tile, corner)
+        is_rolled = self._plan.is_rolled(sweep)
+        for each in closing(sweep, 0):
+            if (each.product, each.kept) not in self._kept:
+                self._keep(each.product, each.kept)
+                if is_rolled:
+                    self._cores.clear(self._kept[each.product, each.kept])
+        if is_rolled:
+            self._cores.settle()
+        for step, panel in self._frame.steps(sweep):
+            self._panel(sweep, step, panel, tile, corner)
+            if is_rolled:
+                self._cores.settle()
         for folded, reducer in folds.items():
             for bit in (1, 2):
                 with build.loop("half", 2, unroll=True) as half:
@@ -91,9 +101,8 @@ class Consumer:
                         own, reducer.of([own, build.let("other", ShuffleXor(own, bit))])[0]
                     )
 
-    def _panel(self, sweep: Sweep, panel: int, tile: Tile, corner: Corner) -> None:
+    def _panel(self, sweep: Sweep, step: int, panel: int, tile: Tile, corner: Corner) -> None:
         build, frame, plan = self._build, self._frame, self._plan
-        step = list(plan.steps()).index((sweep, panel))
         self._open(sweep, panel)
         for stay in frame.stays:
             if stay.first == step:
@@ -241,12 +250,12 @@ class Consumer:
 
     def _close(self, sweep: Sweep, panel: int) -> None:
         """Starts the products that this panel is an operand of."""
-        work = []
-        for each in closing(sweep, panel):
-            if (each.product, each.kept) not in self._kept:
-                self._keep(each.product, each.kept)
-            work.append(self._work(each, Panel(self._packed[each.vector, panel])))
-        self._cores.multiply(work)
+        self._cores.multiply(
+            [
+                self._work(each, Panel(self._packed[each.vector, panel]))
+                for each in closing(sweep, panel)
+            ]
+        )
         for task in sweep.tasks:
             if isinstance(task, OuterSum):
                 self._cores.add_outer_product(

@@ -17,14 +17,21 @@ from fuser_dist.schedulers.row_tile.geometry import Geometry, contiguous_dim
 from fuser_dist.schedulers.row_tile.loads import stays
 from fuser_dist.schedulers.row_tile.plan import (
     BOX,
-    PART,
     Plan,
     WeightBox,
     is_table,
     loaded_by_tma,
     stored_by_tma,
 )
-from fuser_dist.schedulers.row_tile.program import PANEL, Access, Input, Output, panels_in
+from fuser_dist.schedulers.row_tile.program import (
+    EACH,
+    PANEL,
+    PART,
+    Access,
+    Input,
+    Output,
+    panels_in,
+)
 from fuser_dist.schedulers.row_tile.sweeps import Sweep
 from fuser_dist.schedulers.scheduler import Segment
 
@@ -55,7 +62,7 @@ class Frame:
             for x, i in self._positions.items()
         }
         self.extents = {axis: build.scalar("extent", n) for axis, n in geometry.extents.items()}
-        self.part = build.let("part", build.block() % plan.parts)
+        self._panels = {PART: build.let("part", build.block() % plan.parts)}
         self._maps: dict[Access | Value, Expression] = {}
         self._strides: dict[object, Expression] = {}
         self.along_lines = {
@@ -92,7 +99,16 @@ class Frame:
         return [x for x in stored_by_tma(sweep) if self.geometry.is_boxed(x.access)]
 
     def column(self, panel: int) -> Expression:
-        return (self.part if panel == PART else lift(panel)) * PANEL
+        return self._panels.get(panel, lift(panel)) * PANEL
+
+    def steps(self, sweep: Sweep) -> Iterator[tuple[int, int]]:
+        """Each panel of a sweep, with its place among all steps; within a loop, if it is rolled."""
+        steps = list(self.plan.steps())
+        if self.plan.is_rolled(sweep):
+            with self.build.loop("panel", sweep.panels) as self._panels[EACH]:
+                yield steps.index((sweep, EACH)), EACH
+        else:
+            yield from ((steps.index((sweep, panel)), panel) for panel in self.plan.panels(sweep))
 
     @contextmanager
     def tiles(self, consumer: Operand) -> Iterator[Corner]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fuser_dist.schedulers.row_tile.program import Input
+from fuser_dist.schedulers.row_tile.program import EACH, Input
 
 
 @dataclass(eq=False)
@@ -39,6 +39,8 @@ def stays(steps: Sequence[tuple[Sequence[Input], int]], slots: int) -> list[Stay
     latest: dict[tuple[Input, int], Stay] = {}
     taken = 0
     for step, (values, panel) in enumerate(steps):
+        if values and panel == EACH:
+            latest.clear()
         earlier = sorted(
             filter(None, (latest.get((x, panel)) for x in values)), key=lambda s: s.position
         )

@@ -17,7 +17,9 @@ from fuser_dist.ir.graph import Value
 from fuser_dist.kernel.types import HALVES
 from fuser_dist.schedulers.row_tile.loads import boxes_per_panel
 from fuser_dist.schedulers.row_tile.program import (
+    EACH,
     PANEL,
+    PART,
     ColumnSum,
     Input,
     OuterSum,
@@ -29,12 +31,10 @@ from fuser_dist.schedulers.row_tile.program import (
     Weight,
     panels_in,
 )
-from fuser_dist.schedulers.row_tile.sweeps import Accumulate, Hold, Sweep, connect, order
+from fuser_dist.schedulers.row_tile.sweeps import Accumulate, Fold, Hold, Sweep, connect, order
 from fuser_dist.schedulers.scheduler import Refused, Target
 
 BOX = PANEL * 128
-PART = -1
-"""In place of a panel's number: the one that this block was given."""
 
 REGISTERS = {3: (160, 32), 2: (240, 24)}
 """For each number of consumer warpgroups, the registers of a consumer and of a producer thread."""
@@ -85,7 +85,18 @@ class Plan:
     store_depth: int = 1
     """How many panels a consumer's stores may lag behind it."""
 
+    def is_rolled(self, sweep: Sweep) -> bool:
+        """Whether its panels are turns of a loop, which they can be if no register is one panel's.
+
+        Unrolled, a wide sweep overflows the instruction cache, and runs several times slower.
+        """
+        keeps = sweep.taken or any(self.takers(value, sweep) for value in sweep.computed)
+        passes = all(isinstance(task, Accumulate | Fold | Output) for task in sweep.tasks)
+        return bool(self.weight_slots) and sweep.panels > 2 and passes and not keeps
+
     def panels(self, sweep: Sweep) -> list[int]:
+        if self.is_rolled(sweep):
+            return [EACH]
         return [PART] if self.parts > 1 and sweep is self.sweeps[-1] else list(range(sweep.panels))
 
     def steps(self) -> Iterator[tuple[Sweep, int]]:
@@ -300,8 +311,8 @@ def _deepened(plan: Plan, target: Target) -> Plan:
     """Takes each of these steps, most useful first, for which there is room."""
     wishes = [
         ("weight_slots", 8),
-        *(("input_slots", slots) for slots in (3, 4)),
         ("store_depth", 2),
+        *(("input_slots", slots) for slots in (3, 4)),
         ("weight_slots", 12),
         *(("input_slots", slots) for slots in range(5, 9)),
         *(("weight_slots", slots) for slots in range(5, 25)),

@@ -6,7 +6,7 @@ from fuser_dist.kernel.expressions import Buffer, Expression, Operand, equal
 from fuser_dist.kernel.hopper import ElectOne, TmaLoad, WarpUniform
 from fuser_dist.kernel.ring import Cursor, Slot
 from fuser_dist.schedulers.row_tile.frame import HALVES_IN_BOX, Copy, Frame
-from fuser_dist.schedulers.row_tile.plan import BOX
+from fuser_dist.schedulers.row_tile.plan import BOX, closing, opening
 
 _WEIGHT_WARP = 3
 
@@ -24,22 +24,24 @@ def produce(frame: Frame) -> None:
 def _feed(frame: Frame, consumer: Expression) -> None:
     cursor = Cursor(frame.input_ring, consumer)
     with frame.tiles(consumer) as corner:
-        for stay in frame.stays:
-            for box in range(stay.boxes):
-                slot = cursor.fill(BOX)
-                copy = frame.copy(stay.value.access, corner, frame.column(stay.panel), box)
-                _load(frame, frame.inputs, slot.number, copy, slot)
+        for step, _ in (each for sweep in frame.plan.sweeps for each in frame.steps(sweep)):
+            for stay in (stay for stay in frame.stays if stay.first == step):
+                for box in range(stay.boxes):
+                    slot = cursor.fill(BOX)
+                    copy = frame.copy(stay.value.access, corner, frame.column(stay.panel), box)
+                    _load(frame, frame.inputs, slot.number, copy, slot)
 
 
 def _load_weights(frame: Frame) -> None:
     plan, cursor = frame.plan, Cursor(frame.weight_ring)
     if plan.weight_slots:
         with frame.tiles(0):
-            for multiplication in plan.multiplications:
-                slot = cursor.fill(BOX)
-                _load(
-                    frame, frame.weights, slot.number, frame.weight_copy(multiplication.box), slot
-                )
+            for step in (
+                (sweep, panel) for sweep in plan.sweeps for _, panel in frame.steps(sweep)
+            ):
+                for each in (*opening(*step), *closing(*step)):
+                    slot = cursor.fill(BOX)
+                    _load(frame, frame.weights, slot.number, frame.weight_copy(each.box), slot)
     elif plan.weight_boxes:
         slot = cursor.fill(BOX * len(plan.weight_boxes))
         for number, box in enumerate(plan.weight_boxes):

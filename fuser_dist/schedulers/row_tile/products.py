@@ -49,6 +49,13 @@ class TensorCores:
         if frame.plan.weight_boxes and not frame.plan.weight_slots:
             self._cursor.take()
 
+    def clear(self, sums: Buffer) -> None:
+        """For sums that a loop adds to, which has no first multiplication to overwrite them."""
+        with self._build.loop("i", SUMS, unroll=True) as i:
+            self._build.assign(sums[i], 0.0)
+        self._pin(sums)
+        self._begun.add((sums, 0))
+
     def multiply(self, work: Sequence[tuple[Multiplication, Panel, Panel]]) -> None:
         """Starts each multiplication of an operand, into sums that the first one overwrites."""
         build, plan = self._build, self._frame.plan

@@ -17,6 +17,8 @@ from fuser_dist.ir.graph import Node, Value
 PANEL = 64
 """The rows of a tile, and the columns that are computed at a time. One wgmma has 64 rows, and 64
 half elements are the 128-byte line of TMA's widest swizzle."""
+PART, EACH = -1, -2
+"""In place of a panel's number: the one that this block was given, and a loop's index."""
 
 
 def panels_in(width: int) -> int:

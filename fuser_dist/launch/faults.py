@@ -61,8 +61,11 @@ def _is_first(network: Network, store: dist.Store, error: BaseException) -> bool
     try:
         return store.add("failures", 1) == 1
     except RuntimeError:
-        # The store went with rank 0, whose next rank speaks for all.
-        return network.rank == 1 or not isinstance(error, RankLost)
+        if not isinstance(error, RankLost):
+            return True
+    # The store went with rank 0. Had that failed, it has spoken and the launcher now ends us.
+    time.sleep(_GRACE)
+    return network.rank == 1
 
 
 def _post_waits(network: Network, store: dist.Store) -> None:

@@ -1,0 +1,33 @@
+"""A job in which one rank meets the fault that is named. Each rank first prints its process id."""
+
+import os
+import signal
+import sys
+import time
+
+import torch
+from torch.distributed.tensor import DTensor, Shard
+
+import fuser_dist
+
+fault, culprit = sys.argv[1], int(sys.argv[2])
+mesh = fuser_dist.init_mesh(device="cpu")
+x = DTensor.from_local(torch.ones(2), mesh, [Shard(0)])
+total = fuser_dist.compile(torch.sum)
+assert total(x).item() == 2 * mesh.size()
+os.write(1, f"ready {os.getpid()}\n".encode())
+if mesh.get_rank() == culprit:
+    match fault:
+        case "raises":
+            raise ValueError("a planted fault")
+        case "exhausts":
+            torch.empty(2**60, dtype=torch.uint8)
+        case "killed":
+            os.kill(os.getpid(), signal.SIGKILL)
+        case "leaves":
+            sys.exit(0)
+        case "stalls":
+            time.sleep(600)
+while fault != "none":
+    total(x)
+    time.sleep(0.05)

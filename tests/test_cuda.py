@@ -1,0 +1,118 @@
+"""NVRTC compiles every kind of kernel to a cubin, which needs no GPU; and the cache of cubins."""
+
+import os
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+import torch
+
+from fuser_dist import packages
+from fuser_dist.alphafold import Transition
+from fuser_dist.codegen import cache, nvrtc
+from fuser_dist.dump import kernels
+from fuser_dist.lower.kernels import Backend
+from fuser_dist.schedulers.scheduler import Target
+from tests.ranks import compile_for, pairs, randomized
+from tests.samples import SAMPLES, arguments_for
+from tests.test_cases import LONG
+from tests.test_triangle import update
+
+BF16 = torch.bfloat16
+CAPABILITIES = [(9, 0), (8, 0)]
+
+
+def assert_compiles(function, arguments, capability):
+    backend = Backend(replace(Target(), capability=capability))
+    compilation, *_ = compile_for(function, arguments, backend=backend)
+    options = ["--std=c++17", f"--gpu-architecture={nvrtc.architecture(capability)}"]
+    for source in {kernel.source for kernel in kernels(compilation)}:
+        cubin, log = nvrtc.compile_source(source, options)
+        assert cubin.startswith(b"\x7fELF")
+        assert "Performance Loss" not in log
+
+
+@pytest.mark.parametrize("capability", CAPABILITIES, ids=str)
+@pytest.mark.parametrize("dtype", [BF16, torch.float16, torch.float32, torch.float64], ids=str)
+def test_the_update(dtype, capability):
+    assert_compiles(update(128, dtype=dtype), pairs(67, 128, dtype=dtype), capability)
+
+
+def test_streamed_weights():
+    assert_compiles(randomized(Transition(128), BF16), pairs(9, 128, dtype=BF16)[:1], (9, 0))
+
+
+@pytest.mark.parametrize("capability", CAPABILITIES, ids=str)
+def test_long_rows(capability):
+    for function in LONG.values():
+        assert_compiles(function, [torch.empty(2, 400_000, device="meta")], capability)
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_each_op(name):
+    function, kinds = SAMPLES[name]
+    arguments = arguments_for(kinds, torch.float32, trained=False)
+    assert_compiles(function, arguments, CAPABILITIES[len(name) % 2])
+
+
+def test_a_users_text_stays_in_its_comment(tmp_path):
+    source = "def f(x):\n    return x * 2 + 1  # */ #error \u2028 ??/ \\\n"
+    (path := tmp_path / "a\\.py").write_text(source, encoding="utf-8")
+    exec(compile(source, str(path), "exec"), names := {})
+    assert_compiles(names["f"], [torch.ones(3)], (8, 0))
+
+
+def test_a_missing_extra_names_the_install_command(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    with pytest.raises(ImportError, match=r"pip install 'fuser-dist\[cuda1[23]\]'"):
+        packages.cuda_package("cupy")
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("FUSER_CACHE_DIR", str(tmp_path))
+    return tmp_path / f"kernels-{os.getuid()}"
+
+
+def test_the_cache_is_private_and_survives_damage(folder):
+    assert (
+        cache.cached("key", lambda: b"first") == b"first" == cache.cached("key", lambda: b"second")
+    )
+    assert folder.stat().st_mode & 0o077 == 0
+    (entry,) = folder.iterdir()
+    entry.write_bytes(entry.read_bytes()[:-1])
+    assert cache.cached("key", lambda: b"third") == b"third"
+
+
+def test_a_cache_that_others_can_write_is_not_read(folder):
+    cache.cached("key", lambda: b"planted")
+    folder.chmod(0o777)
+    with pytest.warns(UserWarning, match="not private"):
+        assert cache.cached("key", lambda: b"own") == b"own"
+
+
+def test_a_cache_that_cannot_be_made_only_costs_time(folder, monkeypatch):
+    monkeypatch.setenv("FUSER_CACHE_DIR", "/proc/self/nowhere")
+    with pytest.warns(UserWarning, match="FUSER_CACHE_DIR"):
+        assert cache.cached("key", lambda: b"made") == b"made"
+
+
+def test_concurrent_writers_keep_it_whole_and_bounded(folder, monkeypatch):
+    monkeypatch.setattr(cache, "LIMIT", 50_000)
+
+    def use(number):
+        content = bytes([number % 20]) * 5000
+        return cache.cached(str(number % 20), lambda: content) == content
+
+    with ThreadPoolExecutor(8) as pool:
+        assert all(pool.map(use, range(200)))
+    assert sum(entry.stat().st_size for entry in folder.iterdir()) <= 50_000
+
+
+def test_another_compiler_gets_another_entry(folder, monkeypatch):
+    source = 'extern "C" __global__ void nothing() {}'
+    nvrtc.cubin(source, (8, 0))
+    monkeypatch.setattr(nvrtc, "compiler_version", lambda: (99, 0))
+    nvrtc.cubin(source, (8, 0))
+    assert len(list(folder.iterdir())) == 2

@@ -1,0 +1,50 @@
+"""The host IR on its own, with handwritten programs."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from host_ir import InvalidProgram, format_program, simulate, usage, verify
+from host_ir.program import Allocate, Free, Wait, When
+from tests.programs import COLLECTIVES, arguments, handwritten
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+@pytest.mark.parametrize("name", COLLECTIVES)
+def test_each_collective(name, ranks):
+    (program, expected), given = handwritten(name, ranks), arguments(ranks)
+    verify(program)
+    simulation = simulate(program, [[each] for each in given])
+    for rank, (result,) in enumerate(simulation.results):
+        assert expected(given, rank) is None or torch.equal(result, expected(given, rank))
+    assert simulation.bytes_sent == [usage(program, rank).bytes_sent for rank in range(ranks)]
+    assert name in format_program(program)
+
+
+def without(program, kind):
+    return replace(program, body=tuple(x for x in program.body if not isinstance(x, kind)))
+
+
+def test_the_verifier_wants_waits_and_lifetimes():
+    program, _ = handwritten("AllGather", 2)
+    allocation, collective, wait = program.body
+    early_free = replace(
+        program, body=(allocation, collective, Free(collective.source.buffer), wait)
+    )
+    for broken, rule in [
+        (without(program, Wait), "nothing waits"),
+        (without(program, Allocate), "not allocated"),
+        (replace(program, results=()), "never freed"),
+        (early_free, "given"),
+    ]:
+        with pytest.raises(InvalidProgram, match=rule):
+            verify(broken)
+
+
+def test_the_verifier_wants_the_same_collectives_on_every_rank():
+    program, _ = handwritten("AllReduce", 2)
+    allocation, *rest = program.body
+    only_first = When(program.mesh.coordinate(0), 0, 1, tuple(rest))
+    with pytest.raises(InvalidProgram, match="AllReduce"):
+        verify(replace(program, body=(allocation, only_first)))

@@ -249,3 +249,16 @@ def test_dumps(layer, arguments, monkeypatch, tmp_path, compilations):
     text = (tmp_path / "rank0.txt").read_text()
     for expected in ("local [1, 5, 5, 8]: given", "triangle.py:", "program backward", "__global__"):
         assert expected in text
+
+
+@pytest.mark.gpu
+def test_a_warm_step_never_waits_for_the_device(layer, arguments):
+    compiled, eager = layer
+    compiled(*arguments).sum().backward()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        out = compiled(*arguments)
+        out.sum().backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert_near(out, eager(*arguments))

@@ -26,35 +26,48 @@ def watch(network: Network, store: dist.Store) -> None:
     def end_job(kind: type[BaseException], error: BaseException, _: TracebackType | None) -> None:
         if issubclass(kind, KeyboardInterrupt):
             os._exit(130)
-        report = _report(network, store, error)
-        sys.stdout.flush()
-        if _is_first(network, store, error):
-            sys.stderr.write(report)
-            sys.stderr.flush()
-        else:
+        # Behind a link that is cut, a call to the store never returns.
+        nearest = error.rank if isinstance(error, RankLost) else network.rank
+        threading.Timer(3 * _GRACE, _leave, [_report(network, error, nearest)]).start()
+        report = _report(network, error, _culprit(network, store, error))
+        if not _is_first(network, store, error):
             time.sleep(_GRACE)
-        os._exit(1)
+            report = ""
+        _leave(report)
 
     sys.excepthook = end_job
     threading.Thread(target=_post_waits, args=(network, store), daemon=True).start()
 
 
-def _report(network: Network, store: dist.Store, error: BaseException) -> str:
+def _leave(report: str) -> None:
+    try:
+        sys.stdout.flush()
+        print(report, end="", file=sys.stderr, flush=True)
+    finally:
+        os._exit(1)
+
+
+def _culprit(network: Network, store: dist.Store, error: BaseException) -> int:
+    """The rank at the end of the chain of those that wait for one another."""
     if not isinstance(error, RankLost):
-        return f"fuser_dist: rank {network.rank} failed:\n" + "".join(
-            traceback.format_exception(error)
-        )
+        return network.rank
     chain = [network.rank, error.rank]
     with suppress(RuntimeError):
         while store.check([key := f"waits/{chain[-1]}"]) and (awaited := store.get(key)):
             if int(awaited) in chain:
                 break
             chain.append(int(awaited))
-    if error.timed_out:
+    return chain[-1]
+
+
+def _report(network: Network, error: BaseException, culprit: int) -> str:
+    if not isinstance(error, RankLost):
+        cause = "failed:\n" + "".join(traceback.format_exception(error)).rstrip()
+    elif error.timed_out:
         cause = f"stalled or is cut off: no answer in {network.timeout:g} s (FUSER_TIMEOUT)"
     else:
         cause = "left the job while the others still needed it"
-    return f"fuser_dist: rank {chain[-1]} {cause}\n"
+    return f"fuser_dist: rank {culprit} {cause}\n"
 
 
 def _is_first(network: Network, store: dist.Store, error: BaseException) -> bool:

@@ -68,3 +68,20 @@ def test_symmetric_memory(meshes, strategy):
 def test_symmetric_memory_needs_gpus(meshes):
     with pytest.raises(fuser_dist.FuserError, match="needs GPUs"):
         check(update(), pairs(4, 8), [TILES] * 2, meshes((1, 2, 2)), transport="symmetric")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("strategy", ["ring", "all_to_all"])
+@torch.no_grad()
+def test_compute_runs_beside_communication(meshes, strategy):
+    mesh, module = meshes((1, 2, 2)), update(128, dtype=torch.bfloat16).to(DEVICE)
+    arguments = [tile(x, mesh, TILES) for x in pairs(1024, 128, dtype=torch.bfloat16)]
+    compiled = fuser_dist.compile(module, strategy=strategy)
+    compiled(*arguments)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        compiled(*arguments)
+        torch.cuda.synchronize()
+    kernels = [e for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA]
+    messages = [e.time_range for e in kernels if e.name.startswith("ncclDevKernel")]
+    others = [e.time_range for e in kernels if "nccl" not in e.name]
+    assert any(a.start < b.end and b.start < a.end for a in messages for b in others)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from host_ir.communication.communicator import Communicator
+from host_ir.integers import evaluate
 from host_ir.program import Free, Program, Wait
 from host_ir.unroll import Allocation, Call, Step, Transfer, Window, unroll, window
 
@@ -31,6 +32,7 @@ class Evaluator:
         self._communicator = communicator
         self._device = torch.device(device)
         self._arguments = [window(view, bindings) for view in program.arguments]
+        self._sizes = [evaluate(view.buffer.size, bindings) for view in program.arguments]
         self._results = [window(view, bindings) for view in program.results]
         self._kernels: dict[Hashable, Callable[[Sequence[torch.Tensor]], None]] = {}
         self.steps = unroll(program, communicator.rank)
@@ -48,7 +50,7 @@ class Evaluator:
 
     def conform(self, arguments: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """The arguments, each copied if its memory is not as the program reads it."""
-        return list(map(_conformed, arguments, self._arguments))
+        return list(map(_conformed, arguments, self._arguments, self._sizes))
 
     def enter(self, arguments: list[torch.Tensor]) -> Frame:
         if len(arguments) != len(self._arguments):
@@ -129,12 +131,16 @@ def _tensor(frame: Frame, view: Window) -> torch.Tensor:
     return base.as_strided(view.shape, view.strides, base.storage_offset() + view.offset)
 
 
-def _conformed(tensor: torch.Tensor, view: Window) -> torch.Tensor:
+def _conformed(tensor: torch.Tensor, view: Window, size: int) -> torch.Tensor:
+    """A tensor that was moved may have lost the padding at the end of its buffer."""
+    is_short = (
+        not tensor.storage_offset() and tensor.untyped_storage().nbytes() < size * tensor.itemsize
+    )
     if tensor.shape != view.shape or (
-        _fits(tensor, view) and not tensor.is_conj() and not tensor.is_neg()
+        _fits(tensor, view) and not (is_short or tensor.is_conj() or tensor.is_neg())
     ):
         return tensor
-    copy = tensor.new_empty_strided(view.shape, view.strides)
+    copy = tensor.new_empty(size).as_strided(view.shape, view.strides)
     distinct = tuple(slice(None if stride else 1) for stride in view.strides)
     copy[distinct] = tensor[distinct]
     return copy

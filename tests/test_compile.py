@@ -262,3 +262,27 @@ def test_a_warm_step_never_waits_for_the_device(layer, arguments):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert_near(out, eager(*arguments))
+
+
+def test_cublas_gets_aligned_extents_at_an_odd_length(layer, arguments, monkeypatch):
+    def tight(x):
+        return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device).copy_(x)
+
+    def bmm(*matrices, out, real=torch.bmm):
+        inner.extend(x.shape[x.stride().index(1)] for x in (*matrices, out))
+        return real(*matrices, out=out)
+
+    def empty(*shape, real=torch.empty, **options):
+        made = real(*shape, **options)
+        return made.fill_(torch.nan) if made.is_floating_point() else made
+
+    inner, (ours, eager) = [], layer
+    eager(*arguments).sum().backward()
+    ours(*arguments)
+    monkeypatch.setattr(torch, "bmm", bmm)
+    monkeypatch.setattr(torch, "empty", empty)
+    with torch.autograd.graph.saved_tensors_hooks(tight, lambda x: x):
+        loss = ours(*arguments).sum()
+    loss.backward()
+    assert inner == [6] * 9
+    assert_same_gradients(ours, eager)

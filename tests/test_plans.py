@@ -87,6 +87,13 @@ def test_the_default_sends_under_three_tiles_and_a_step_under_six(shape):
     assert planned(shape, 4096)[0].bytes_sent <= 3 * tile * (1 - 1 / (shape[1] * shape[2]))
 
 
+@pytest.mark.parametrize("tokens", [1000, 12_000, 16_384])
+def test_saving_memory_that_is_not_short_costs_no_traffic(tokens):
+    explanation, tile = planned((1, 2, 4), tokens, step=tokens < 16_000)
+    assert explanation.forward.bytes_sent < 3 * tile
+    assert explanation.bytes_sent < 6 * tile
+
+
 def test_memory_falls_with_the_number_of_ranks():
     few, many = (planned((1, side, side), 256, 32)[0].peak_memory for side in (2, 4))
     assert 3 < few / many < 5

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
 from fuser_dist.ir.graph import Node
-from fuser_dist.lower.views import fresh, merged, proper
+from fuser_dist.lower.views import ALIGNMENT, fresh, has_room, merged, proper
 from fuser_dist.ops import Contract
+from host_ir.integers import is_multiple
 from host_ir.program import View
 
 
@@ -35,7 +37,7 @@ class Matrices:
         return [[own.index(label) for label in labels] for labels in (batch, *matrix)]
 
     def planes(self, index: int) -> View:
-        """The layout that suits cuBLAS: whole matrices one after another, with aligned rows.
+        """The layout that suits cuBLAS: whole matrices one after another, with aligned extents.
 
         A matrix keeps the order that its dimensions have in the value, since cuBLAS transposes.
         """
@@ -43,7 +45,7 @@ class Matrices:
         outer, inner = sorted(matrix, key=lambda dims: max(dims, default=-1))
         value = (*self.node.operands, self.node.result)[index]
         padded = bool(batch) and len(inner) == 1 and value.shape[inner[0]] > 1
-        return fresh(value, batch + outer + inner, padded)
+        return fresh(value, batch + outer + inner, padded * (1 + (len(outer) == 1)))
 
     def view(self, index: int, view: View) -> View | None:
         """`view` in three dimensions, if cuBLAS can take it as it lies."""
@@ -62,15 +64,46 @@ class Matrices:
         return View(view.buffer, shape, strides, view.offset)
 
 
+_ROWS, _SUMMED, _COLUMNS = range(3)
+_DIMENSIONS = ((_ROWS, _SUMMED), (_SUMMED, _COLUMNS), (_ROWS, _COLUMNS))
+"""Of the left, right and result matrices."""
+
+
+class Alignment(NamedTuple):
+    """cuBLAS is several times slower if an innermost extent is unaligned, whatever the strides."""
+
+    padded: frozenset[int]
+    """The unaligned dimensions that have room to run on, in both the matrices that have them."""
+    stuck: frozenset[int]
+
+
+def alignment(*views: View) -> Alignment:
+    places = [
+        (dimension, view, dim)
+        for view, dimensions in zip(views, _DIMENSIONS, strict=True)
+        for dim, dimension in enumerate(dimensions, 1)
+    ]
+    unit = ALIGNMENT // views[0].buffer.dtype.itemsize
+    unaligned = {
+        dimension
+        for dimension, view, dim in places
+        if view.strides[dim] == 1 and not is_multiple(view.shape[dim], unit)
+    }
+    tight = {dimension for dimension, view, dim in places if not has_room(view, dim)}
+    return Alignment(frozenset(unaligned - tight), frozenset(unaligned & tight))
+
+
 @dataclass(frozen=True, eq=False)
 class ProductKernel:
     name: str
     node: Node
     reason: str
+    padded: frozenset[int]
+    """The dimensions that run on into their padding."""
 
     def bind(self, arguments: Sequence[int]) -> Callable[[Sequence[torch.Tensor]], None]:
         def multiply(tensors: Sequence[torch.Tensor]) -> None:
-            left, right, result = tensors
+            left, right, result = map(self._extended, tensors, _DIMENSIONS)
             if len(result) == 1:
                 torch.mm(left[0], right[0], out=result[0])
             else:
@@ -80,3 +113,15 @@ class ProductKernel:
 
     def workspace(self, arguments: Sequence[int]) -> int:
         return 0
+
+    def _extended(self, matrices: torch.Tensor, dimensions: tuple[int, int]) -> torch.Tensor:
+        """Padding that is summed over is zeroed. Any other only reaches the result's padding."""
+        for dim, dimension in enumerate(dimensions, 1):
+            shape, unit = list(matrices.shape), ALIGNMENT // matrices.itemsize
+            if dimension in self.padded and (more := -shape[dim] % unit):
+                shape[dim] += more
+                # Through `data`, since autograd would take this for a change to a saved tensor.
+                matrices = matrices.data.as_strided(shape, matrices.stride())
+                if dimension == _SUMMED:
+                    matrices.narrow(dim, -more, more).zero_()
+        return matrices

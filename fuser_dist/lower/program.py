@@ -14,7 +14,7 @@ from fuser_dist.lower import views
 from fuser_dist.lower.kernels import Backend, SegmentKernel
 from fuser_dist.lower.layouts import in_order, left_to_aten, propose
 from fuser_dist.lower.messages import communicate, part, wire_order
-from fuser_dist.lower.products import Matrices, ProductKernel
+from fuser_dist.lower.products import Matrices, ProductKernel, alignment
 from fuser_dist.ops import Accumulate, Concat, Contract, Elementwise, Put
 from fuser_dist.ops.reduce import identity
 from fuser_dist.segment.fused import Fused
@@ -149,14 +149,20 @@ class _Lowering:
                 copies.append(self.copy(self.views[value], planes := matrices.planes(index)))
                 view = matrices.view(index, planes)
             operands.append(view)
-        wanted = self._proposals.get(result)
-        self.views[result] = wanted if wanted and matrices.view(2, wanted) else matrices.planes(2)
-        left, right, product = (*operands, matrices.view(2, self.views[result]))
-        assert left and right and product
-        return [
-            *copies,
-            Launch(ProductKernel(f"cublas_{result.name}", node, reason), (left, right), (product,)),
+        left, right = operands
+        assert left and right
+        # The proposal saves a copy, which matters less than extents that cuBLAS finds aligned.
+        options = [
+            (place, product)
+            for place in (self._proposals.get(result), matrices.planes(2))
+            if place and (product := matrices.view(2, place))
         ]
+        self.views[result], product = min(
+            options, key=lambda o: len(alignment(left, right, o[1]).stuck)
+        )
+        padded = alignment(left, right, product).padded
+        kernel = ProductKernel(f"cublas_{result.name}", node, reason, padded)
+        return [*copies, Launch(kernel, (left, right), (product,))]
 
     def _reshard(self, step: Reshard, operand: Value, result: Value) -> list[Instruction]:
         source, wanted = self.views[operand], self._proposals.get(result)
@@ -170,7 +176,7 @@ class _Lowering:
         if step.kind is Kind.SLICE and len(step.sides) == result.ndim:
             self.views[result] = part(step, source, of_source=True)
             return []
-        target = self._place(result, in_order(result, order))
+        target = self._place(result, in_order(result, order, padded=2))
         if step.kind is Kind.ACCUMULATE:
             assert step.source.loop is not None
             index = step.source.loop.variable

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -17,6 +17,9 @@ from host_ir.program import Buffer, View
 
 Order = Sequence[int]
 """Dimensions, outermost first."""
+
+ALIGNMENT = 16
+"""The bytes in a wide load."""
 
 
 def first(value: Int) -> int:
@@ -31,25 +34,42 @@ def product(extents: Sequence[Int]) -> Int:
     return total
 
 
+@dataclass(frozen=True, eq=False)
+class Padded(Buffer):
+    """Has room that belongs to no value at the end of some dimensions, up to an aligned extent."""
+
+    dims: tuple[tuple[Int, Int], ...]
+    """The extent and stride of each."""
+
+
 def dense(
-    name: str, dtype: torch.dtype, shape: Sequence[Int], order: Order, padded: bool = False
+    name: str, dtype: torch.dtype, shape: Sequence[Int], order: Order, padded: int = 0
 ) -> View:
-    """A view of a buffer of its own. `padded` rows start at multiples of 16 bytes."""
+    """A view of a buffer of its own, whose `padded` innermost dimensions are aligned."""
     strides: list[Int] = [1] * len(shape)
     size: Int = 1
+    inner = [dim for dim in reversed(order) if first(shape[dim]) > 1][:padded]
     for dim in reversed(order):
         # An extent that is 0 or 1 would only make the strides outside it harder to compare.
-        strides[dim], size = size, size * (shape[dim] if bounds(shape[dim])[1] > 1 else 1)
-        if padded and first(shape[dim]) > 1:
-            padded, unit = False, 16 // dtype.itemsize
-            if not is_multiple(size, unit):
-                # A long row that is padded anyway may as well fill whole cache lines.
-                unit *= 8 if first(size) >= 32 * unit else 1
-                size = -(-first(size) // unit) * unit
-    return View(Buffer(name, dtype, size), tuple(shape), tuple(strides))
+        extent = shape[dim] if bounds(shape[dim])[1] > 1 else 1
+        if dim in inner and not is_multiple(extent, unit := ALIGNMENT // dtype.itemsize):
+            # A long row that is padded anyway may as well fill whole cache lines.
+            unit *= 8 if dim == inner[0] and first(extent) >= 32 * unit else 1
+            extent = -(-first(extent) // unit) * unit
+        strides[dim], size = size, size * extent
+    dims = tuple((shape[dim], strides[dim]) for dim in inner)
+    buffer = Padded(name, dtype, size, dims) if dims else Buffer(name, dtype, size)
+    return View(buffer, tuple(shape), tuple(strides))
 
 
-def fresh(value: Value, order: Order | None = None, padded: bool = False) -> View:
+def has_room(view: View, dim: int) -> bool:
+    """Whether a kernel may run past the end of a dimension, to the next aligned extent."""
+    return (
+        isinstance(view.buffer, Padded) and (view.shape[dim], view.strides[dim]) in view.buffer.dims
+    )
+
+
+def fresh(value: Value, order: Order | None = None, padded: int = 0) -> View:
     order = range(value.ndim) if order is None else order
     return dense(value.name, value.dtype, sharding_of(value).tile, order, padded)
 
@@ -64,7 +84,7 @@ def argument(value: Value, strides: Sequence[int] | None) -> View:
 
 def passed_on(value: Value, view: View) -> View:
     """One program's view as an argument of the next, whose buffer starts at its first element."""
-    return View(Buffer(value.name, value.dtype, view.buffer.size), view.shape, view.strides)
+    return View(replace(view.buffer, name=value.name), view.shape, view.strides)
 
 
 def order_of(view: View) -> list[int]:

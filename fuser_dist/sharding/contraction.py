@@ -134,7 +134,9 @@ class Candidate:
         # multiprocessors and memory bandwidth from the other: half of its time is charged.
         shorter, longer = sorted((compute, hidden))
         latency = cost.LATENCY * len(looped) * (chunks - 1)
-        return exposed + longer + shorter // 2 + shorter // (2 * chunks) + latency
+        device = longer + shorter // 2 + shorter // (2 * chunks) + latency
+        host = (chunks - 1) * sum(map(cost.issue_time, looped))
+        return exposed + max(device, host)
 
     def streamed(self) -> Iterator[Candidate]:
         """The loops that this assignment can run in."""
@@ -250,7 +252,12 @@ def choose(candidates: Sequence[Candidate], strategy: str, scratch: int | None) 
         allowed = pure or mixed or candidates
         reason += f" with {strategy}" if pure or mixed else f"; none uses {strategy}"
     fitting = [c for c in allowed if scratch is None or c.scratch <= scratch]
-    near = [c for c in fitting if c.time * 100 <= fitting[0].time * (100 + _SLACK_PERCENT)]
+    near = [
+        c
+        for c in fitting
+        if c.time * 100 <= fitting[0].time * (100 + _SLACK_PERCENT)
+        and c.bytes_sent <= fitting[0].bytes_sent
+    ]
     choice = min(near or allowed, key=lambda candidate: candidate.scratch)
     if not fitting or fitting[0] is not allowed[0]:
         reason += " that fits the memory limit"

@@ -36,6 +36,12 @@ def product_time(extents: Sequence[int], dtype: torch.dtype) -> int:
     return 2 * math.prod(extents) * PICOSECONDS // rate
 
 
+def issue_time(step: Reshard) -> int:
+    """The host's, to start a collective and the copy beside it. An AllToAll is posted by peer."""
+    peers = size_of(step.group) - 1 if step.kind is Kind.ALL_TO_ALL else 1
+    return (100 + 30 * peers) * 10**6
+
+
 @dataclass(frozen=True)
 class Topology:
     mesh: Mesh

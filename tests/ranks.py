@@ -11,6 +11,7 @@ from fuser_dist.codegen import current_target
 from fuser_dist.explain import Explanation
 from fuser_dist.fitting import fit
 from fuser_dist.lower.kernels import Backend
+from fuser_dist.ops import Accumulate
 from fuser_dist.problem import Machine, cluster
 from fuser_dist.runtime.projection import project
 from fuser_dist.runtime.tracing import Options
@@ -54,13 +55,16 @@ def split(tensor, sharding, mesh):
     return [tile.contiguous().view(tensor.dtype) for tile in tiles]
 
 
-def join(tiles, sharding, mesh):
-    """Ranks that hold copies must hold the same bits."""
+def join(tiles, sharding, mesh, atomic=False):
+    """Ranks that hold copies must hold the same bits, unless a GPU's atomics have added them."""
     whole = tiles[0].new_empty(sharding.shape)
     for rank, tile in enumerate(tiles):
         _bits(whole)[positions(sharding, mesh, rank)] = _bits(tile)
     for tile, expected in zip(tiles, split(whole, sharding, mesh), strict=True):
-        torch.testing.assert_close(_bits(tile), _bits(expected), rtol=0, atol=0, equal_nan=True)
+        if atomic:
+            assert_near(tile, expected)
+        else:
+            torch.testing.assert_close(_bits(tile), _bits(expected), rtol=0, atol=0, equal_nan=True)
     return whole
 
 
@@ -101,13 +105,17 @@ def run(function, arguments, placements=None, shape=(1,), backend=QUICKEST, key=
     sharded = compilation.sharded
     problem, joint, mesh = sharded.problem, sharded.joint, sharded.machine.mesh
     device = DEVICE if backend is not ATEN else torch.device("cpu")
+    atomic = device.type == "cuda" and any(isinstance(x.op, Accumulate) for x in joint.graph.nodes)
     inputs = [*tensors, *[torch.tensor(key)] * traced.capture.random]
     inputs = [_moved(x, device) for x in inputs]
     tiles = [split(x, each, mesh) for x, each in zip(inputs, problem.shardings, strict=True)]
     known = [[each[rank] for each in tiles] for rank in range(mesh.size)]
     forward = simulate(compilation.forward.program, known, device)
     results = zip(*forward.results, strict=True)
-    outputs = [join(each, sharding, mesh) for sharding, each in zip(sharded.outputs, results)]  # noqa: B905
+    outputs = [
+        join(each, sharding, mesh, atomic)
+        for sharding, each in zip(sharded.outputs, results, strict=False)
+    ]
     gradients, sent = {}, [max(forward.bytes_sent)]
     if joint.gradients:
         lowered, kept = compilation.backward((True,) * len(joint.differentiable))
@@ -124,7 +132,7 @@ def run(function, arguments, placements=None, shape=(1,), backend=QUICKEST, key=
         sent.append(max(backward.bytes_sent))
         indices = [index for index, is_kept in zip(joint.gradients, kept, strict=True) if is_kept]
         for index, each in zip(indices, zip(*backward.results, strict=True), strict=True):
-            gradients[id(tensors[index])] = join(each, problem.shardings[index], mesh).cpu()
+            gradients[id(tensors[index])] = join(each, problem.shardings[index], mesh, atomic).cpu()
     outputs = [x.cpu() for x in outputs[: problem.returned]]
     return Result(outputs, gradients, Explanation(compilation), sent)
 

@@ -12,6 +12,7 @@ import torch
 
 from fuser_dist.codegen.cuda import format_cuda
 from fuser_dist.codegen.launch import Launch
+from fuser_dist.codegen.nvrtc import cubin_soon
 from fuser_dist.kernel.schedule import Schedule
 from fuser_dist.schedulers.scheduler import Placement, Scheduler, Segment, Target
 
@@ -33,7 +34,7 @@ def current_target(device: torch.device) -> Target:
 class GeneratedKernel:
     """Call it on the segment's inputs and outputs, with the placements' strides.
 
-    Nothing is compiled before the first call. Addresses that are less aligned than the placements
+    Nothing is compiled until it is asked for. Addresses that are less aligned than the placements
     say get a kernel of their own. A weight that the kernel cannot read as it lies is copied first.
     """
 
@@ -65,6 +66,9 @@ class GeneratedKernel:
         if alignments not in self._bound:
             self._bound[alignments] = self._bind_for(alignments, tensors[-1].device)
         self._bound[alignments](tensors, addresses)
+
+    def start_compiling(self) -> None:
+        cubin_soon(self.source, self.target.capability)
 
     def bind(self, schedule: Schedule, device: torch.device) -> Bound:
         return Launch(schedule, device)

@@ -10,7 +10,7 @@ import numpy
 import torch
 
 from fuser_dist.codegen.cuda import format_cuda
-from fuser_dist.codegen.nvrtc import cubin
+from fuser_dist.codegen.nvrtc import cubin_soon
 from fuser_dist.kernel.schedule import Encoded, Scalar, Schedule, Semaphores, Tensor, Workspace
 from fuser_dist.packages import cuda_package
 
@@ -99,7 +99,7 @@ def _load(source: str, name: str, shared_memory: int, device: torch.device) -> A
     cuda = cuda_package("cupy.cuda")
     with cuda.Device(device.index):
         module = cuda.Module()
-        module.load(cubin(source, torch.cuda.get_device_capability(device)))
+        module.load(cubin_soon(source, torch.cuda.get_device_capability(device)).result())
         function = module.get_function(name)
         limit = cuda.driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         cuda.driver.funcSetAttribute(function.ptr, limit, shared_memory)

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import os
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import lru_cache
 from typing import Any
 
 from fuser_dist.codegen.cache import cached
 from fuser_dist.kernel.primitive import headers
 from fuser_dist.packages import cuda_package
+
+_compilers = ThreadPoolExecutor(min(os.cpu_count() or 1, 8), "nvrtc")
 
 
 def architecture(capability: tuple[int, int]) -> str:
@@ -16,6 +21,12 @@ def architecture(capability: tuple[int, int]) -> str:
 
 def compiler_version() -> tuple[int, ...]:
     return tuple(_call("nvrtcVersion"))
+
+
+@lru_cache(256)
+def cubin_soon(source: str, capability: tuple[int, int]) -> Future[bytes]:
+    """A program's kernels compile side by side, while its first ones already run."""
+    return _compilers.submit(cubin, source, capability)
 
 
 def cubin(source: str, capability: tuple[int, int]) -> bytes:

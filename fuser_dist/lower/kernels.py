@@ -66,7 +66,10 @@ class SegmentKernel:
         return f"{kind}_{self.graph.outputs[0].name}"
 
     def bind(self, arguments: Sequence[int]) -> Run:
-        return self._prepared(tuple(arguments))[0]
+        run, _ = self._prepared(tuple(arguments))
+        if isinstance(run, GeneratedKernel):
+            run.start_compiling()
+        return run
 
     def workspace(self, arguments: Sequence[int]) -> int:
         """That of the largest tile, which stands for all."""

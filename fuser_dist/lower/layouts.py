@@ -41,9 +41,10 @@ def left_to_aten(node: Node) -> Node | None:
 
 
 def in_order(value: Value, order: Order, padded: int = 1) -> View:
-    """Planes are padded, so that kernels and cuBLAS find their rows aligned."""
+    """Planes are padded, so that kernels and cuBLAS find `padded` extents aligned."""
     proper = [dim for dim in order if value.shape[dim] > 1]
-    return fresh(value, order, padded * (len(proper) > 2 and proper[-1] != max(proper)))
+    is_planar = len(proper) > 2 and proper[-1] != max(proper)
+    return fresh(value, order, proper[-padded:] * is_planar)
 
 
 def _wishes(node: Node, proposals: dict[Value, View]) -> list[tuple[Value, View | None]]:

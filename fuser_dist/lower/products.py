@@ -44,8 +44,8 @@ class Matrices:
         batch, *matrix = self.groups(index)
         outer, inner = sorted(matrix, key=lambda dims: max(dims, default=-1))
         value = (*self.node.operands, self.node.result)[index]
-        padded = bool(batch) and len(inner) == 1 and value.shape[inner[0]] > 1
-        return fresh(value, batch + outer + inner, padded * (1 + (len(outer) == 1)))
+        padded = [dims[0] for dims in (outer, inner) if batch and len(dims) == 1]
+        return fresh(value, batch + outer + inner, padded)
 
     def view(self, index: int, view: View) -> View | None:
         """`view` in three dimensions, if cuBLAS can take it as it lies."""

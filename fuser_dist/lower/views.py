@@ -43,21 +43,21 @@ class Padded(Buffer):
 
 
 def dense(
-    name: str, dtype: torch.dtype, shape: Sequence[Int], order: Order, padded: int = 0
+    name: str, dtype: torch.dtype, shape: Sequence[Int], order: Order, padded: Order = ()
 ) -> View:
-    """A view of a buffer of its own, whose `padded` innermost dimensions are aligned."""
+    """A view of a buffer of its own, with room to align the extents of `padded`."""
     strides: list[Int] = [1] * len(shape)
     size: Int = 1
-    inner = [dim for dim in reversed(order) if first(shape[dim]) > 1][:padded]
+    padded = [dim for dim in padded if first(shape[dim]) > 1]
     for dim in reversed(order):
         # An extent that is 0 or 1 would only make the strides outside it harder to compare.
         extent = shape[dim] if bounds(shape[dim])[1] > 1 else 1
-        if dim in inner and not is_multiple(extent, unit := ALIGNMENT // dtype.itemsize):
+        if dim in padded and not is_multiple(extent, unit := ALIGNMENT // dtype.itemsize):
             # A long row that is padded anyway may as well fill whole cache lines.
-            unit *= 8 if dim == inner[0] and first(extent) >= 32 * unit else 1
+            unit *= 8 if size == 1 and first(extent) >= 32 * unit else 1
             extent = -(-first(extent) // unit) * unit
         strides[dim], size = size, size * extent
-    dims = tuple((shape[dim], strides[dim]) for dim in inner)
+    dims = tuple((shape[dim], strides[dim]) for dim in padded)
     buffer = Padded(name, dtype, size, dims) if dims else Buffer(name, dtype, size)
     return View(buffer, tuple(shape), tuple(strides))
 
@@ -69,7 +69,7 @@ def has_room(view: View, dim: int) -> bool:
     )
 
 
-def fresh(value: Value, order: Order | None = None, padded: int = 0) -> View:
+def fresh(value: Value, order: Order | None = None, padded: Order = ()) -> View:
     order = range(value.ndim) if order is None else order
     return dense(value.name, value.dtype, sharding_of(value).tile, order, padded)
 

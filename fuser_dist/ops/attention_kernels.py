@@ -72,8 +72,8 @@ class Softmax(Kernel):
 
 FLEX_CHUNK = 2**25
 BLOCK = 128
-"""Sequences are padded to a multiple of this. Only then can a kernel that is compiled for any
-length do without bounds checks, and read the biases with wide loads."""
+"""Sequences are padded to whole blocks, and the kernel is compiled for any number of those. Only
+then can it do without bounds checks, and read the biases with wide loads."""
 
 
 class Flex(Kernel):
@@ -117,13 +117,21 @@ class Flex(Kernel):
         return [_padded(pieces[i], self.labels[i], order, 0) for i in range(3)] + pieces[3:]
 
     def __call__(self, pieces: Sequence[torch.Tensor]) -> torch.Tensor:
-        for piece, labels in zip(pieces, self.labels, strict=True):
-            for dim, label in enumerate(labels):
-                if label in (ROW, QUERY, KEY):
-                    torch._dynamo.maybe_mark_dynamic(piece, dim)
+        # Dimensions outside the rows have extent 1 in a chunk.
+        heads = [x.view(x.shape[-4:]).transpose(1, 2).unflatten(1, (-1, BLOCK)) for x in pieces[:3]]
+        read = [[label for label in own if label >= ROW] for own in self.labels[3:]]
+        terms = [x.view([-1] if own else []) for x, own in zip(pieces[3:], read, strict=True)]
+        for x in (*heads, *terms):
+            torch._dynamo.maybe_mark_dynamic(x, [*range(min(x.ndim, 2))])
+        wide = any(x.numel() >= 2**31 for x in terms)
+        blocks = [
+            x.new_full((), x.shape[1], dtype=torch.int64 if wide else torch.int32)
+            for x in heads[:2]
+        ]
         # Past its limit of variants Dynamo would run eagerly, and store the logits.
         with torch._dynamo.config.patch(cache_size_limit=256):
-            return _compiled()(pieces, self.labels, len(self.biases), self.scale)
+            attended = _compiled()(heads, terms, read, blocks, self.scale)
+        return attended[(None,) * (pieces[0].ndim - 4)]
 
 
 @functools.cache
@@ -132,37 +140,39 @@ def _compiled() -> Callable[..., torch.Tensor]:
 
 
 def _flex(
-    pieces: Sequence[torch.Tensor], labels: Sequence[Labels], count: int, scale: float
+    heads: Sequence[torch.Tensor],
+    terms: Sequence[torch.Tensor],
+    read: Sequence[Sequence[int]],
+    blocks: Sequence[torch.Tensor],
+    scale: float,
 ) -> torch.Tensor:
-    """After the query, key and value come `count` biases, and then each one's largest over keys.
+    """`terms` are the biases and then each one's largest over keys. They are flat, because Inductor
+    cannot differentiate a captured tensor whose extent is a product, such as blocks times BLOCK.
 
     Backward gets its probabilities from the log-sum-exp, and near -1e9 that has no digits left
     for the log of the sum. So a logit takes its biases, rounding as it does in eager PyTorch, and
     then gives back their peaks: a fully masked row is all zeros, and its gradient is eager's.
     """
-    for piece, own in zip(pieces, labels, strict=True):
-        for extent, label in zip(piece.shape, own, strict=True):
-            if label in (QUERY, KEY):
-                torch._check(extent % BLOCK == 0)
-    # Dimensions outside the rows have extent 1 in a chunk.
-    query, key, value, *terms = (
-        piece.view([extent for extent, label in zip(piece.shape, own, strict=True) if label >= ROW])
-        for piece, own in zip(pieces, labels, strict=True)
-    )
-    read = [[label for label in own if label >= ROW] for own in labels[3:]]
+    query, key, value = (x.flatten(1, 2).transpose(1, 2) for x in heads)
+    count, head_count = len(terms) // 2, query.shape[1]
 
     def biased(
         logit: torch.Tensor, row: torch.Tensor, head: torch.Tensor, i: torch.Tensor, j: torch.Tensor
     ) -> torch.Tensor:
-        position = row, head, i, j
-        found = [
-            x[tuple(position[label] for label in own)] if own else x
-            for x, own in zip(terms, read, strict=True)
-        ]
+        position, found = (row, head, i, j), []
+        for term, own in zip(terms, read, strict=True):
+            if own:
+                offset = position[own[0]]
+                for label in own[1:]:
+                    if label == HEAD:
+                        offset = offset * head_count + head
+                    else:
+                        offset = offset * blocks[label] * BLOCK + position[label]
+                term = term[offset]
+            found.append(term)
         return sum(found[:count], logit) - sum(found[count + 1 :], found[count])
 
-    attended = flex_attention(query, key, value, biased, scale=scale)
-    return attended[(None,) * (pieces[0].ndim - 4)]
+    return flex_attention(query, key, value, biased, scale=scale)
 
 
 def _round_up(length: int) -> int:

@@ -24,6 +24,9 @@ class SimulationError(AssertionError):
 class SimulatedKernel(GeneratedKernel):
     """A `GeneratedKernel` for CPU tensors."""
 
+    def start_compiling(self):
+        """g++ builds it in the first call."""
+
     def bind(self, schedule, device):
         inputs = len(self.segment.graph.inputs)
         return lambda tensors, addresses: simulate(schedule, tensors[:inputs], tensors[inputs:])

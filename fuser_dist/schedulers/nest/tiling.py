@@ -143,7 +143,8 @@ def _split(space: Space, tiling: Tiling, target: Target) -> Tiling:
     passes |= {domain.levels[x] for x in domain.graph.outputs if domain.is_per_element(x)}
     # Blocks that wait for each other must all be resident: two of them fit on a multiprocessor.
     cooperative = len(passes) > 1
-    room = target.multiprocessors * (2 if cooperative else 2048 // tiling.threads)
+    # Nor does a second wave of blocks pay, so no more are made than any register count admits.
+    room = target.multiprocessors * (2 if cooperative else 1024 // tiling.threads)
     blocks = -(-positions(space, tiling.outer, tiling.width) // tiling.outer_threads)
     splits = min(room // blocks, positions(space, tiling.inner, tiling.width) // (2 * tiling.span))
     return replace(tiling, splits=splits, is_cooperative=cooperative) if splits > 1 else tiling

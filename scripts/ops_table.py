@@ -1,0 +1,39 @@
+"""Prints docs/ops.md from the table of translations."""
+
+from collections import defaultdict
+
+from fuser_dist.frontend.translations import TRANSLATIONS
+
+PAGE = """\
+# Ops
+
+`python scripts/ops_table.py > docs/ops.md` writes this page.
+
+These ATen ops are translated, with their in-place and `out=` forms and their gradients, and so is
+whatever torch decomposes into them. They shard by their factor rules and fuse with their
+neighbours. ATen evaluates any other op on replicated operands, as it does arithmetic on complex and
+8-bit floating types, and `explain` says so.
+
+| Kind | Ops |
+|---|---|
+{rows}
+
+## Indexing
+
+- Negative indices follow torch. An index out of range is an error, never a stray access.
+- A lookup in a table that is sharded on the indexed axis sends only its result.
+- An assignment scatter is a plain store of any dtype. With duplicate indices one whole candidate
+  wins.
+- Only reducing scatters use atomics, and not under `torch.use_deterministic_algorithms`.
+- Indexing by a boolean mask is refused, since the result's size depends on the data."""
+
+kinds: dict[str, set[str]] = defaultdict(set)
+for name, translation in TRANSLATIONS.items():
+    function = getattr(translation.function, "func", translation.function)
+    if "::" not in name:
+        kinds[function.__module__.rpartition(".")[2]].add(name.partition(".")[0])
+rows = (
+    f"| {kind} | {', '.join(f'`{name}`' for name in sorted(names))} |"
+    for kind, names in sorted(kinds.items())
+)
+print(PAGE.format(rows="\n".join(rows)))

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -75,12 +76,16 @@ def folder(tmp_path, monkeypatch):
     return tmp_path / f"kernels-{os.getuid()}"
 
 
+def entries(folder):
+    return [path for path in folder.iterdir() if path.is_file()]
+
+
 def test_the_cache_is_private_and_survives_damage(folder):
     assert (
         cache.cached("key", lambda: b"first") == b"first" == cache.cached("key", lambda: b"second")
     )
     assert folder.stat().st_mode & 0o077 == 0
-    (entry,) = folder.iterdir()
+    (entry,) = entries(folder)
     entry.write_bytes(entry.read_bytes()[:-1])
     assert cache.cached("key", lambda: b"third") == b"third"
 
@@ -107,7 +112,21 @@ def test_concurrent_writers_keep_it_whole_and_bounded(folder, monkeypatch):
 
     with ThreadPoolExecutor(8) as pool:
         assert all(pool.map(use, range(200)))
-    assert sum(entry.stat().st_size for entry in folder.iterdir()) <= 50_000
+    assert sum(entry.stat().st_size for entry in entries(folder)) <= 50_000
+
+
+@pytest.mark.parametrize(("patience", "compilations"), [(60, 1), (0.01, 4)])
+def test_ranks_wait_for_the_one_that_compiles(folder, monkeypatch, patience, compilations):
+    monkeypatch.setattr(cache, "_PATIENCE", patience)
+    made = []
+
+    def make():
+        made.append(time.sleep(1))
+        return b"cubin"
+
+    with ThreadPoolExecutor(4) as pool:
+        assert set(pool.map(cache.cached, ["key"] * 4, [make] * 4)) == {b"cubin"}
+    assert len(made) == compilations
 
 
 def test_another_compiler_gets_another_entry(folder, monkeypatch):
@@ -115,4 +134,4 @@ def test_another_compiler_gets_another_entry(folder, monkeypatch):
     nvrtc.cubin(source, (8, 0))
     monkeypatch.setattr(nvrtc, "compiler_version", lambda: (99, 0))
     nvrtc.cubin(source, (8, 0))
-    assert len(list(folder.iterdir())) == 2
+    assert len(entries(folder)) == 2

@@ -24,7 +24,7 @@ def test_outputs_and_gradients_are_checked(name):
 
 @pytest.mark.parametrize("direction", ["outgoing", "incoming"])
 def test_a_sample_finds_a_wrong_gradient(direction, monkeypatch):
-    def implementation(name, module, options):
+    def implementation(name, workload, module, options):
         return module if name == "eager" else lambda z, mask: module(2 * z - z.detach(), mask)
 
     monkeypatch.setattr(reference, "sample", lambda work, module, _: work.sample(module, 250))
@@ -35,7 +35,9 @@ def test_a_sample_finds_a_wrong_gradient(direction, monkeypatch):
 
 
 def test_a_failure_does_not_stop_the_others(monkeypatch):
-    monkeypatch.setattr(peers, "implementation", lambda name, module, _: {"eager": module}[name])
+    monkeypatch.setattr(
+        peers, "implementation", lambda name, _, module, __: {"eager": module}[name]
+    )
     outcome = command(BENCH)
     assert outcome.status == 1
     assert outcome.stdout.count("failed with KeyError") == outcome.stdout.count('"eager"') == 2

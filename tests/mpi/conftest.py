@@ -29,3 +29,9 @@ def meshes():
         return made[shape]
 
     return mesh_of
+
+
+@pytest.fixture(autouse=True)
+def together(meshes):
+    """A rank that sat many tests out would else wait past the timeout for the rest."""
+    torch.distributed.all_reduce(torch.zeros(1))

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from host_ir import InvalidProgram, format_program, simulate, usage, verify
+from host_ir import InvalidProgram, Network, format_program, simulate, usage, verify
 from host_ir.program import Allocate, Free, Wait, When
 from tests.programs import COLLECTIVES, arguments, handwritten
 
@@ -48,3 +48,17 @@ def test_the_verifier_wants_the_same_collectives_on_every_rank():
     only_first = When(program.mesh.coordinate(0), 0, 1, tuple(rest))
     with pytest.raises(InvalidProgram, match="AllReduce"):
         verify(replace(program, body=(allocation, only_first)))
+
+
+def test_a_backend_finds_no_key_of_ours_in_its_store(monkeypatch):
+    """NCCL reads its id from the key "0"."""
+    found, gloo = [], torch.distributed.ProcessGroupGloo
+
+    def backend(store, *arguments):
+        found.append(store.check(["0"]))
+        return gloo(store, *arguments)
+
+    monkeypatch.setattr(torch.distributed, "ProcessGroupGloo", backend)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    Network(torch.distributed.HashStore(), 0, 10).group((0,), torch.device("cpu"))
+    assert found == [False]

@@ -103,8 +103,9 @@ class Network:
 
     def _connect(self, ranks: tuple[int, ...], device: torch.device) -> dist.ProcessGroup:
         name = f"host_ir_{device.type}_{hashlib.sha256(repr(ranks).encode()).hexdigest()[:16]}"
+        # The backend needs its prefix to itself: NCCL's keys are bare numbers, as ranks are.
         store = dist.PrefixStore(name, self._store)
-        self.share(name, "here", ranks)
+        self.share(f"arrived/{name}", "here", ranks)
         position, size = ranks.index(self.rank), len(ranks)
         backend: torch._C._distributed_c10d.Backend
         if device.type == "cpu":

@@ -1,4 +1,5 @@
 import math
+import os
 
 import pytest
 import torch
@@ -6,6 +7,13 @@ from mpi4py import MPI
 from torch.distributed.device_mesh import DeviceMesh
 
 import fuser_dist
+
+
+def pytest_runtest_logreport(report):
+    """A rank that failed ends the job, which would else wait for it in silence."""
+    if report.failed and MPI.COMM_WORLD.size > 1:
+        print(f"\nrank {MPI.COMM_WORLD.rank}: {report.nodeid}\n{report.longreprtext}", flush=True)
+        os._exit(1)
 
 
 @pytest.fixture(scope="session")

@@ -89,6 +89,23 @@ def test_recycling_under_autocast_with_a_transposed_input():
     assert_same_gradients(ours, module, 4e-2)
 
 
+@pytest.mark.parametrize("outer", [False, True])
+def test_modes_that_are_switched_inside(outer):
+    def function(x):
+        with torch.autocast(DEVICE.type, torch.bfloat16, enabled=not outer), torch.no_grad():
+            fixed = x @ x
+            with torch.enable_grad():
+                trained = x @ x
+        return fixed, trained, x @ x
+
+    x = torch.randn(8, 8, device=DEVICE, requires_grad=True)
+    with torch.autocast(DEVICE.type, torch.bfloat16, enabled=outer, cache_enabled=False):
+        results = list(zip(fuser_dist.compile(function)(x), function(x), strict=True))
+    for ours, theirs in results:
+        assert (ours.dtype, ours.requires_grad) == (theirs.dtype, theirs.requires_grad)
+        assert_near(ours, theirs.detach())
+
+
 def test_an_unused_output_may_be_infinite():
     x = torch.tensor([0.0, 2.0], device=DEVICE, requires_grad=True)
     fuser_dist.compile(lambda x: (x * 3, x.log()))(x)[0].sum().backward()

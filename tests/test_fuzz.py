@@ -1,5 +1,5 @@
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tests.fuzz import fuzz
@@ -7,6 +7,7 @@ from tests.ranks import KERNELS
 
 
 @settings(max_examples=150)
+@example(10608)  # A bfloat16 product of one row.
 @given(st.integers(0, 2**31))
 def test_random_graphs(seed):
     fuzz(seed)

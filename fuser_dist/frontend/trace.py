@@ -174,6 +174,10 @@ class _Recorder(TorchFunctionMode):
             function = torch.Tensor.detach
         if function is torch.Tensor.__repr__:
             return function(*args)
+        if function is torch._C._set_grad_enabled:
+            # Torch 2.7's tracer would record the switch without making it.
+            with torch._C.DisableTorchFunction():
+                return function(*args)
         args, kwargs = pytree.tree_map_only(torch.Tensor, self._swap, (args, kwargs or {}))
         try:
             if function in _READS_VALUES:

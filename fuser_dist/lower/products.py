@@ -104,6 +104,9 @@ class ProductKernel:
     def bind(self, arguments: Sequence[int]) -> Callable[[Sequence[torch.Tensor]], None]:
         def multiply(tensors: Sequence[torch.Tensor]) -> None:
             left, right, result = map(self._extended, tensors, _DIMENSIONS)
+            if result.is_cpu and result.shape[1] == 1:
+                # Torch 2.7 leaves a bfloat16 row unwritten unless its stride is the usual one.
+                result = result.squeeze(1).unsqueeze(1)
             if len(result) == 1:
                 torch.mm(left[0], right[0], out=result[0])
             else:

@@ -6,6 +6,7 @@ import socket
 from datetime import timedelta
 from importlib import import_module
 
+import torch
 import torch.distributed as dist
 
 from fuser_dist import environment
@@ -60,4 +61,6 @@ def _serve(host: str, port: int, timeout: timedelta) -> dist.TCPStore:
         timeout=timeout,
         wait_for_workers=False,
         master_listen_fd=listener.detach(),
+        # In older versions only the slower server takes a socket that is given to it.
+        use_libuv=torch.__version__ >= "2.11",
     )

@@ -7,6 +7,8 @@ from tests.ranks import KERNELS
 
 
 @settings(max_examples=150)
+@example(3142)  # A rank keeps only a part of a panel of a product.
+@example(4287)  # The same, where the rest would land on its neighbours.
 @example(10608)  # A bfloat16 product of one row.
 @given(st.integers(0, 2**31))
 def test_random_graphs(seed):

@@ -67,7 +67,9 @@ def _wishes(node: Node, proposals: dict[Value, View]) -> list[tuple[Value, View 
         ]
     if not isinstance(node.op, Reshard):
         return [(operand, wanted and back_through(node, wanted))]
-    if node.op.kind is Kind.STORE and wanted and len(node.op.sides) == operand.ndim:
+    sides = node.op.sides
+    is_kept_whole = len(sides) == operand.ndim and not any(side.cuts_source for side in sides)
+    if node.op.kind is Kind.STORE and wanted and is_kept_whole:
         return [(operand, part(node.op, wanted, of_source=False))]
     if not node.op.group:
         return [(operand, wanted and in_order(operand, order_of(wanted)))] * is_view(node)

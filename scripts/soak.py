@@ -41,7 +41,7 @@ def steps() -> None:
 def sizes() -> None:
     layer = update()
     for count in range(1, 501):
-        layer(pair(count + 8))
+        layer(pair(509 - count))  # Longest first, so that only a leak raises the peak.
         if count % 100 == 0:
             print(f"after {count} sizes: {memory()}")
 

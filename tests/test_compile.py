@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._subclasses import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
 
 import fuser_dist
@@ -303,3 +304,12 @@ def test_cublas_gets_aligned_extents_at_an_odd_length(layer, arguments, monkeypa
     loss.backward()
     assert inner == [6] * 9
     assert_same_gradients(ours, eager)
+
+
+def test_new_shapes_leave_nothing_in_torchs_own_cache():
+    compiled = fuser_dist.compile(lambda x: F.layer_norm(x, x.shape[-1:]) @ x.T)
+    before = len(FakeTensorMode.cache)
+    for rows in range(2, 6):
+        x = torch.randn(rows, 4, device=DEVICE)
+        assert_near(compiled(x), F.layer_norm(x, (4,)) @ x.T)
+    assert len(FakeTensorMode.cache) == before

@@ -51,7 +51,7 @@ class Trace:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self._mode = fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)
+        self._mode = _fake_mode()
         self._fakes: dict[int, torch.Tensor] = {}
         self._reals: dict[int, torch.Tensor] = {}
 
@@ -139,8 +139,7 @@ def decomposition(
         with torch._C.DisableTorchFunction():
             return overload._op_dk(composite, *arguments, **keywords)
 
-    mode = fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)
-    with mode:
+    with _fake_mode():
         fakes = [
             torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
             for x in tensors
@@ -202,6 +201,13 @@ class _Recorder(TorchFunctionMode):
 
     def _swap(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor if is_fake(tensor) else self._trace.fake(tensor)
+
+
+def _fake_mode() -> fake_tensor.FakeTensorMode:
+    """Torch's cache of fake results would keep entries for every shape, for good."""
+    mode = fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)
+    mode.cache_enabled = False
+    return mode
 
 
 @contextmanager

@@ -8,7 +8,7 @@ stream waits for that event, the collective owns the memory that it reads and wr
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
@@ -16,7 +16,6 @@ import torch
 
 from host_ir.integers import Int, Variable
 
-Bindings = Mapping[Variable, int]
 Operator = Literal["sum", "prod", "max", "min"]
 
 

@@ -96,14 +96,6 @@ class Builder:
         self.source = node.source
         return self.emit(node.op, operands, [x.type for x in node.results], node.results[0].name)
 
-    def inline(self, graph: Graph, inputs: Sequence[Value]) -> list[Value]:
-        """Emits a graph's nodes on `inputs`, and returns its outputs."""
-        values = dict(zip(graph.inputs, inputs, strict=True))
-        for node in graph.nodes:
-            results = self.repeat(node, [values[x] for x in node.operands])
-            values.update(zip(node.results, results, strict=True))
-        return [values[x] for x in graph.outputs]
-
     def finish(self, outputs: Iterable[Value]) -> Graph:
         """The graph of all the inputs, and the nodes that `outputs` need."""
         return Graph(tuple(self._inputs), tuple(self._nodes.values()), tuple(outputs)).pruned()

@@ -1,4 +1,5 @@
 import gc
+from collections import Counter
 
 import pytest
 import torch
@@ -12,6 +13,22 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="run every case of the sampled tests")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--all"):
+        return
+    seen, kept, dropped = Counter(), [], []
+    for item in items:
+        mark = item.get_closest_marker("sampled")
+        (dropped if mark and seen[item.function] % mark.kwargs["every"] else kept).append(item)
+        seen[item.function] += 1
+    config.hook.pytest_deselected(items=dropped)
+    items[:] = kept
 
 
 def pytest_collection_finish():

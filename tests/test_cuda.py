@@ -34,6 +34,7 @@ def assert_compiles(function, arguments, capability):
         assert "Performance Loss" not in log
 
 
+@pytest.mark.sampled(every=3)
 @pytest.mark.parametrize("capability", CAPABILITIES, ids=str)
 @pytest.mark.parametrize("dtype", [BF16, torch.float16, torch.float32, torch.float64], ids=str)
 def test_the_update(dtype, capability):

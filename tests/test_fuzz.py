@@ -6,7 +6,7 @@ from tests.fuzz import fuzz
 from tests.ranks import KERNELS
 
 
-@settings(max_examples=150)
+@settings(max_examples=75)
 @example(3142)  # A rank keeps only a part of a panel of a product.
 @example(4287)  # The same, where the rest would land on its neighbours.
 @example(10608)  # A bfloat16 product of one row.

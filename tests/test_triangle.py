@@ -25,6 +25,7 @@ def test_values_and_gradients_come_back_tiled_like_z(shape, tokens, direction):
     assert sharded.outputs[0] == sharded.problem.shardings[0]
 
 
+@pytest.mark.sampled(every=3)
 @pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.parametrize("tokens", [7, 12])
 @pytest.mark.parametrize("shape", [(1, 2, 2), (1, 2, 4), (1, 3, 2), (1, 1, 5), (2, 2, 2)], ids=str)

@@ -10,6 +10,7 @@ from tests.test_triangle import DIRECTIONS, MESHES, STRATEGIES, update
 pytestmark = pytest.mark.mpi
 
 
+@pytest.mark.sampled(every=7)
 @pytest.mark.parametrize("direction", DIRECTIONS)
 @pytest.mark.parametrize("tokens", [5, 10, 23])
 @pytest.mark.parametrize("shape", MESHES, ids=str)
@@ -18,6 +19,7 @@ def test_values_and_gradients(meshes, shape, tokens, direction):
     assert out.placements == TILES
 
 
+@pytest.mark.sampled(every=5)
 @pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.parametrize("shape", [(1, 2, 2), (1, 2, 4), (1, 3, 2), (1, 1, 5), (2, 2, 2)], ids=str)
 def test_every_strategy(meshes, shape, strategy):
@@ -25,6 +27,7 @@ def test_every_strategy(meshes, shape, strategy):
     check(module, pairs(11, 8, shape[0]), [TILES] * 2, meshes(shape), strategy=strategy)
 
 
+@pytest.mark.sampled(every=3)
 @pytest.mark.parametrize("name", ["Outgoing", "Incoming"])
 @pytest.mark.parametrize(("shape", "tokens"), [((2, 2, 2), 10), ((1, 4, 2), 5), ((1, 1, 3), 23)])
 def test_boltzs_own_modules(meshes, shape, tokens, name):

@@ -116,6 +116,18 @@ def test_concurrent_writers_keep_it_whole_and_bounded(folder, monkeypatch):
     assert sum(entry.stat().st_size for entry in entries(folder)) <= 50_000
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_draft_that_another_rank_trims_is_no_fault(folder, monkeypatch):
+    rename = os.replace
+
+    def trim_then_rename(draft, entry):
+        os.unlink(draft)
+        rename(draft, entry)
+
+    monkeypatch.setattr(os, "replace", trim_then_rename)
+    assert cache.cached("key", lambda: b"cubin") == b"cubin"
+
+
 @pytest.mark.parametrize(("patience", "compilations"), [(60, 1), (0.01, 4)])
 def test_ranks_wait_for_the_one_that_compiles(folder, monkeypatch, patience, compilations):
     monkeypatch.setattr(cache, "_PATIENCE", patience)

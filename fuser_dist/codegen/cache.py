@@ -71,7 +71,8 @@ def _publish(entry: Path, content: bytes) -> None:
     _require_private(entry.parent)
     with tempfile.NamedTemporaryFile(dir=entry.parent, delete=False) as draft:
         draft.write(content)
-    os.replace(draft.name, entry)
+    with suppress(FileNotFoundError):  # Another rank may have trimmed the draft.
+        os.replace(draft.name, entry)
     _trim(entry.parent)
 
 

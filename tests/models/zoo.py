@@ -73,6 +73,8 @@ BOLTZ, OF3, PROTENIX = (
 BOTH, PAIRS = ("s", "z", "mask", "pair_mask"), ("z", "pair_mask")
 HEADS = {"pairwise_head_width": 16, "pairwise_num_heads": 2}
 SINGLE = {"c_s": S, "c_hidden_pair_bias": 8, "no_heads_pair_bias": 4}
+CANCELLED = ("proj_z.0.bias", "layer_norm_z.bias", "layernorm_z.bias")
+"""Softmax cancels these. Their true gradient is zero, and the model's own is all rounding."""
 LEAN = {"chunk_size": 4, "inplace_safe": True}
 MODELS = {
     "boltz block": Model(
@@ -143,12 +145,12 @@ def compare(name, mesh, training, channels=8, tokens=N):
     ours, theirs = (outcome(each, inputs, training, keywords) for each in (patched, original))
     for key, expected in theirs.items():
         assert (type(ours[key]), ours[key].dtype) == (torch.Tensor, expected.dtype), key
-        if torch.is_autocast_enabled(DEVICE.type):
-            # A bias that softmax cancels has a gradient of nothing but rounding.
-            scale = max(
-                expected.norm(), 0.05 * theirs.get(key.replace("bias", "weight"), expected).norm()
+        if torch.is_autocast_enabled(DEVICE.type) and key.endswith(CANCELLED):
+            assert ours[key].norm() < 0.0075 * theirs[key.removesuffix("bias") + "weight"].norm(), (
+                key
             )
-            assert (ours[key] - expected).norm() < 0.15 * scale, key
+        elif torch.is_autocast_enabled(DEVICE.type):
+            assert (ours[key] - expected).norm() < 0.15 * expected.norm(), key
         elif expected.abs().max() > 1e-3:
             assert_near(ours[key], expected, 1e-3, key)
         else:

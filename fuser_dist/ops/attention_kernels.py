@@ -70,7 +70,8 @@ class Softmax(Kernel):
         return attended.masked_fill(hidden, 0).to(pieces[0].dtype)
 
 
-FLEX_CHUNK = 2**25
+FLEX_CHUNK = 2**27
+"""The most elements of a query. The GPU takes about as long for them as the host for one call."""
 BLOCK = 128
 """Sequences are padded to whole blocks, and the kernel is compiled for any number of those. Only
 then can it do without bounds checks, and read the biases with wide loads."""

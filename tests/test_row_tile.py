@@ -86,6 +86,15 @@ def test_biases_dropout_and_a_residual():
     fused(randomized(Block(), BF16), [randn(3, 150, 64)])
 
 
+@torch.no_grad()
+def test_a_long_chain_is_cut_into_kernels_that_fit_the_instruction_cache():
+    layers = [
+        layer for _ in range(12) for layer in (nn.LayerNorm(64), nn.Linear(64, 64), nn.SiLU())
+    ]
+    result = fused(randomized(nn.Sequential(*layers), BF16), [randn(70, 64)], tolerance=6e-2)
+    assert 1 < len(result.kernels) <= 3
+
+
 def test_a_transition_streams_its_weights():
     result = fused(randomized(Transition(128), BF16), [randn(1, 20, 21, 128)])
     (kernel,) = result.explanation.forward.kernels

@@ -3,11 +3,13 @@
 A value must be stored if the caller, a collective, a view or ATen wants it. Such a root is computed
 from what is stored already, and that cone joins the kernel with which it shares most, if a
 scheduler takes the two together. Work that two kernels share is done twice, unless storing its
-result moves fewer bytes. So a norm is repeated, and a sum of several products is not.
+result takes less time. So a norm is applied again from its stored mean and scale, and a sum of
+several products is stored.
 """
 
 from __future__ import annotations
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -35,6 +37,15 @@ class _Group:
 def segment(graph: Graph, target: Target) -> Graph:
     """The graph of `Fused` nodes, views, concatenations and reshardings."""
     return _Segmenter(graph, target).run()
+
+
+def _effort(node: Node) -> int:
+    """The bytes that memory would deliver in the time that a kernel spends on a node."""
+    if isinstance(node.op, Contract):
+        return math.prod(node.result.shape) // 2
+    if isinstance(node.op, Elementwise | Reduce) and node.op != Elementwise("cast"):
+        return math.prod(node.operands[0].shape) // 8
+    return 0
 
 
 class _Segmenter:
@@ -141,10 +152,7 @@ class _Segmenter:
             storable = value in able and not isinstance(cone.producers[value].op, Rearrange)
             return 2 * value.type.nbytes + 1 if storable and value is not root else None
 
-        def compute(node: Node) -> int:
-            return node.result.type.nbytes // 8 if isinstance(node.op, Contract) else 0
-
-        for value in cheapest_cut(cone, keep, compute):
+        for value in cheapest_cut(cone, keep, _effort):
             if value in able:
                 self._add(able[value], value)
 

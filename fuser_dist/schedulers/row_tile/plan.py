@@ -44,7 +44,8 @@ SHAPES = ((3, True), (2, True), (2, False))
 
 _SCRATCH_REGISTERS = 32  # Addresses, numbers of the row, and values on their way.
 _BARRIER_BYTES = 1024
-_MOST_MULTIPLICATIONS = 256  # All are unrolled, and must stay in the instruction cache.
+# A longer kernel overflows the instruction cache and spills, and is slower than its halves.
+_MOST_INSTRUCTIONS = 5120
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,7 @@ class Plan:
     input_slots: int
     """The boxes of each consumer's ring."""
     store_depth: int = 1
-    """How many panels a consumer's stores may lag behind it."""
+    """The sets of boxes, one or two, that a consumer's stores take turns with."""
 
     def is_rolled(self, sweep: Sweep) -> bool:
         """Whether its panels are turns of a loop, which they can be if no register is one panel's.
@@ -143,6 +144,12 @@ class Plan:
             4 * PANEL * panels_in(value.width) for value in self.program.inputs if is_table(value)
         )
         return self.boxes * BOX + tables + _BARRIER_BYTES
+
+    @property
+    def instructions(self) -> int:
+        """An estimate of the length of a consumer's loop. A thread has 32 elements of a panel."""
+        passes = sum(len(sweep.computed) + len(sweep.tasks) for sweep, _ in self.steps())
+        return 32 * passes + (32 if self.weight_slots else 12) * len(self.multiplications)
 
     @property
     def registers(self) -> int:
@@ -219,8 +226,8 @@ def choose_plan(program: RowProgram, target: Target) -> Plan:
     """The first plan that fits, with the shared memory that is left spent on running ahead."""
     least_registers, least_memory = [], []
     for plan in _candidates(program, target):
-        if len(plan.multiplications) > _MOST_MULTIPLICATIONS:
-            raise Refused(f"its products are too many to unroll: {len(plan.multiplications)} boxes")
+        if plan.instructions > _MOST_INSTRUCTIONS:
+            continue
         least_registers.append(plan.registers)
         # A third consumer gains less than a spill costs, so it must fit with room to spare.
         if plan.registers + 16 * (plan.consumers == 3) <= REGISTERS[plan.consumers][0]:
@@ -231,7 +238,9 @@ def choose_plan(program: RowProgram, target: Target) -> Plan:
         raise Refused(
             f"it needs {min(least_memory)} bytes of shared memory, of {target.shared_memory}"
         )
-    raise Refused(f"a thread would need {min(least_registers)} registers, of {REGISTERS[2][0]}")
+    if least_registers:
+        raise Refused(f"a thread would need {min(least_registers)} registers, of {REGISTERS[2][0]}")
+    raise Refused(f"it would unroll to more than {_MOST_INSTRUCTIONS} instructions")
 
 
 def opening(sweep: Sweep, panel: int) -> list[Multiplication]:

@@ -4,7 +4,8 @@ program    what the segment does to one row, as `lifting` finds it
 sweeps     that work as passes over the columns
 plan       registers and shared memory for it
 geometry   with strides known: the tiles, and which tensors TMA can copy
-emit       the kernel, from `frame`, `producer`, `consumer`, `products`, `fragments` and `sums`
+emit       the kernel: a `frame`, in which a `producer` feeds each `consumer`
+consumer   built from `lanes`, `fragments`, `handover`, `products` and `sums`
 """
 
 from __future__ import annotations

@@ -2,33 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import torch
 
-from fuser_dist.kernel.expressions import Buffer, Expression, Operand, convert, equal, lift, select
+from fuser_dist.kernel.expressions import Buffer, Expression, convert, equal, lift, select
 from fuser_dist.kernel.hopper import (
-    FenceProxy,
     PackFragment,
-    SyncThreads,
-    TmaCommit,
-    TmaStore,
-    TmaWait,
 )
-from fuser_dist.kernel.ring import Cursor, Slot
-from fuser_dist.kernel.threads import ShuffleXor, SyncWarp
+from fuser_dist.kernel.threads import ShuffleXor
 from fuser_dist.kernel.types import compute_type
 from fuser_dist.schedulers.nest.reducers import reducer_for
-from fuser_dist.schedulers.row_tile.fragments import Fragment, Lanes, Tile, half_of, is_within
-from fuser_dist.schedulers.row_tile.frame import HALVES_IN_BOX, WARPGROUP, Corner, Frame
+from fuser_dist.schedulers.row_tile.fragments import Fragment, Tile
+from fuser_dist.schedulers.row_tile.frame import Frame
+from fuser_dist.schedulers.row_tile.handover import Handover
+from fuser_dist.schedulers.row_tile.lanes import Lanes, NextTile, half_of, is_within
 from fuser_dist.schedulers.row_tile.plan import Multiplication, closing, opening
 from fuser_dist.schedulers.row_tile.products import PAIRS, SUMS, Panel, TensorCores
 from fuser_dist.schedulers.row_tile.program import (
     PANEL,
     ColumnSum,
-    Input,
     OuterSum,
     Output,
+    Result,
     RowValue,
     Vector,
     panels_in,
@@ -41,34 +37,33 @@ class Consumer:
     def __init__(self, frame: Frame, number: Expression) -> None:
         self._frame, self._build, self._plan, self._number = frame, frame.build, frame.plan, number
         self._lanes = Lanes(frame)
-        self._is_elected = self._build.let("is_elected", equal(self._lanes.lane, 0))
-        self._is_first = self._build.let("is_first", equal(self._build.thread % WARPGROUP, 0))
-        self._inputs = Cursor(frame.input_ring, number)
-        self._cores = TensorCores(frame, self._is_elected)
+        is_elected = self._build.let("is_elected", equal(self._lanes.lane, 0))
+        self._boxes = Handover(frame, number, is_elected)
+        self._cores = TensorCores(frame, is_elected)
         self.sums = Sums(frame, self._lanes, number)
-        self._store_slot = self._build.variable("store_slot", 0)
-        self._boxes: dict[tuple[Input, int], list[Slot]] = {}
+        self._next = NextTile(frame, self._lanes, number)
         self._kept: dict[tuple[RowValue, int], Buffer] = {}
         """The panels of floats that are in registers."""
         self._packed: dict[tuple[Vector, int], Buffer] = {}
         """And those that are rounded to operands."""
 
     def run(self) -> None:
-        build, plan = self._build, self._plan
-        with self._frame.tiles(self._number) as corner:
-            tile = Tile(self._frame, self._lanes, corner)
+        build, frame, plan = self._build, self._frame, self._plan
+        self._next.fetch(frame.first_turn)
+        with frame.turns() as self._turn:
+            tile = Tile(frame, self._lanes, self._next)
             for number, sweep in enumerate(plan.sweeps):
                 build.comment(f"Sweep {number + 1} of {len(plan.sweeps)}")
-                self._sweep(sweep, tile, corner)
+                self._sweep(sweep, tile)
+            self._boxes.return_inputs()
             # A wgmma that is pending at the loop's end would make ptxas serialise them all.
             self._cores.settle()
             for result in plan.program.results:
                 if not result.vector.width:
                     tile.store_number(result.vector.source, result.access)
-        with build.when(self._is_first):
-            build.do(TmaWait(0))
+        self._boxes.await_stores()
 
-    def _sweep(self, sweep: Sweep, tile: Tile, corner: Corner) -> None:
+    def _sweep(self, sweep: Sweep, tile: Tile) -> None:
         build = self._build
         needed = [x for value in sweep.computed for x in value.operands if not x.width]
         tile.prepare(
@@ -88,10 +83,12 @@ class Consumer:
                 if is_rolled:
                     self._cores.clear(self._kept[each.product, each.kept])
         if is_rolled:
+            self._boxes.return_inputs()
             self._cores.settle()
         for step, panel in self._frame.steps(sweep):
-            self._panel(sweep, step, panel, tile, corner)
+            self._panel(sweep, step, panel, tile)
             if is_rolled:
+                self._boxes.return_inputs()
                 self._cores.settle()
         for folded, reducer in folds.items():
             for bit in (1, 2):
@@ -101,47 +98,53 @@ class Consumer:
                         own, reducer.of([own, build.let("other", ShuffleXor(own, bit))])[0]
                     )
 
-    def _panel(self, sweep: Sweep, step: int, panel: int, tile: Tile, corner: Corner) -> None:
-        build, frame, plan = self._build, self._frame, self._plan
+    def _panel(self, sweep: Sweep, step: int, panel: int, tile: Tile) -> None:
+        frame, boxes = self._frame, self._boxes
         self._open(sweep, panel)
-        for stay in frame.stays:
-            if stay.first == step:
-                self._boxes[stay.value, panel] = [self._inputs.take() for _ in range(stay.boxes)]
+        if step == len(list(self._plan.steps())) - 1:
+            self._next.fetch(self._turn + frame.turn_step)
+        boxes.take_inputs(step)
         self._cores.settle()
+        stored = frame.stored(sweep)
+        operands = [each for each in map(self._staging, sweep.tasks) if each is not None]
+        boxes.claim(stored, operands)
+        self._fragments(sweep, panel, tile)
+        self._clear_missing_rows(sweep, panel, tile)
+        boxes.spend_inputs(step)
+        # A vector that is held is not read before all its panels are there.
+        is_passing = any(isinstance(task, OuterSum) for task in sweep.tasks)
+        if stored or is_passing or (operands and panel == sweep.panels - 1):
+            boxes.publish(stored, panel, tile.rows.corner)
+        self._close(sweep, panel)
+
+    def _fragments(self, sweep: Sweep, panel: int, tile: Tile) -> None:
+        build, frame, plan = self._build, self._frame, self._plan
         for value in sweep.computed:
             if value not in sweep.products and plan.takers(value, sweep):
                 self._keep(value, panel)
-
-        stored = frame.stored(sweep)
-        is_shared = bool(stored) or any(map(self._is_staged, sweep.tasks))
-        if is_shared:
-            with build.when(self._is_first & bool(stored)):
-                build.do(TmaWait(plan.store_depth - 1))
-            self._meet()
         for task in sweep.tasks:
             if isinstance(task, Accumulate) or (
                 isinstance(task, Hold) and task.vector in plan.packed
             ):
                 name = f"{task.vector.source.value.name}_packed"
                 self._packed[task.vector, panel] = build.registers(name, torch.uint32, PAIRS)
+        results = {
+            task: build.registers("elements", compute_type(task.vector.dtype), SUMS)
+            for task in sweep.tasks
+            if not isinstance(task, Fold)
+        }
+        shared = [t for t in results if t in frame.stored(sweep) or self._staging(t) is not None]
         with build.loop("fragment", 4, unroll=True) as number:
-            slots = {
-                x: [slot.number for slot in self._boxes[x, panel]] for x in frame.loaded(sweep)
-            }
-            self._fragment(sweep, panel, tile, Fragment(frame.column(panel), number), slots)
-        self._clear_missing_rows(sweep, panel, tile)
-        done = [self._boxes[stay.value, panel] for stay in frame.stays if stay.last == step]
-        if done or is_shared:
-            build.do(FenceProxy())
-        if done:
-            build.do(SyncWarp())
-            with build.when(self._is_elected):
-                for slot in (slot for own in done for slot in own):
-                    self._inputs.release(slot)
-        if is_shared:
-            self._meet()
-        self._send(stored, panel, corner)
-        self._close(sweep, panel)
+            at = Fragment(frame.column(panel), number)
+            self._fragment(sweep, panel, tile, at, results)
+            for task in (task for task in results if task not in shared):
+                self._deliver(task, results[task], sweep, panel, tile, at)
+        # No load from shared memory can move ahead of a store to it, so those stores come last.
+        if shared:
+            with build.loop("fragment", 4, unroll=True) as number:
+                at = Fragment(frame.column(panel), number)
+                for task in shared:
+                    self._deliver(task, results[task], sweep, panel, tile, at)
 
     def _fragment(
         self,
@@ -149,16 +152,14 @@ class Consumer:
         panel: int,
         tile: Tile,
         at: Fragment,
-        slots: Mapping[Input, Sequence[Expression]],
+        results: Mapping[Result | Hold | Accumulate, Buffer],
     ) -> None:
         build = self._build
-        read = {value: tile.read(value, own, at.number) for value, own in slots.items()}
-        tables = {x: tile.look_up(x, at) for x in self._frame.tables if x in sweep.computed}
-        results = {
-            task: build.registers("elements", compute_type(task.vector.dtype), 8)
-            for task in sweep.tasks
-            if not isinstance(task, Fold)
+        read = {
+            x: tile.read(x, [slot.number for slot in self._boxes.inputs[x, panel]], at.number)
+            for x in self._frame.loaded(sweep)
         }
+        tables = {x: tile.look_up(x, at) for x in self._frame.tables if x in sweep.computed}
         with build.loop("i", 8, unroll=True) as i:
             half, column = half_of(i), at.panel_column + self._lanes.column(at.number, i)
             known: dict[RowValue, Expression] = {
@@ -184,27 +185,26 @@ class Consumer:
                     continue
                 if isinstance(task, Hold | Accumulate):
                     element = select(exists, element, lift(0, element.type))
-                build.assign(results[task][i], convert(element, results[task].dtype))
-        for task, elements in results.items():
-            self._hand_over(task, elements, sweep, panel, tile, at)
+                registers = results[task]
+                build.assign(registers[8 * at.number + i], convert(element, registers.dtype))
 
-    def _hand_over(
-        self, task: Task, elements: Buffer, sweep: Sweep, panel: int, tile: Tile, at: Fragment
+    def _deliver(
+        self, task: Task, registers: Buffer, sweep: Sweep, panel: int, tile: Tile, at: Fragment
     ) -> None:
-        frame, vector = self._frame, task.vector
+        frame, vector, elements = self._frame, task.vector, registers.at(8 * at.number)
         match task:
             case Output(access=access) if task in frame.stored(sweep):
-                box = self._store_box(frame.stored(sweep).index(task))
+                box = self._boxes.store_box(frame.stored(sweep).index(task))
                 transposed = frame.geometry.is_transposed(access)
                 tile.write(elements, vector.dtype, frame.outputs, box, at, transposed)
             case Output(access=access):
-                tile.store(elements, access, at)
+                tile.store(registers, access, at)
             case ColumnSum():
-                self.sums.add_rows(task, panel, at.number, elements, tile.exists)
+                self.sums.add_rows(task, panel, at.number, elements, tile.rows.exists)
             case OuterSum():
                 tile.write(elements, vector.dtype, frame.passing[task], self._number, at)
             case _:
-                if self._is_staged(task):
+                if self._staging(task) is not None:
                     staged = self._staged(vector, panel)
                     tile.write(elements, vector.dtype, staged.memory, staged.number, at)
                 if isinstance(task, Accumulate) or vector in self._plan.packed:
@@ -228,6 +228,7 @@ class Consumer:
             self._keep(product, panel)
         work = [self._work(each, self._operand(each)) for each in opening(sweep, panel)]
         self._cores.multiply(work)
+        self._boxes.multiplied.update(operand.memory for _, operand, _ in work)
 
     def _keep(self, value: RowValue, panel: int) -> None:
         type = compute_type(value.value.dtype)
@@ -235,18 +236,6 @@ class Consumer:
 
     def _passing(self, task: OuterSum) -> Panel:
         return Panel(self._frame.passing[task], self._number)
-
-    def _send(self, stored: Sequence[Output], panel: int, corner: Corner) -> None:
-        build, frame = self._build, self._frame
-        if not stored:
-            return
-        with build.when(self._is_first):
-            for index, output in enumerate(stored):
-                copy = frame.copy(output.access, corner, frame.column(panel))
-                box = frame.outputs.at(self._store_box(index) * HALVES_IN_BOX)
-                build.do(TmaStore(copy.map, box, copy.coordinates))
-            build.do(TmaCommit())
-        build.assign(self._store_slot, (self._store_slot + 1) & (self._plan.store_depth - 1))
 
     def _close(self, sweep: Sweep, panel: int) -> None:
         """Starts the products that this panel is an operand of."""
@@ -258,6 +247,10 @@ class Consumer:
         )
         for task in sweep.tasks:
             if isinstance(task, OuterSum):
+                self._boxes.multiplied |= {
+                    self._frame.passing[task],
+                    self._frame.staged[task.other],
+                }
                 self._cores.add_outer_product(
                     self.sums.totals[task, panel],
                     task.vector.dtype,
@@ -277,15 +270,8 @@ class Consumer:
     def _staged(self, vector: Vector, panel: int) -> Panel:
         return Panel(self._frame.staged[vector], self._number * (panels_in(vector.width)) + panel)
 
-    def _is_staged(self, task: Task) -> bool:
-        """Whether wgmma will read its result from shared memory."""
-        return isinstance(task, OuterSum) or (
-            isinstance(task, Hold) and task.vector in self._plan.staged
-        )
-
-    def _store_box(self, index: int) -> Operand:
-        plan = self._plan
-        return (self._number * plan.store_depth + self._store_slot) * plan.store_boxes + index
-
-    def _meet(self) -> None:
-        self._build.do(SyncThreads(WARPGROUP, 1 + self._number))
+    def _staging(self, task: Task) -> Buffer | None:
+        """The shared memory from which wgmma will read its result."""
+        if isinstance(task, OuterSum):
+            return self._frame.passing[task]
+        return self._frame.staged.get(task.vector) if isinstance(task, Hold) else None

@@ -1,8 +1,4 @@
-"""A consumer thread's elements of a tile, and how they are read, computed and written.
-
-A thread has two rows, eight apart. A panel is four fragments of 16 columns; of each, the thread
-holds eight elements, in the order in which wgmma both gives its sums and takes its operands.
-"""
+"""How a consumer thread reads, computes and writes its elements of a tile."""
 
 from __future__ import annotations
 
@@ -12,20 +8,13 @@ from dataclasses import dataclass
 import torch
 
 from fuser_dist.kernel.elementwise import constant, elementwise
-from fuser_dist.kernel.expressions import (
-    Address,
-    Buffer,
-    Expression,
-    Operand,
-    convert,
-    lift,
-    select,
-)
+from fuser_dist.kernel.expressions import Address, Buffer, Expression, Operand, convert, select
 from fuser_dist.kernel.hopper import LoadFragment, StoreFragment
 from fuser_dist.kernel.threads import Load, Store, SyncWarp
 from fuser_dist.kernel.types import HALVES, compute_type
 from fuser_dist.ops import Iota
-from fuser_dist.schedulers.row_tile.frame import HALVES_IN_BOX, Corner, Frame
+from fuser_dist.schedulers.row_tile.frame import HALVES_IN_BOX, Frame
+from fuser_dist.schedulers.row_tile.lanes import Lanes, NextTile, Rows, half_of, is_within
 from fuser_dist.schedulers.row_tile.program import (
     PANEL,
     Access,
@@ -40,46 +29,6 @@ from fuser_dist.schedulers.row_tile.program import (
 _QUICK = {"sigmoid": "quick_sigmoid({0})", "exp": "quick_exp({0})"}
 
 
-def half_of(i: Expression) -> Expression:
-    """Which of a thread's two rows a fragment's element `i` is in."""
-    return i // 2 % 2
-
-
-def is_within(column: Expression, width: int) -> Expression:
-    """Whether a column of a vector's panels exists."""
-    return column < width if width % PANEL else lift(True)
-
-
-class Lanes:
-    """A thread's place in its warpgroup, and so in any box."""
-
-    def __init__(self, frame: Frame) -> None:
-        build = frame.build
-        self.lane = lane = build.let("lane", build.thread % 32)
-        self.warp = warp = build.let("warp", build.thread // 32 % 4)
-        self.row = build.let("own_row", 16 * warp + lane // 4)
-        self._column = build.let("own_column", lane % 4 * 2)
-        # ldmatrix and stmatrix take the address of one 16-byte piece from each lane. The swizzle
-        # moves piece p of line l to p ^ l % 8.
-        self._plain = build.let(
-            "plain", (16 * warp + lane % 16) * PANEL + (lane // 16 ^ lane % 8) * 8
-        )
-        self._transposed = build.let(
-            "transposed",
-            (lane // 16 * 8 + lane % 8) * PANEL + (2 * warp + lane // 8 % 2 ^ lane % 8) * 8,
-        )
-
-    def column(self, fragment: Operand, i: Operand) -> Expression:
-        """Within the panel."""
-        return self._column + 16 * fragment + i % 2 + i // 4 * 8
-
-    def line(self, boxes: Buffer, box: Operand, fragment: Expression, transposed: bool) -> Address:
-        within = (
-            self._transposed + 16 * PANEL * fragment if transposed else self._plain ^ 16 * fragment
-        )
-        return boxes.at(box * HALVES_IN_BOX + within)
-
-
 @dataclass(frozen=True)
 class Fragment:
     panel_column: Expression
@@ -89,21 +38,16 @@ class Fragment:
 class Tile:
     """The thread's two rows in one turn."""
 
-    def __init__(self, frame: Frame, lanes: Lanes, corner: Corner) -> None:
-        self._frame, self._build, self._lanes, self._corner = frame, frame.build, lanes, corner
-        build, along, outermost = frame.build, frame.geometry.along, next(iter(frame.extents))
-        self.exists = build.registers("exists", torch.bool, 2)
+    def __init__(self, frame: Frame, lanes: Lanes, fetched: NextTile) -> None:
+        self._frame, self._build, self._lanes = frame, frame.build, lanes
+        build = frame.build
+        corner = {axis: build.let("index", index) for axis, index in fetched.corner.items()}
+        self.rows = Rows(frame, lanes, corner)
         self.numbers: dict[RowValue, Buffer] = {}
-        with build.loop("half", 2, unroll=True) as half:
-            at = self._indices(half)
-            inside = (at[axis] < frame.extents[axis] for axis in (along, outermost))
-            build.assign(self.exists[half], next(inside) & next(inside))
-        # Loaded first and used late, so that no one waits for them.
-        for value in frame.plan.program.inputs:
-            if not value.width:
-                self.numbers[value] = build.registers(value.value.name, value.value.dtype, 2)
-                with build.loop("half", 2, unroll=True) as half:
-                    build.assign(self.numbers[value][half], self._element(value.access, half, 0))
+        for value, registers in fetched.numbers.items():
+            self.numbers[value] = build.registers(value.value.name, value.value.dtype, 2)
+            with build.loop("half", 2, unroll=True) as half:
+                build.assign(self.numbers[value][half], registers[half])
 
     def prepare(self, roots: Sequence[RowValue]) -> None:
         """Computes the numbers that `roots` need and that are not yet known."""
@@ -135,12 +79,13 @@ class Tile:
                 operands = [self.compute(each, known, half, column) for each in value.operands]
                 return elementwise(build, node, operands, _QUICK if type == torch.float32 else None)
             case Generated(node=node) if isinstance(node.op, Iota):
-                position = self._frame.offset(value.access, self._indices(half), column)
+                position = self.rows.offset(value.access, half, column)
                 return build.let("iota", position + build.scalar("start", node.op.start, type))
             case Generated(node=node):
                 return constant(build, node)
         assert isinstance(value, Input)
-        return build.let(value.value.name, convert(self._element(value.access, half, column), type))
+        element = self.rows.element(value.access, half, column)
+        return build.let(value.value.name, convert(element, type))
 
     def read(self, value: Input, slots: Sequence[Expression], fragment: Expression) -> Buffer:
         """From the boxes in the input ring's `slots`."""
@@ -168,7 +113,7 @@ class Tile:
 
     def write(
         self,
-        elements: Buffer,
+        elements: Address,
         dtype: torch.dtype,
         boxes: Buffer,
         box: Operand,
@@ -182,29 +127,28 @@ class Tile:
         """Only a tile at an edge has any. Each of a row's four threads clears a quarter of it."""
         build, lanes = self._build, self._lanes
         build.do(SyncWarp())
-        with build.when(~self.exists[1]):
+        with build.when(~self.rows.exists[1]):
             zeros = build.registers("zeros", torch.uint16, 16)
             with build.loop("i", 16, unroll=True) as i:
                 build.assign(zeros[i], 0)
-            with build.loop("half", 2, unroll=True) as half, build.when(~self.exists[half]):
+            with build.loop("half", 2, unroll=True) as half, build.when(~self.rows.exists[half]):
                 for memory, box in boxes:
                     first = (
                         box * HALVES_IN_BOX + (lanes.row + 8 * half) * PANEL + lanes.lane % 4 * 16
                     )
                     build.do(Store(16, memory.at(first), zeros))
 
-    def store(self, elements: Buffer, access: Access, at: Fragment) -> None:
+    def store(self, panel: Buffer, access: Access, at: Fragment) -> None:
         """Straight to global memory, in pairs if neighbours lie together."""
         build, layout = self._build, self._frame.geometry.layouts[access]
         in_pairs = layout.column == 1 and 1 not in layout.rows.values() and access.width % 2 == 0
         width = 2 if in_pairs and layout.is_aligned(2 * layout.itemsize) else 1
         with build.loop("i", 8, step=width, unroll=True) as i:
             column = at.panel_column + self._lanes.column(at.number, i)
-            offset = self._frame.offset(access, self._indices(half_of(i)), column)
-            with build.when(self.exists[half_of(i)] & is_within(column, access.width)):
-                build.do(
-                    Store(width, self._frame.tensors[access.tensor].at(offset), elements.at(i))
-                )
+            offset = self.rows.offset(access, half_of(i), column)
+            with build.when(self.rows.exists[half_of(i)] & is_within(column, access.width)):
+                memory = self._frame.tensors[access.tensor].at(offset)
+                build.do(Store(width, memory, panel.at(8 * at.number + i)))
 
     def store_number(self, value: RowValue, access: Access) -> None:
         """A row's four threads all have it."""
@@ -212,23 +156,10 @@ class Tile:
         self.prepare([value])
         with (
             build.loop("half", 2, unroll=True) as half,
-            build.when(self.exists[half] & (self._lanes.lane % 4 < 1)),
+            build.when(self.rows.exists[half] & (self._lanes.lane % 4 < 1)),
         ):
-            offset = self._frame.offset(access, self._indices(half))
+            offset = self.rows.offset(access, half)
             build.assign(memory[offset], convert(self.numbers[value][half], memory.dtype))
-
-    def _element(self, access: Access, half: Expression, column: Operand) -> Expression:
-        """An element that does not exist reads the first one."""
-        offset = self._frame.offset(access, self._indices(half), column)
-        exists = is_within(lift(column), access.width) & (
-            self.exists[half] if access.has_rows else True
-        )
-        offset = select(exists, offset, lift(0, torch.int64))
-        return self._frame.tensors[access.tensor][offset]
-
-    def _indices(self, half: Expression) -> Corner:
-        along = self._frame.geometry.along
-        return {**self._corner, along: self._corner[along] + self._lanes.row + 8 * half}
 
 
 def fill_tables(frame: Frame) -> None:

@@ -62,6 +62,8 @@ class Frame:
             for x, i in self._positions.items()
         }
         self.extents = {axis: build.scalar("extent", n) for axis, n in geometry.extents.items()}
+        self._turns = build.scalar("turns", -(-geometry.tiles // plan.consumers))
+        self.first_turn, self.turn_step = build.block() // plan.parts, build.blocks() // plan.parts
         self._panels = {PART: build.let("part", build.block() % plan.parts)}
         self._maps: dict[Access | Value, Expression] = {}
         self._strides: dict[object, Expression] = {}
@@ -111,21 +113,21 @@ class Frame:
             yield from ((steps.index((sweep, panel)), panel) for panel in self.plan.panels(sweep))
 
     @contextmanager
-    def tiles(self, consumer: Operand) -> Iterator[Corner]:
+    def turns(self) -> Iterator[Expression]:
         """A block's consumers take as many turns as each other, if need be past the last tile."""
-        build, plan = self.build, self.plan
-        turns = build.scalar("turns", -(-self.geometry.tiles // plan.consumers))
-        with build.loop(
-            "turn", turns, build.block() // plan.parts, build.blocks() // plan.parts
-        ) as turn:
-            rest, corner = build.let("tile", turn * plan.consumers + consumer), {}
-            for axis in reversed(self.extents):
-                unit = PANEL if axis == self.geometry.along else 1
-                count = (self.extents[axis] + (unit - 1)) // unit
-                is_first = axis == next(iter(self.extents))
-                corner[axis] = build.let("index", (rest if is_first else rest % count) * unit)
-                rest = build.let("rest", rest // count)
-            yield corner
+        with self.build.loop("turn", self._turns, self.first_turn, self.turn_step) as turn:
+            yield turn
+
+    def corner(self, turn: Expression, consumer: Operand) -> Corner:
+        build = self.build
+        rest, corner = build.let("tile", turn * self.plan.consumers + consumer), {}
+        for axis in reversed(self.extents):
+            unit = PANEL if axis == self.geometry.along else 1
+            count = (self.extents[axis] + (unit - 1)) // unit
+            is_first = axis == next(iter(self.extents))
+            corner[axis] = build.let("index", (rest if is_first else rest % count) * unit)
+            rest = build.let("rest", rest // count)
+        return corner
 
     def copy(self, access: Access, corner: Corner, column: Expression, box: int = 0) -> Copy:
         """For the panel at `column`. A panel of floats has a second `box`."""

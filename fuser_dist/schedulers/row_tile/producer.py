@@ -23,7 +23,8 @@ def produce(frame: Frame) -> None:
 
 def _feed(frame: Frame, consumer: Expression) -> None:
     cursor = Cursor(frame.input_ring, consumer)
-    with frame.tiles(consumer) as corner:
+    with frame.turns() as turn:
+        corner = frame.corner(turn, consumer)
         for step, _ in (each for sweep in frame.plan.sweeps for each in frame.steps(sweep)):
             for stay in (stay for stay in frame.stays if stay.first == step):
                 for box in range(stay.boxes):
@@ -35,7 +36,7 @@ def _feed(frame: Frame, consumer: Expression) -> None:
 def _load_weights(frame: Frame) -> None:
     plan, cursor = frame.plan, Cursor(frame.weight_ring)
     if plan.weight_slots:
-        with frame.tiles(0):
+        with frame.turns():
             for step in (
                 (sweep, panel) for sweep in plan.sweeps for _, panel in frame.steps(sweep)
             ):

@@ -6,12 +6,12 @@ import math
 
 import torch
 
-from fuser_dist.kernel.expressions import Buffer, Expression, convert, equal, lift, select
+from fuser_dist.kernel.expressions import Address, Buffer, Expression, convert, equal, lift, select
 from fuser_dist.kernel.grid import LoadCoherent, MeetBlocks
 from fuser_dist.kernel.hopper import SumFragmentRows, SyncThreads
 from fuser_dist.kernel.threads import ShuffleXor, Store
-from fuser_dist.schedulers.row_tile.fragments import Lanes, half_of, is_within
 from fuser_dist.schedulers.row_tile.frame import WARPGROUP, Frame
+from fuser_dist.schedulers.row_tile.lanes import Lanes, half_of, is_within
 from fuser_dist.schedulers.row_tile.program import PANEL, ColumnSum, OuterSum, panels_in
 
 Sum = ColumnSum | OuterSum
@@ -37,7 +37,7 @@ class Sums:
                     self.totals[task, panel] = registers
 
     def add_rows(
-        self, task: ColumnSum, panel: int, fragment: Expression, elements: Buffer, exists: Buffer
+        self, task: ColumnSum, panel: int, fragment: Expression, elements: Address, exists: Buffer
     ) -> None:
         total = self.totals[task, panel][fragment]
         self._build.assign(total, total + SumFragmentRows(elements, exists[0], exists[1]))

@@ -6,9 +6,9 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from fuser_dist.ir.builder import Builder
+from fuser_dist.ir.dtypes import is_inexact
 from fuser_dist.ir.graph import Graph, Node, Value
 from fuser_dist.ops import CustomGradient, Detach
-from fuser_dist.ops.aten import is_differentiable
 from fuser_dist.ops.markers import Marker
 
 
@@ -43,7 +43,7 @@ def differentiate(graph: Graph, wanted: Collection[int]) -> Joint:
         results = operands[: len(node.results)] if is_marker else build.repeat(node, operands)
         values.update(zip(node.results, results, strict=True))
         if not active.isdisjoint(_sources(node)):
-            active.update(filter(is_differentiable, node.results))
+            active.update(x for x in node.results if is_inexact(x.dtype))
             tape.append((node, Node(node.op, operands, results, node.source)))
 
     # Cotangents are kept by the old values: a marker's result and operand are one new value.

@@ -10,7 +10,6 @@ from fuser_dist import environment
 from fuser_dist.codegen import GeneratedKernel
 from fuser_dist.ir.graph import Value
 from fuser_dist.ir.printer import format_graph
-from fuser_dist.kernel.printer import format_kernel
 from fuser_dist.lower.kernels import SegmentKernel
 from fuser_dist.pipeline import Compilation
 from fuser_dist.segment.fused import format_segments
@@ -47,7 +46,7 @@ def format_stage(compilation: Compilation, stage: str) -> str:
         "sharding": lambda: [_format_shardings(compilation)],
         "segments": lambda: (format_segments(each.segments) for each in passes),
         "host_ir": lambda: (format_program(each.program) for each in passes),
-        "kernel_ir": lambda: (format_kernel(k.schedule.kernel) for k in kernels(compilation)),
+        "kernel_ir": lambda: (str(kernel.schedule) for kernel in kernels(compilation)),
         "cuda": lambda: (kernel.source for kernel in kernels(compilation)),
     }
     return "\n\n".join(parts[stage]())

@@ -15,15 +15,15 @@ from fuser_dist.ir.verify import verify
 from fuser_dist.lower import views
 from fuser_dist.lower.program import lower
 from fuser_dist.problem import Machine, Problem
+from fuser_dist.segment.chunks import stream_rows
 from fuser_dist.segment.one_pass import in_one_pass
 from fuser_dist.segment.segmenter import segment
 from fuser_dist.sharding.placements import expressible
 from fuser_dist.sharding.plan import Planned, Planner
 from fuser_dist.sharding.propagate import Shardings
 from fuser_dist.sharding.sharding import Sharding
+from fuser_dist.sharding.stream import stream_contractions
 from fuser_dist.simplify import simplify
-from fuser_dist.stream.contractions import stream_contractions
-from fuser_dist.stream.rows import stream_rows
 from host_ir import Program, View
 from host_ir import verify as verify_program
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import torch
 
@@ -10,6 +10,14 @@ import torch
 def format_bytes(count: float) -> str:
     power = next((power for power in range(4) if count < 999.5 * 1000**power), 4)
     return f"{count / 1000**power:.3g} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
+
+
+def format_tiles(count: int, tile: int) -> str:
+    return f"{format_bytes(count)} ({count / tile:.2f} tiles)"
+
+
+def format_fields(fields: Mapping[str, str], indent: str = "") -> str:
+    return "\n".join(f"{indent}{name:<13}{text}" for name, text in fields.items())
 
 
 def format_seconds(seconds: float) -> str:

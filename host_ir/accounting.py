@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 from host_ir.communication.communicator import Transport, staging_bytes
 from host_ir.communication.symmetric import mailbox_bytes
+from host_ir.integers import evaluate
 from host_ir.program import Buffer, Event, Free, Program, Wait
-from host_ir.unroll import Allocation, Call, Step, Transfer, tabulate, unroll
+from host_ir.unroll import Allocation, Call, Step, Transfer, unroll
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ def usage(program: Program, rank: int, transport: Transport = "nccl") -> Usage:
     cuBLAS keep for themselves."""
     steps, bindings = unroll(program, rank), program.mesh.bindings(rank)
     held: dict[Buffer | Event, int] = {
-        view.buffer: int(tabulate(view.buffer.size, bindings)) * view.buffer.dtype.itemsize
+        view.buffer: evaluate(view.buffer.size, bindings) * view.buffer.dtype.itemsize
         for view in program.arguments
     }
     total = mailbox_bytes(steps) if transport == "symmetric" else 0

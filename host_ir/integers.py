@@ -13,6 +13,9 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
+
+import numpy as np
 
 
 class Expression:
@@ -165,10 +168,25 @@ def substitute(value: Int, bindings: Mapping[Variable, Int]) -> Int:
 
 
 def evaluate(value: Int, bindings: Mapping[Variable, int]) -> int:
-    result = substitute(value, bindings)
-    if not isinstance(result, int):
-        raise ValueError(f"{value} has unbound variables")
-    return result
+    return int(tabulate(value, bindings))
+
+
+def tabulate(value: Int, bindings: Mapping[Variable, Any]) -> Any:
+    """Evaluates for a whole array of bindings at once, which is what keeps large groups quick."""
+    match value:
+        case int():
+            return value
+        case Variable():
+            if value not in bindings:
+                raise NameError(f"{value} is used outside its loop or collective")
+            return bindings[value]
+        case Call(function, left, right):
+            return _UFUNCS[function](tabulate(left, bindings), tabulate(right, bindings))
+        case Sum(terms):
+            return sum(
+                math.prod([tabulate(atom, bindings) for atom in atoms], start=coefficient)
+                for atoms, coefficient in terms
+            )
 
 
 def variables(value: Int) -> frozenset[Variable]:
@@ -205,6 +223,7 @@ def _from_terms(terms: Mapping[_Product, int]) -> Int:
     return Sum(tuple(kept))
 
 
+_UFUNCS = {"min": np.minimum, "max": np.maximum, "//": np.floor_divide, "%": np.mod}
 _FUNCTIONS: dict[str, Callable[[Int, Int], Int]] = {
     "min": minimum,
     "max": maximum,

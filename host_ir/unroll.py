@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from host_ir import integers
-from host_ir.integers import Int, Variable
+from host_ir.integers import Int, Variable, evaluate, tabulate
 from host_ir.program import (
     AllGather,
     Allocate,
@@ -41,8 +41,6 @@ from host_ir.program import (
     Wait,
     When,
 )
-
-_UFUNCS = {"min": np.minimum, "max": np.maximum, "//": np.floor_divide, "%": np.mod}
 
 
 @dataclass(frozen=True)
@@ -163,7 +161,7 @@ def unroll(program: Program, rank: int) -> list[Step]:
 
 def window(view: View, bindings: Mapping[Variable, int]) -> Window:
     shape, strides = _integers(view.shape, bindings), _integers(view.strides, bindings)
-    offset = 0 if 0 in shape else int(tabulate(view.offset, bindings))
+    offset = 0 if 0 in shape else evaluate(view.offset, bindings)
     return Window(view.buffer, shape, strides, offset)
 
 
@@ -177,31 +175,13 @@ def sample_ranks(mesh: Mesh) -> list[int]:
     return sorted({*map(sum, corners), *(stride for extent, stride in axes if extent > 1)})
 
 
-def tabulate(value: Int, bindings: Mapping[Variable, Any]) -> Any:
-    """Evaluates for a whole array of bindings at once, which is what keeps large groups quick."""
-    match value:
-        case int():
-            return value
-        case Variable():
-            if value not in bindings:
-                raise NameError(f"{value} is used outside its loop or collective")
-            return bindings[value]
-        case integers.Call(function, left, right):
-            return _UFUNCS[function](tabulate(left, bindings), tabulate(right, bindings))
-        case integers.Sum(terms):
-            return sum(
-                math.prod([tabulate(atom, bindings) for atom in atoms], start=coefficient)
-                for atoms, coefficient in terms
-            )
-
-
 def _steps(
     body: Sequence[Instruction], mesh: Mesh, rank: int, bindings: dict[Variable, int]
 ) -> Iterator[Step]:
     for instruction in body:
         match instruction:
             case Allocate(buffer):
-                yield Allocation(buffer, int(tabulate(buffer.size, bindings)))
+                yield Allocation(buffer, evaluate(buffer.size, bindings))
             case Free():
                 yield instruction
             case Launch(kernel, inputs, outputs, arguments):
@@ -219,7 +199,7 @@ def _steps(
                 for value in range(index.extent):
                     yield from _steps(inner, mesh, rank, {**bindings, index: value})
             case When(condition, start, stop, inner):
-                if start <= tabulate(condition, bindings) < stop:
+                if start <= evaluate(condition, bindings) < stop:
                     yield from _steps(inner, mesh, rank, bindings)
 
 
@@ -236,7 +216,7 @@ def _transfer(
     position = members.index(rank)
 
     def member(value: Int) -> int:
-        number = int(tabulate(value, bindings))
+        number = evaluate(value, bindings)
         if not 0 <= number < count:
             raise IndexError(f"{type(collective).__name__} names member {number} of {count}")
         return number
@@ -285,11 +265,11 @@ def _regular(collective: Collective, mesh: Mesh, source: Pieces, destination: Pi
 
 
 def _event(event: Event, bindings: Mapping[Variable, int]) -> Event:
-    return Event(event.name, int(tabulate(event.slot, bindings)))
+    return Event(event.name, evaluate(event.slot, bindings))
 
 
 def _integers(values: Sequence[Int], bindings: Mapping[Variable, int]) -> tuple[int, ...]:
-    return tuple(n if isinstance(n, int) else int(tabulate(n, bindings)) for n in values)
+    return tuple(evaluate(n, bindings) for n in values)
 
 
 def _rank_strides(mesh: Mesh) -> list[int]:

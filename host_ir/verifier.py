@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from host_ir.integers import evaluate
 from host_ir.program import Buffer, Event, Free, Program, Wait
 from host_ir.unroll import (
     Allocation,
@@ -16,7 +17,6 @@ from host_ir.unroll import (
     Transfer,
     Window,
     sample_ranks,
-    tabulate,
     unroll,
     window,
 )
@@ -43,7 +43,7 @@ def verify(program: Program) -> None:
 
 def _verify_rank(program: Program, rank: int, steps: Sequence[Step]) -> None:
     bindings = program.mesh.bindings(rank)
-    arguments = {view.buffer: tabulate(view.buffer.size, bindings) for view in program.arguments}
+    arguments = {view.buffer: evaluate(view.buffer.size, bindings) for view in program.arguments}
     if len(arguments) != len(program.arguments):
         raise InvalidProgram("two arguments share a buffer")
     machine = _Machine(dict(arguments))

@@ -18,9 +18,9 @@ import torch
 from fuser_dist import environment
 from fuser_dist.cli import floor, measure, one_rank, peers
 from fuser_dist.cli import options as shared
-from fuser_dist.cli.errors import CommandError
 from fuser_dist.cli.trial import Trial
 from fuser_dist.cli.workloads import WORKLOADS, Workload
+from fuser_dist.errors import FuserError
 from fuser_dist.units import format_dtype
 
 PASSES = ("forward", "step")
@@ -55,12 +55,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(options: argparse.Namespace) -> int:
     if (launcher := environment.launcher()) and launcher.size > 1:
-        raise CommandError(f"bench times one device: start it without {launcher.name}")
+        raise FuserError(f"bench times one device: start it without {launcher.name}")
     device = torch.device(options.device)
     if options.one_rank:
         return one_rank.main(list(_workloads(options)), options)
     if options.mesh not in (None, (1, 1, 1)):
-        raise CommandError("bench times one device: add --one-rank, or use run for a whole mesh")
+        raise FuserError("bench times one device: add --one-rank, or use run for a whole mesh")
     table = sys.stderr if options.json else sys.stdout
     print(f"Measured on {measure.device_name(device)}, torch {torch.__version__}", file=table)
     rows = []

@@ -11,9 +11,9 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from fuser_dist.cli.errors import CommandError
 from fuser_dist.cli.files import replacing
 from fuser_dist.cli.ranks import is_first, shared_errors
+from fuser_dist.errors import FuserError
 
 VERSION = "1"
 _VERSION_KEY = "fuser_dist_checkpoint"
@@ -50,7 +50,7 @@ class Checkpoint:
             optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
             return self.tensors["losses"].tolist()
         except (KeyError, RuntimeError) as error:
-            raise CommandError(f"{self.path} does not fit the model: {error!r}") from error
+            raise FuserError(f"{self.path} does not fit the model: {error!r}") from error
 
 
 def load(path: Path) -> Checkpoint:
@@ -58,11 +58,11 @@ def load(path: Path) -> Checkpoint:
         with safetensors.safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
         if (version := metadata[_VERSION_KEY]) != VERSION:
-            raise CommandError(f"{path} has format {version}, but this release reads {VERSION}")
+            raise FuserError(f"{path} has format {version}, but this release reads {VERSION}")
         settings = Settings(**json.loads(metadata["settings"]))
         return Checkpoint(path, settings, safetensors.torch.load_file(path))
     except (OSError, safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
-        raise CommandError(f"{path} is damaged, unreadable, or not a checkpoint") from error
+        raise FuserError(f"{path} is damaged, unreadable, or not a checkpoint") from error
 
 
 def save(

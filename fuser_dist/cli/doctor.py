@@ -12,9 +12,9 @@ import torch
 
 import fuser_dist
 from fuser_dist import environment
-from fuser_dist.cli.errors import CommandError
 from fuser_dist.codegen import current_target
 from fuser_dist.codegen.nvrtc import architecture, compiler_version
+from fuser_dist.errors import FuserError
 from fuser_dist.launch import mpirun_command
 
 _SECONDS = 180
@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(options: argparse.Namespace) -> int:
     """Only a GPU needs NCCL and NVRTC, and torchrun can stand in for MPI."""
     if launcher := environment.launcher():
-        raise CommandError(f"doctor starts its own ranks: run it without {launcher.name}")
+        raise FuserError(f"doctor starts its own ranks: run it without {launcher.name}")
     has_gpu = torch.cuda.is_available()
     checks: list[tuple[str, Callable[[], str], bool]] = [
         ("torch", lambda: f"{torch.__version__}, Python {sys.version.split()[0]}", True),
@@ -69,7 +69,7 @@ def _gpus() -> str:
 
 def _nccl() -> str:
     if not torch.distributed.is_nccl_available():
-        raise CommandError("this build of torch has none")
+        raise FuserError("this build of torch has none")
     return ".".join(map(str, torch.cuda.nccl.version()))
 
 
@@ -82,7 +82,7 @@ def _kernel() -> str:
 def _collective() -> str:
     try:
         launcher = [*mpirun_command(2), sys.executable]
-    except fuser_dist.FuserError:
+    except FuserError:
         launcher = [
             sys.executable,
             "-m",
@@ -93,5 +93,5 @@ def _collective() -> str:
     update = ["-m", "fuser_dist.cli", "run", "--tokens", "6", "--channels", "4", "--dtype", "fp32"]
     done = subprocess.run([*launcher, *update], capture_output=True, text=True, timeout=_SECONDS)
     if done.returncode:
-        raise CommandError(done.stderr[-600:])
+        raise FuserError(done.stderr[-600:])
     return "a triangle update on two ranks is right"

@@ -12,15 +12,14 @@ import torch
 from fuser_dist import fitting
 from fuser_dist.cli import files, planning
 from fuser_dist.cli import options as shared
-from fuser_dist.cli.errors import CommandError
 from fuser_dist.cli.workloads import PAIR_WORKLOADS, Workload
-from fuser_dist.errors import DoesNotFit
+from fuser_dist.errors import DoesNotFit, FuserError
 from fuser_dist.explain import Explanation
 from fuser_dist.explain.explanation import rivals
 from fuser_dist.explain.page import format_page
 from fuser_dist.problem import H100_MEMORY, RANKS_PER_HOST, Machine, cluster
 from fuser_dist.sharding.cost import PICOSECONDS, elements
-from fuser_dist.units import format_bytes, format_mesh, format_seconds
+from fuser_dist.units import format_fields, format_mesh, format_seconds, format_tiles
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -65,15 +64,14 @@ def main(options: argparse.Namespace) -> int:
     try:
         explanation = Explanation(fitting.fit(problem, machine))
     except DoesNotFit as error:
-        raise CommandError(f"{error} {format_mesh(shape)} fits about {longest:,} tokens.") from None
+        raise FuserError(f"{error} {format_mesh(shape)} fits about {longest:,} tokens.") from None
     report = _report(workload, explanation) | {"longest_tokens": longest}
     lines = _lines(workload, report)
     if options.html:
         page = format_page(explanation, f"{workload} on {format_mesh(shape)}", lines)
         with files.replacing(options.html) as draft:
             draft.write_text(page, encoding="utf-8")
-    summary = (f"{key:<13}{text}" for key, text in lines.items())
-    print(json.dumps(report) if options.json else "\n".join([str(explanation), "", *summary]))
+    print(json.dumps(report) if options.json else f"{explanation}\n\n{format_fields(lines)}")
     return 0
 
 
@@ -110,7 +108,7 @@ def _report(workload: Workload, explanation: Explanation) -> dict[str, Any]:
 
 def _lines(workload: Workload, report: dict[str, Any]) -> dict[str, str]:
     def size(key: str) -> str:
-        return f"{format_bytes(report[key])} ({report[key] / report['tile_bytes']:.2f} tiles)"
+        return format_tiles(report[key], report["tile_bytes"])
 
     alone = ", for a block alone" * workload.stacked
     return {

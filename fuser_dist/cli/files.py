@@ -15,17 +15,17 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from fuser_dist.cli.errors import CommandError
+from fuser_dist.errors import FuserError
 
 
 def read_tensors(path: Path) -> dict[str, torch.Tensor]:
     """The tensors of a safetensors or torch file. Nested dictionaries give dotted names."""
     if not path.is_file():
-        raise CommandError(f"{path} {'is not a file' if path.exists() else 'does not exist'}")
+        raise FuserError(f"{path} {'is not a file' if path.exists() else 'does not exist'}")
     try:
         content = safetensors.torch.load_file(path) if _is_safetensors(path) else _load(path)
     except OSError as error:
-        raise CommandError(f"cannot read {path}: {error.strerror or error}") from error
+        raise FuserError(f"cannot read {path}: {error.strerror or error}") from error
     except (
         safetensors.SafetensorError,
         pickle.UnpicklingError,
@@ -34,16 +34,16 @@ def read_tensors(path: Path) -> dict[str, torch.Tensor]:
         ValueError,
     ) as error:
         kind = "safetensors file" if _is_safetensors(path) else "torch.save file of plain tensors"
-        raise CommandError(f"cannot read {path}: it is damaged, or is not a {kind}") from error
+        raise FuserError(f"cannot read {path}: it is damaged, or is not a {kind}") from error
     if not (tensors := dict(_flatten(content))):
-        raise CommandError(f"{path} holds neither a tensor nor a dictionary of tensors")
+        raise FuserError(f"{path} holds neither a tensor nor a dictionary of tensors")
     return tensors
 
 
 def check_writable(path: Path) -> None:
     """Fails before the work is done, rather than after."""
     if path.exists() and not path.is_file():
-        raise CommandError(f"cannot write {path}: it is not a file")
+        raise FuserError(f"cannot write {path}: it is not a file")
     with _writing(path):
         tempfile.TemporaryFile(dir=path.resolve().parent).close()
 
@@ -85,7 +85,7 @@ def _writing(path: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, RuntimeError, safetensors.SafetensorError) as error:
-        raise CommandError(f"cannot write {path}: {getattr(error, 'strerror', error)}") from error
+        raise FuserError(f"cannot write {path}: {getattr(error, 'strerror', error)}") from error
 
 
 def _is_safetensors(path: Path) -> bool:

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from fuser_dist.cli import bench, doctor, explain, run, train
-from fuser_dist.cli.errors import CommandError
 from fuser_dist.cli.ranks import is_first
 from fuser_dist.errors import FuserError
 
@@ -17,7 +16,7 @@ COMMANDS = {"run": run, "train": train, "explain": explain, "bench": bench, "doc
 
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise CommandError(f"{message} (see {self.prog} --help)")
+        raise FuserError(f"{message} (see {self.prog} --help)")
 
 
 def parse(arguments: Sequence[str]) -> argparse.Namespace:
@@ -35,7 +34,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         options = parse(sys.argv[1:] if arguments is None else arguments)
         status: int = COMMANDS[options.command].main(options)
-    except (CommandError, FuserError) as error:
+    except FuserError as error:
         status = 2
         if is_first():
             print("fuser-dist: error:", *str(error).split(), file=sys.stderr)

@@ -20,7 +20,7 @@ from fuser_dist.launch import Team, lone_team
 from fuser_dist.problem import H100_MEMORY, cluster
 from fuser_dist.runtime.bound import machine_of
 from fuser_dist.runtime.executable import Executable
-from fuser_dist.units import format_bytes, format_mesh, format_seconds
+from fuser_dist.units import format_fields, format_mesh, format_seconds, format_tiles
 from host_ir import FakeCommunicator
 from host_ir.unroll import Transfer
 
@@ -92,7 +92,7 @@ def _measure(
 
 def _format(workload: Workload, row: dict[str, Any]) -> str:
     def size(key: str) -> str:
-        return f"{format_bytes(row[key])} ({row[key] / row['tile_bytes']:.2f} tiles)"
+        return format_tiles(row[key], row["tile_bytes"])
 
     measured = "" if row["peak_memory"] is None else f"{size('peak_memory')}, measured; "
     each = " a block" * workload.stacked
@@ -105,4 +105,4 @@ def _format(workload: Workload, row: dict[str, Any]) -> str:
     }
     plans = ", ".join(row["strategies"]) or "local"
     title = f"{workload}, {row['pass']}, one rank of {format_mesh(row['mesh'])} ({plans})"
-    return "\n".join([title, *(f"  {key:<13}{text}" for key, text in lines.items())])
+    return f"{title}\n{format_fields(lines, '  ')}"

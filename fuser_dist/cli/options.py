@@ -7,7 +7,7 @@ import re
 
 import torch
 
-from fuser_dist.cli.errors import CommandError
+from fuser_dist.errors import FuserError
 from fuser_dist.problem import MOST_RANKS
 from fuser_dist.sharding.contraction import STRATEGIES
 
@@ -77,7 +77,7 @@ def add_blocks(parser: argparse.ArgumentParser) -> None:
 
 def blocks(options: argparse.Namespace, stacked: bool) -> int:
     if options.blocks > 1 and not stacked:
-        raise CommandError("--blocks is for --workload pairformer")
+        raise FuserError("--blocks is for --workload pairformer")
     return int(options.blocks)
 
 

@@ -9,8 +9,8 @@ from dataclasses import replace
 import torch
 
 from fuser_dist import fitting
-from fuser_dist.cli.errors import CommandError
 from fuser_dist.cli.workloads import PAIR_WORKLOADS, Workload
+from fuser_dist.errors import FuserError
 from fuser_dist.problem import MEMORY_PERCENT, Machine, Problem
 from fuser_dist.runtime.projection import project
 from fuser_dist.runtime.tracing import Options
@@ -23,7 +23,7 @@ def pose(
 ) -> tuple[Problem, list[torch.Tensor]]:
     """Of one block, with the whole tensors that it takes: the weights real, the others meta."""
     if workload.name not in PAIR_WORKLOADS:
-        raise CommandError(f"{workload.name} is not a workload for a mesh")
+        raise FuserError(f"{workload.name} is not a workload for a mesh")
     part = workload.part(replace(workload, blocks=1).random_module().to(workload.dtype).eval())
     z = next(x for x, tiled in zip(part.arguments, part.placements, strict=True) if tiled)
     assert z is not None

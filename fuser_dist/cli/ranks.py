@@ -14,7 +14,6 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from fuser_dist import environment
-from fuser_dist.cli.errors import CommandError
 from fuser_dist.cli.options import MeshShape
 from fuser_dist.errors import FuserError
 from fuser_dist.launch import init_mesh, mpirun_command
@@ -54,11 +53,11 @@ def shared_errors() -> Iterator[None]:
     message = None
     try:
         yield
-    except (CommandError, FuserError) as error:
+    except FuserError as error:
         message = str(error)
     for rank, text in enumerate(from_all(message)):
         if text is not None:
-            raise CommandError(f"on rank {rank}: {text}" if rank else text)
+            raise FuserError(f"on rank {rank}: {text}" if rank else text)
 
 
 def from_all(value: T) -> list[T]:
@@ -80,7 +79,7 @@ def _shape(asked: MeshShape | None) -> MeshShape:
         rows = max(rows for rows in range(1, math.isqrt(size) + 1) if size % rows == 0)
         return 1, rows, size // rows
     if math.prod(asked) != size:
-        raise CommandError(
+        raise FuserError(
             f"the mesh {format_mesh(asked)} needs {math.prod(asked)} ranks, "
             f"but {launcher.name} started {size}"
         )

@@ -19,13 +19,19 @@ from torch.distributed.tensor import DTensor
 
 from fuser_dist.cli import files, measure, ranks, reference, tiles
 from fuser_dist.cli import options as shared
-from fuser_dist.cli.errors import CommandError
 from fuser_dist.cli.pair_input import read_pairs
 from fuser_dist.cli.sources import Source, Stored
 from fuser_dist.cli.weights import read_layer
 from fuser_dist.cli.workloads import PAIR_WORKLOADS, Workload
+from fuser_dist.errors import FuserError
 from fuser_dist.launch import team_of
-from fuser_dist.units import format_bytes, format_dtype, format_mesh, format_seconds
+from fuser_dist.units import (
+    format_dtype,
+    format_fields,
+    format_mesh,
+    format_seconds,
+    format_tiles,
+)
 
 TIMED_CALLS = 3
 
@@ -78,9 +84,9 @@ def main(options: argparse.Namespace) -> int:
 
 def _prepare(options: argparse.Namespace, mesh_shape: shared.MeshShape) -> Job:
     if options.layer and not options.weights:
-        raise CommandError("--layer chooses among --weights, which is missing")
+        raise FuserError("--layer chooses among --weights, which is missing")
     if options.weights and options.workload != "triangle":
-        raise CommandError(f"--weights is for the triangle workload, not {options.workload}")
+        raise FuserError(f"--weights is for the triangle workload, not {options.workload}")
     if options.output and ranks.is_first():
         files.check_writable(options.output)
     z, mask = read_pairs(options.input) if options.input else (None, None)
@@ -118,7 +124,7 @@ def _agreed(name: str, claims: dict[str, int], options: argparse.Namespace) -> i
         claims = claims | {f"--{name}": asked}
     if len(set(claims.values())) > 1:
         sides = ", ".join(f"{size} from {origin}" for origin, size in claims.items())
-        raise CommandError(f"sizes disagree on {name}: {sides}")
+        raise FuserError(f"sizes disagree on {name}: {sides}")
     return next(iter(claims.values()), None)
 
 
@@ -194,7 +200,7 @@ def _failure(report: dict[str, Any]) -> str:
 
 def _format(job: Job, report: dict[str, Any]) -> str:
     def size(count: int) -> str:
-        return f"{format_bytes(count)} ({count / report['tile_bytes']:.2f} tiles)"
+        return format_tiles(count, report["tile_bytes"])
 
     pairs, checked = math.prod(job.workload.unit[:3]), report["pairs_checked"]
     extent = "every pair" if checked == pairs else f"{checked:,} of {pairs:,} pairs"
@@ -212,4 +218,4 @@ def _format(job: Job, report: dict[str, Any]) -> str:
         if report["error"] is None
         else f"{report['error']:.1e} against float64 on {extent} (limit {report['tolerance']:.0e})",
     }
-    return "\n".join([report["plan"], "", *(f"{key:<13}{text}" for key, text in lines.items())])
+    return f"{report['plan']}\n\n{format_fields(lines)}"

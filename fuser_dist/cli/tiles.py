@@ -10,18 +10,20 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
 from fuser_dist.cli.sources import Region, Source, grid
+from fuser_dist.problem import mesh_of
+from fuser_dist.sharding.placements import from_placements
+from fuser_dist.sharding.sharding import span_of
+from host_ir.integers import evaluate
 
 TILES = (Shard(0), Shard(1), Shard(2))
 
 
 def tile_region(shape: Sequence[int], mesh_shape: Sequence[int], rank: int) -> Region:
-    """What a rank holds. As in DTensor, the last tiles are the short or empty ones."""
-    coordinates = torch.unravel_index(torch.tensor(rank), tuple(mesh_shape))
-    region = []
-    for extent, parts, coordinate in zip(shape, mesh_shape, coordinates, strict=False):
-        size = -(-extent // parts)
-        region.append(torch.arange(extent)[int(coordinate) * size :][:size])
-    return tuple(region)
+    """What a rank holds."""
+    mesh = mesh_of(tuple(mesh_shape))
+    spans = map(span_of, from_placements(tuple(shape), TILES, mesh).dimensions[: len(TILES)])
+    at = mesh.bindings(rank)
+    return tuple(evaluate(x.start, at) + torch.arange(evaluate(x.length, at)) for x in spans)
 
 
 def distribute(source: Source, mesh: DeviceMesh) -> DTensor:

@@ -17,7 +17,7 @@ from fuser_dist.cli import checkpoint, files, ranks
 from fuser_dist.cli import options as shared
 from fuser_dist.cli.chains import DistanceModel, distance_maps
 from fuser_dist.cli.checkpoint import Checkpoint, Settings
-from fuser_dist.cli.errors import CommandError
+from fuser_dist.errors import FuserError
 
 
 def main(options: argparse.Namespace) -> int:
@@ -49,7 +49,7 @@ def main(options: argparse.Namespace) -> int:
         losses.append(loss.item())
         progress.set_postfix(loss=f"{losses[-1]:.4f}", refresh=False)
         if not math.isfinite(losses[-1]):
-            raise CommandError(f"the loss of step {step + 1} is not finite: lower --learning-rate")
+            raise FuserError(f"the loss of step {step + 1} is not finite: lower --learning-rate")
         if options.checkpoint and ((step + 1) % options.save_every == 0 or step == steps[-1]):
             checkpoint.save(options.checkpoint, settings, model, optimizer, losses)
 
@@ -80,9 +80,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _prepare(options: argparse.Namespace) -> tuple[Settings, Checkpoint | None]:
     if options.dtype == torch.float16:
-        raise CommandError("float16 needs loss scaling, which this loop leaves out: use bfloat16")
+        raise FuserError("float16 needs loss scaling, which this loop leaves out: use bfloat16")
     if options.learning_rate is not None and not 0 < options.learning_rate < math.inf:
-        raise CommandError(f"--learning-rate must be positive, not {options.learning_rate}")
+        raise FuserError(f"--learning-rate must be positive, not {options.learning_rate}")
     path, saved = options.checkpoint, None
     if path and ranks.is_first():
         files.check_writable(path)
@@ -96,5 +96,5 @@ def _prepare(options: argparse.Namespace) -> tuple[Settings, Checkpoint | None]:
         return Settings(**asked), None
     for name, value in asked.items():
         if value != (before := getattr(saved.settings, name)):
-            raise CommandError(f"{path} was trained with {name} {before}, not {value}")
+            raise FuserError(f"{path} was trained with {name} {before}, not {value}")
     return saved.settings, saved

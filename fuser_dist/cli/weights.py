@@ -10,8 +10,8 @@ from pathlib import Path
 import torch
 
 from fuser_dist.alphafold import TriangleMultiplication
-from fuser_dist.cli.errors import CommandError
 from fuser_dist.cli.files import read_tensors
+from fuser_dist.errors import FuserError
 
 _OPENFOLD = {
     "norm_in": ("layer_norm_in",),
@@ -49,11 +49,11 @@ def read_layer(path: Path, name: str | None, direction: str | None) -> Layer:
 
     def take(key: str, shape: tuple[int, ...] | None = None) -> torch.Tensor:
         if key not in own:
-            raise CommandError(f"{path} lacks {prefix}{key}")
+            raise FuserError(f"{path} lacks {prefix}{key}")
         if not own[key].is_floating_point():
-            raise CommandError(f"{prefix}{key} in {path} is {own[key].dtype}, not floating point")
+            raise FuserError(f"{prefix}{key} in {path} is {own[key].dtype}, not floating point")
         if shape is not None and own[key].shape != shape:
-            raise CommandError(
+            raise FuserError(
                 f"{prefix}{key} in {path} has the shape {list(own[key].shape)}, "
                 f"but the layer's norms call for {list(shape)}"
             )
@@ -69,7 +69,7 @@ def read_layer(path: Path, name: str | None, direction: str | None) -> Layer:
             target.copy_(take(f"{part}.{kind}", target.shape))
             del own[f"{part}.{kind}"]
     if unused := [key for key in own if key.partition(".")[0] in sum(naming.values(), ())]:
-        raise CommandError(f"{path} has {prefix}{unused[0]}, for which the update has no place")
+        raise FuserError(f"{path} has {prefix}{unused[0]}, for which the update has no place")
     return Layer(prefix.rstrip("."), module)
 
 
@@ -78,7 +78,7 @@ def _choose(
 ) -> str:
     layers = list(dict.fromkeys(match[1] for match in map(_LAYER.fullmatch, tensors) if match))
     if not layers:
-        raise CommandError(
+        raise FuserError(
             f"{path} holds no triangle update: no key ends in p_in.weight or linear_a_p.weight"
         )
     example = layers[0].rstrip(".") or "at the top level"
@@ -86,14 +86,14 @@ def _choose(
         wanted = name.strip(".") + "."
         layers = [wanted] if wanted in layers else [p for p in layers if f".{wanted}" in f".{p}"]
         if not layers:
-            raise CommandError(f"{path} has no triangle update at {name}; its first is {example}")
+            raise FuserError(f"{path} has no triangle update at {name}; its first is {example}")
     if direction is not None:
         first = layers[0]
         layers = [prefix for prefix in layers if _direction(prefix) in (direction, None)]
         if not layers:
-            raise CommandError(f"{first[:-1]} in {path} is {_direction(first)}, not {direction}")
+            raise FuserError(f"{first[:-1]} in {path} is {_direction(first)}, not {direction}")
     if len(layers) > 1:
-        raise CommandError(
+        raise FuserError(
             f"{path} holds {len(layers)} triangle updates that fit, from {layers[0][:-1]} "
             f"to {layers[-1][:-1]}; choose one with --layer"
         )

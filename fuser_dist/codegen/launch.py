@@ -13,6 +13,7 @@ from fuser_dist.codegen.cuda import format_cuda
 from fuser_dist.codegen.nvrtc import cubin_soon
 from fuser_dist.kernel.schedule import Encoded, Scalar, Schedule, Semaphores, Tensor, Workspace
 from fuser_dist.packages import cuda_package
+from fuser_dist.units import format_dtype
 
 # Torch's allocator hands a training loop the same few addresses again and again.
 _REMEMBERED_ADDRESSES = 256
@@ -84,7 +85,7 @@ class Launch:
 def as_numpy(scalar: Scalar) -> Any:
     """CuPy passes a NumPy scalar as its bytes. One beyond its type's range wraps, as in torch."""
     with numpy.errstate(over="ignore"):
-        return numpy.array(scalar.value).astype(str(scalar.dtype).removeprefix("torch."))[()]
+        return numpy.array(scalar.value).astype(format_dtype(scalar.dtype))[()]
 
 
 def _encode(argument: Encoded, device: torch.device, address: int) -> numpy.ndarray:

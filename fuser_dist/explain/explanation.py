@@ -83,15 +83,15 @@ class Summary:
         for text, count in Counter(map(self._describe, steps)).items():
             head, *rest = text.split("\n")
             yield f"  {head}{f' ({count} times)' * (count > 1)}"
-            yield from (f"  {'':<15}{line}" for line in rest)
+            yield from (f"  {'':<16}{line}" for line in rest)
 
     def _describe(self, step: Call | Transfer) -> str:
         if isinstance(step, Transfer):
             over = ", ".join(self.program.mesh.names[axis] for axis in step.collective.group)
-            return f"{step.name:<15}%{step.event.name} over {over}"
+            return f"{step.name:<16}%{step.event.name} over {over}"
         note = _note(step.kernel)
         ops = ", ".join(f"{n} {op}" if n > 1 else op for op, n in Counter(note.ops).items())
-        return f"{note.runs_as:<15}{note.name}: {ops}" + f"\n({note.reason})" * bool(note.reason)
+        return f"{note.runs_as:<16}{note.name}: {ops}" + f"\n({note.reason})" * bool(note.reason)
 
 
 @dataclass(frozen=True)

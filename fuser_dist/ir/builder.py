@@ -10,6 +10,7 @@ from typing import overload
 
 import torch
 
+from fuser_dist.ir.dtypes import is_inexact
 from fuser_dist.ir.graph import Graph, Node, Shape, Source, TensorType, Value
 from fuser_dist.ir.op import Op
 from fuser_dist.ir.term import Scalar
@@ -102,7 +103,7 @@ class Builder:
 
     def needs_gradient(self, value: Value) -> bool:
         """Whether a gradient rule must give `value` a cotangent. Any other would be dead code."""
-        return value.dtype.is_floating_point or value.dtype.is_complex
+        return is_inexact(value.dtype)
 
     def full(self, value: Scalar, dtype: torch.dtype, shape: Shape = ()) -> Value:
         return self.broadcast(

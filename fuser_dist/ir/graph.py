@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import PurePath
 from typing import TYPE_CHECKING
 
 import torch
 
+from fuser_dist.units import format_dtype
+
 if TYPE_CHECKING:
-    from fuser_dist.ir.op import Op
+    from fuser_dist.ir.op import Op, Origin
 
 Shape = tuple[int, ...]
 
@@ -27,7 +29,7 @@ class TensorType:
         return math.prod(self.shape) * self.dtype.itemsize
 
     def __str__(self) -> str:
-        return f"{str(self.dtype).removeprefix('torch.')}[{','.join(map(str, self.shape))}]"
+        return f"{format_dtype(self.dtype)}[{','.join(map(str, self.shape))}]"
 
 
 @dataclass(frozen=True)
@@ -121,6 +123,21 @@ class Graph:
                 nodes.add(node)
                 pending.extend(reversed(node.operands))
         return Graph(tuple(inputs), tuple(sorted(nodes, key=self.positions.__getitem__)), outputs)
+
+    def on_tiles(self, shapes: Mapping[Value, Shape], origins: Mapping[Value, Origin]) -> Graph:
+        """The same work on tiles of these shapes. Only ops that see positions need `origins`."""
+        tiles = {x: Value(x.name, TensorType(shapes[x], x.dtype)) for x in self.values}
+
+        def tiled(values: Sequence[Value]) -> tuple[Value, ...]:
+            return tuple(tiles[x] for x in values)
+
+        def moved(node: Node) -> Node:
+            op, sides = node.op, (node.operands, node.results)
+            if op.sees_positions:
+                op = op.on_tile(*([origins[x] for x in side] for side in sides))
+            return replace(node, op=op, operands=tiled(node.operands), results=tiled(node.results))
+
+        return Graph(tiled(self.inputs), tuple(map(moved, self.nodes)), tiled(self.outputs))
 
     def pruned(self) -> Graph:
         """This graph without the nodes that no output needs."""

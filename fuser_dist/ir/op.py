@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, ClassVar
 
 import torch
 
+from fuser_dist.errors import InvalidGraph
 from fuser_dist.ir.factors import FactorRule
 from fuser_dist.ir.graph import Node, TensorType, Value
 
@@ -42,11 +43,14 @@ class Op(ABC):
     ) -> Sequence[torch.Tensor]:
         """The results, of `types`, by ATen. They may be views, and any extent may be zero."""
 
-    @abstractmethod
     def gradient(
         self, build: Builder, node: Node, cotangents: Sequence[Value | None]
     ) -> Sequence[Value | None]:
-        """Each operand's cotangent, or None, from the results'; at least one of those is given."""
+        """Each operand's cotangent, or None, from the results'; at least one of those is given.
+
+        Only an op that is made after differentiation has no rule.
+        """
+        raise InvalidGraph(f"{self} was to be made after differentiation")
 
     def evaluate_into(
         self, operands: Sequence[torch.Tensor], results: Sequence[torch.Tensor]
@@ -72,3 +76,7 @@ class Op(ABC):
     def on_tile(self, operands: Sequence[Origin], results: Sequence[Origin]) -> Op:
         """The op for tiles at these origins. Only ops that see global positions override this."""
         return self
+
+    @property
+    def sees_positions(self) -> bool:
+        return type(self).on_tile is not Op.on_tile

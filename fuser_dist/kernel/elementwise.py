@@ -11,10 +11,11 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
+from fuser_dist.ir.dtypes import widened
 from fuser_dist.ir.graph import Node
 from fuser_dist.kernel.builder import KernelBuilder
 from fuser_dist.kernel.expressions import Convert, Expression, Formula, Literal, convert, lift
-from fuser_dist.kernel.types import compute_type, is_integer
+from fuser_dist.kernel.types import is_integer
 from fuser_dist.ops import Elementwise, Full
 from fuser_dist.ops.elementwise import COMPARISONS, TABLE
 
@@ -25,7 +26,7 @@ _LITERALS = (0, 1, -1, math.inf, -math.inf)
 def constant(build: KernelBuilder, node: Node) -> Expression:
     """A `Full` node's value, in its compute type: a literal or a launch argument."""
     assert isinstance(node.op, Full)
-    value, type = node.op.value, compute_type(node.result.dtype)
+    value, type = node.op.value, widened(node.result.dtype)
     if isinstance(value, complex) or value not in _LITERALS:
         return build.scalar("constant", value, type)
     return lift(value, type)
@@ -55,19 +56,15 @@ def elementwise(
         for value, operand in zip(node.operands, operands, strict=True)
     ]
     template = (formulas or {}).get(name, TABLE[name].cuda)
-    formula = Formula(_without_brackets(template), tuple(named), compute_type(dtype))
+    formula = Formula(_without_brackets(template), tuple(named), widened(dtype))
     return build.let(node.result.name, formula)
 
 
 def rounded(value: Expression, dtype: torch.dtype) -> Expression:
     """The nearest value of `dtype`, in its compute type."""
-    if (
-        isinstance(value, Literal)
-        and value.type == compute_type(dtype)
-        and value.value in _LITERALS
-    ):
+    if isinstance(value, Literal) and value.type == widened(dtype) and value.value in _LITERALS:
         return value
-    return convert(convert(value, dtype), compute_type(dtype))
+    return convert(convert(value, dtype), widened(dtype))
 
 
 def _typed(operand: Expression) -> Expression:

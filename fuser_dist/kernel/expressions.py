@@ -17,7 +17,8 @@ from typing import Any
 
 import torch
 
-from fuser_dist.kernel.types import HALVES, Pointer, Space, Type, is_integer
+from fuser_dist.ir.dtypes import HALVES
+from fuser_dist.kernel.types import Pointer, Space, Type, is_integer
 
 Bounds = tuple[float, float]
 """A least and a greatest value; neither need be reached."""

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import torch
 
+from fuser_dist.ir.dtypes import HALVES
 from fuser_dist.kernel.expressions import Address, Buffer, Expression, Operand
 from fuser_dist.kernel.primitive import Place, Primitive, require
-from fuser_dist.kernel.types import HALVES
 
 Pointer = Address | Buffer
 

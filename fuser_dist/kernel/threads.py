@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import torch
 
+from fuser_dist.ir.dtypes import widened
 from fuser_dist.kernel.expressions import Address, Buffer, Expression, Operand
 from fuser_dist.kernel.primitive import Place, Primitive, require
-from fuser_dist.kernel.types import compute_type
 
 
 @dataclass(frozen=True)
@@ -97,6 +97,6 @@ def _check_vector(width: int, registers: Expression, memory: Expression) -> None
         "a vector moves between registers and memory",
     )
     require(
-        registers.type.dtype in (memory.type.dtype, compute_type(memory.type.dtype)),
+        registers.type.dtype in (memory.type.dtype, widened(memory.type.dtype)),
         f"registers of {registers.type.dtype} cannot hold {memory.type.dtype}",
     )

@@ -27,8 +27,6 @@ NAMES = {
 }
 """The dtypes that kernels know, as `scalars.cuh` spells them."""
 
-HALVES = (torch.bfloat16, torch.float16)
-
 
 @dataclass(frozen=True)
 class Pointer:
@@ -45,11 +43,6 @@ class Structure:
 
 
 Type = torch.dtype | Pointer | Structure
-
-
-def compute_type(dtype: torch.dtype) -> torch.dtype:
-    """What a thread holds a value of this dtype in. Half types exist only in memory."""
-    return torch.float32 if dtype in HALVES else dtype
 
 
 def is_integer(type: Type | None) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from fuser_dist.ir.dtypes import HALVES
 from fuser_dist.kernel.expressions import (
     Address,
     Binary,
@@ -28,7 +29,7 @@ from fuser_dist.kernel.statements import (
     When,
     expressions,
 )
-from fuser_dist.kernel.types import HALVES, is_integer
+from fuser_dist.kernel.types import is_integer
 
 # When a value is known, from earliest to latest. An expression is as late as its latest part.
 _COMPILE_TIME, _PER_BLOCK, _PER_THREAD = range(3)

@@ -8,16 +8,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import cached_property
 
 import torch
 
+from fuser_dist.ir.dtypes import widened
 from fuser_dist.ir.follow import Thread, follow
-from fuser_dist.ir.graph import Graph, Node, TensorType, Value
+from fuser_dist.ir.graph import Graph, Value
 from fuser_dist.ir.interpret import interpret
 from fuser_dist.ops import Elementwise, Rearrange
-from fuser_dist.ops.reduce import widened
 from fuser_dist.ops.views import resized
 
 _SMALL = 1 << 16
@@ -84,24 +83,10 @@ class Blocks:
 
 
 def _block(graph: Graph, thread: Thread, start: int, length: int) -> Graph:
-    values = {x: x for x in graph.values}
-    for x, dim in thread.dims.items():
-        values[x] = Value(x.name, TensorType(resized(x.shape, dim, length), x.dtype))
-
-    def origins(among: Sequence[Value]) -> list[tuple[int, ...]]:
-        return [tuple(start * (thread.dims.get(x) == dim) for dim in range(x.ndim)) for x in among]
-
-    def shortened(node: Node) -> Node:
-        op = node.op.on_tile(origins(node.operands), origins(node.results))
-        operands, results = (
-            tuple(map(values.__getitem__, each)) for each in (node.operands, node.results)
-        )
-        return replace(node, op=op, operands=operands, results=results)
-
-    inputs, outputs = (
-        tuple(map(values.__getitem__, each)) for each in (graph.inputs, graph.outputs)
-    )
-    return Graph(inputs, tuple(map(shortened, graph.nodes)), outputs)
+    shapes = {x: x.shape for x in graph.values}
+    shapes |= {x: resized(x.shape, dim, length) for x, dim in thread.dims.items()}
+    origins = {x: tuple(start * (thread.dims.get(x) == d) for d in range(x.ndim)) for x in shapes}
+    return graph.on_tiles(shapes, origins)
 
 
 def _peak(graph: Graph) -> int:

@@ -9,7 +9,7 @@ from functools import cached_property
 import torch
 
 from fuser_dist.codegen import GeneratedKernel
-from fuser_dist.ir.graph import Graph, Node, TensorType, Value
+from fuser_dist.ir.graph import Graph, Value
 from fuser_dist.lower.blocks import Blocks
 from fuser_dist.lower.views import first
 from fuser_dist.schedulers import Choice, choose
@@ -94,32 +94,12 @@ class SegmentKernel:
     def _segment(self, arguments: Sequence[int]) -> Segment:
         known = dict(zip(self.arguments, arguments, strict=True))
 
-        def numbers(expressions: Sequence[Int]) -> tuple[int, ...]:
-            return tuple(n if isinstance(n, int) else known[n] for n in expressions)
+        def numbers(table: Mapping[Value, Sequence[Int]]) -> dict[Value, tuple[int, ...]]:
+            return {
+                x: tuple(n if isinstance(n, int) else known[n] for n in each)
+                for x, each in table.items()
+            }
 
-        values = {
-            x: Value(x.name, TensorType(numbers(self.shapes[x]), x.dtype))
-            for x in self.graph.values
-        }
-
-        def on_tile(node: Node) -> Node:
-            op = node.op
-            if self.origins.keys() >= {*node.operands, *node.results}:
-                op = op.on_tile(
-                    *(
-                        [numbers(self.origins[x]) for x in each]
-                        for each in (node.operands, node.results)
-                    )
-                )
-            operands, results = (
-                tuple(values[x] for x in each) for each in (node.operands, node.results)
-            )
-            return Node(op, operands, results, node.source)
-
-        inputs, outputs = (
-            tuple(values[x] for x in each) for each in (self.graph.inputs, self.graph.outputs)
-        )
-        graph = Graph(inputs, tuple(map(on_tile, self.graph.nodes)), outputs)
-        return Segment(
-            graph, {values[x]: Placement(numbers(each)) for x, each in self.strides.items()}
-        )
+        graph = self.graph.on_tiles(numbers(self.shapes), numbers(self.origins))
+        tiles = dict(zip(self.graph.values, graph.values, strict=True))
+        return Segment(graph, {tiles[x]: Placement(n) for x, n in numbers(self.strides).items()})

@@ -8,7 +8,6 @@ from dataclasses import replace
 
 from fuser_dist.ir.builder import Builder
 from fuser_dist.ir.graph import Graph, Node, TensorType, Value
-from fuser_dist.ir.op import Op
 from fuser_dist.ir.term import Scalar
 from fuser_dist.lower import views
 from fuser_dist.lower.kernels import Backend, SegmentKernel
@@ -16,7 +15,7 @@ from fuser_dist.lower.layouts import in_order, left_to_aten, propose
 from fuser_dist.lower.messages import communicate, part, wire_order
 from fuser_dist.lower.products import Matrices, ProductKernel, alignment
 from fuser_dist.ops import Accumulate, Concat, Contract, Elementwise, Put
-from fuser_dist.ops.reduce import identity
+from fuser_dist.ops.reduce import COMBINERS, identity
 from fuser_dist.segment.fused import Fused
 from fuser_dist.sharding.reshard import Kind, Reshard
 from fuser_dist.sharding.sharding import span_of
@@ -24,8 +23,6 @@ from fuser_dist.sharding.tiles import loop_of, sharding_of
 from host_ir.integers import Int
 from host_ir.passes import manage_memory, overlap
 from host_ir.program import Event, Instruction, Launch, Loop, Mesh, Program, View, When
-
-_COMBINERS = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}
 
 
 def lower(
@@ -116,7 +113,7 @@ class _Lowering:
         origins = {
             x: tuple(span_of(tiling).start for tiling in sharding_of(x).dimensions)
             for node in graph.nodes
-            if type(node.op).on_tile is not Op.on_tile
+            if node.op.sees_positions
             for x in node.operands + node.results
         }
         shapes = {x: sharding_of(x).tile for x in graph.values}
@@ -180,7 +177,7 @@ class _Lowering:
         if step.kind is Kind.ACCUMULATE:
             assert step.source.loop is not None
             index = step.source.loop.variable
-            combine = self._pointwise(_COMBINERS[step.source.operator], [target, source], target)
+            combine = self._pointwise(COMBINERS[step.source.operator], [target, source], target)
             return [
                 When(index, 0, 1, (self.copy(source, target),)),
                 When(index, 1, index.extent, (combine,)),

@@ -11,9 +11,9 @@ import torch.nn.functional as F
 
 from fuser_dist.errors import Unsupported
 from fuser_dist.frontend.trace import outside_trace
+from fuser_dist.ir.dtypes import is_inexact, widened
 from fuser_dist.nvfuser.enums import DataType
 from fuser_dist.nvfuser.tensor_view import Scalar, TensorView, Val
-from fuser_dist.ops.reduce import widened
 
 Number = bool | int | float | complex
 Size = int | Scalar
@@ -27,9 +27,7 @@ pow reciprocal relu remainder round rsqrt sigmoid sign signbit sin sinh sqrt sub
 
 def _divide(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     """As in C."""
-    is_whole = (
-        not torch.result_type(a, b).is_floating_point and not torch.result_type(a, b).is_complex
-    )
+    is_whole = not is_inexact(torch.result_type(a, b))
     return torch.div(a, b, rounding_mode="trunc" if is_whole else None)
 
 
@@ -125,7 +123,7 @@ class Operators:
         keepdim: bool = False,
         dtype: DataType = DataType.Null,
     ) -> TensorView:
-        natural = widened(arg.type) if _is_inexact(arg.type) else torch.int64
+        natural = widened(arg.type) if is_inexact(arg.type) else torch.int64
         return _reduction(torch.sum, arg, dims, keepdim, dtype.value or natural)
 
     def max(self, arg: TensorView, dims: Dims = None, keepdim: bool = False) -> TensorView:
@@ -211,10 +209,6 @@ def _type(dtype: DataType) -> torch.dtype:
     return dtype.value
 
 
-def _is_inexact(dtype: torch.dtype) -> bool:
-    return dtype.is_floating_point or dtype.is_complex
-
-
 def _like(arg: TensorView, function: Callable[..., torch.Tensor], *others: Any) -> TensorView:
     return TensorView(arg.type, arg.ndim, function, (arg, *others))
 
@@ -224,7 +218,7 @@ def _elementwise(
 ) -> Val:
     def compute(*given: Any) -> torch.Tensor:
         dtypes = (x.dtype for x in given if isinstance(x, torch.Tensor))
-        kinds = [widened(each) if widens else each for each in dtypes if _is_inexact(each)]
+        kinds = [widened(each) if widens else each for each in dtypes if is_inexact(each)]
         return function(*(_operand(x, kinds, widens) for x in given))
 
     views = [x for x in operands if isinstance(x, TensorView)]

@@ -25,10 +25,6 @@ class Operand:
     position: int
 
 
-def is_differentiable(value: Value) -> bool:
-    return value.dtype.is_floating_point or value.dtype.is_complex
-
-
 @dataclass(frozen=True)
 class Aten(Op):
     """Calls `overload`; the results are the tensors that it returns. Lists are held as tuples."""
@@ -135,11 +131,6 @@ class AtenGradient(Op):
             materialize_grads=True,
         )
         return [gradient.detach().to_dense() for gradient in gradients]
-
-    def gradient(
-        self, build: Builder, node: Node, cotangents: Sequence[Value | None]
-    ) -> Sequence[Value | None]:
-        raise NotImplementedError("a backward graph is never differentiated")
 
     def __str__(self) -> str:
         return f"{self.forward}.backward"

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, ClassVar
 import torch
 
 from fuser_dist.errors import require
+from fuser_dist.ir.dtypes import widened
 from fuser_dist.ir.factors import FactorRule
 from fuser_dist.ir.graph import Node, TensorType, Value
 from fuser_dist.ir.op import Op
@@ -85,8 +86,7 @@ class Attention(Op):
         wanted = {i: x for i, x in enumerate(node.operands) if build.needs_gradient(x)}
         # A bias's gradient is a sum over rows, which may go on across ranks: it stays wide.
         types = [
-            x.type if i < 3 else TensorType(x.shape, torch.promote_types(x.dtype, torch.float32))
-            for i, x in wanted.items()
+            x.type if i < 3 else TensorType(x.shape, widened(x.dtype)) for i, x in wanted.items()
         ]
         op = AttentionGradient(self, tuple(wanted))
         results = build.emit(op, [*node.operands, g], types, "d_attention")
@@ -138,11 +138,6 @@ class AttentionGradient(Op):
     def with_heads(self, node: Node) -> Sequence[Value]:
         gradients = (x for i, x in zip(self.wanted, node.results, strict=True) if i < 3)
         return (*node.operands[:3], node.operands[-1], *gradients)
-
-    def gradient(
-        self, build: Builder, node: Node, cotangents: Sequence[Value | None]
-    ) -> Sequence[Value | None]:
-        raise NotImplementedError("a backward graph is never differentiated")
 
     def __str__(self) -> str:
         return f"{self.forward}.backward"

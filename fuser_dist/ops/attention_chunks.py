@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
+from fuser_dist.ir.dtypes import widened
 from fuser_dist.ir.graph import Value
 from fuser_dist.ops.attention_kernels import (
     FLEX_CHUNK,
@@ -52,7 +53,7 @@ def backward(
         chunks = _chunks(query.shape, *kernel.cut)
         # An operand that lacks a dimension which is cut gets a share from several chunks.
         sums = {
-            i: x.zero_().to(torch.promote_types(x.dtype, torch.float32))
+            i: x.zero_().to(widened(x.dtype))
             for i, x in results.items()
             if i >= 3 or not chunks[0].keys() <= set(labels[i])
         }

@@ -10,6 +10,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch.nn.attention.flex_attention import flex_attention
 
+from fuser_dist.ir.dtypes import widened
+
 Labels = tuple[int, ...]
 """Names for a tensor's dimensions. Those of the logits are their positions from the end."""
 
@@ -59,7 +61,7 @@ class Softmax(Kernel):
         return -query.ndim, queries
 
     def __call__(self, pieces: Sequence[torch.Tensor]) -> torch.Tensor:
-        wide = torch.promote_types(pieces[0].dtype, torch.float32)
+        wide = widened(pieces[0].dtype)
         query, key, value = (x.to(wide) for x in pieces[:3])
         logits = (query * self.scale) @ key.mT
         for bias, labels in zip(pieces[3:], self.labels[3:], strict=True):

@@ -15,11 +15,12 @@ from typing import TYPE_CHECKING
 import torch
 
 from fuser_dist.errors import require
+from fuser_dist.ir.dtypes import widened
 from fuser_dist.ir.factors import FactorRule
 from fuser_dist.ir.graph import Node, Shape, TensorType, Value
 from fuser_dist.ir.op import Op, Origin
 from fuser_dist.ir.term import Term
-from fuser_dist.ops.reduce import identity, reduction_gradient, widened
+from fuser_dist.ops.reduce import identity, reduction_gradient
 from fuser_dist.ops.rules import labelled
 from host_ir.program import Operator
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from fuser_dist.errors import require
+from fuser_dist.ir.dtypes import widened
 from fuser_dist.ir.factors import FactorRule
 from fuser_dist.ir.graph import Node, TensorType, Value
 from fuser_dist.ir.op import Op
@@ -21,9 +22,8 @@ if TYPE_CHECKING:
     from fuser_dist.ir.builder import Builder
 
 
-def widened(dtype: torch.dtype) -> torch.dtype:
-    """The dtype in which sums and longer formulas over `dtype` are computed."""
-    return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
+COMBINERS: dict[Operator, str] = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}
+"""The elementwise op that merges two partial results."""
 
 
 def identity(operator: Operator, dtype: torch.dtype) -> Scalar:

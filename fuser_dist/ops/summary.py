@@ -5,18 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import torch
 
 from fuser_dist.errors import require
 from fuser_dist.ir.factors import FactorRule
-from fuser_dist.ir.graph import Node, TensorType, Value
+from fuser_dist.ir.graph import Node, TensorType
 from fuser_dist.ir.op import Op
 from fuser_dist.ops.rules import labelled
-
-if TYPE_CHECKING:
-    from fuser_dist.ir.builder import Builder
 
 
 @dataclass(frozen=True)
@@ -51,11 +48,6 @@ class Summarize(Op):
             return [x.new_full(shape, -math.inf), x.new_zeros(shape)]
         peak = x.amax(self.dims, keepdim=True)
         return [peak.reshape(shape), (x - peak).masked_fill_(x == peak, 0).exp_().sum(self.dims)]
-
-    def gradient(
-        self, build: Builder, node: Node, cotangents: Sequence[Value | None]
-    ) -> Sequence[Value | None]:
-        raise NotImplementedError("a graph is differentiated before it is sharded")
 
     def __str__(self) -> str:
         return f"{self.statistic}[{','.join(map(str, self.dims))}]"

@@ -54,7 +54,8 @@ class Compiled(Wrapper):
         signatures = tuple(map(signature_of, invocation.tensors))
         key = self._key, invocation.given.key, invocation.repeats, signatures, modes(), self.options
         if (bound := _shared.pop(key, None)) is None:
-            with torch.inference_mode(False), torch.set_grad_enabled(key[4][0]):  # type: ignore[arg-type]
+            is_trained = torch.is_grad_enabled()  # Leaving inference mode switches it on.
+            with torch.inference_mode(False), torch.set_grad_enabled(is_trained):
                 bound = Bound(invocation, self.options)
         _shared[key] = bound
         if len(_shared) > MOST_COMPILATIONS:

@@ -4,21 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import torch
 
 from fuser_dist.errors import require
 from fuser_dist.ir.factors import FactorRule
-from fuser_dist.ir.graph import Graph, Node, TensorType, Value
+from fuser_dist.ir.graph import Graph, Node, TensorType
 from fuser_dist.ir.interpret import interpret
 from fuser_dist.ir.op import Op
 from fuser_dist.ir.printer import format_graph, format_node
 from fuser_dist.ops.rules import opaque
 from fuser_dist.schedulers import Choice
-
-if TYPE_CHECKING:
-    from fuser_dist.ir.builder import Builder
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,11 +38,6 @@ class Fused(Op):
         self, operands: Sequence[torch.Tensor], types: Sequence[TensorType], device: torch.device
     ) -> Sequence[torch.Tensor]:
         return interpret(self.graph, operands, device)
-
-    def gradient(
-        self, build: Builder, node: Node, cotangents: Sequence[Value | None]
-    ) -> Sequence[Value | None]:
-        raise NotImplementedError("a graph is differentiated before it is segmented")
 
     def __str__(self) -> str:
         return self.choice.scheduler.name if self.choice.scheduler else "ExprEval"

@@ -8,7 +8,6 @@ from functools import cached_property
 
 from fuser_dist.ir.factors import Dimension, FactorRule
 from fuser_dist.ir.graph import Node, Value
-from fuser_dist.ir.op import Op
 from fuser_dist.sharding.sharding import (
     Axis,
     Piece,
@@ -48,7 +47,7 @@ class Site:
 
     def offers(self, sharding: Sharding, dimensions: Sequence[Dimension]) -> list[Offer]:
         """The tilings of `sharding` that this node could work on as they are."""
-        sees_positions = type(self.node.op).on_tile is not Op.on_tile
+        sees_positions = self.node.op.sees_positions
         offers = []
         for tiling, factors in zip(sharding.dimensions, dimensions, strict=True):
             if not axes_of(tiling) or not factors or (sees_positions and not is_one_range(tiling)):

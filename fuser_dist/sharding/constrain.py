@@ -7,11 +7,12 @@ from dataclasses import dataclass
 
 import torch
 
-from fuser_dist.errors import InvalidGraph
+from fuser_dist.errors import require
 from fuser_dist.ir.builder import Builder
 from fuser_dist.ir.factors import FactorRule
 from fuser_dist.ir.graph import Node, TensorType, Value
 from fuser_dist.ir.op import Op
+from fuser_dist.ops.rules import aligned
 from fuser_dist.sharding.sharding import Sharding
 
 
@@ -22,12 +23,11 @@ class Constrain(Op):
     sharding: Sharding
 
     def check(self, node: Node) -> None:
-        if node.result.type != node.operands[0].type or node.result.shape != self.sharding.shape:
-            raise InvalidGraph(f"{self} does not fit {node.operands[0].type}")
+        require(node.result.type == node.operands[0].type, "the type is kept")
+        require(node.result.shape == self.sharding.shape, "the sharding has the value's shape")
 
     def factors(self, node: Node) -> FactorRule:
-        dimensions = tuple((dim,) for dim in range(node.result.ndim))
-        return FactorRule(node.result.shape, (dimensions,), (dimensions,))
+        return aligned(node)
 
     def evaluate(
         self, operands: Sequence[torch.Tensor], types: Sequence[TensorType], device: torch.device

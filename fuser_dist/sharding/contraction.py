@@ -36,7 +36,9 @@ _STREAMED_PER_STRATEGY = 2
 
 
 @dataclass(frozen=True)
-class Problem:
+class Contraction:
+    """A node that has to communicate, and the shardings around it."""
+
     site: Site
     operands: tuple[Sharding, ...]
     results: tuple[Sharding, ...]
@@ -65,7 +67,7 @@ class Stream:
 class Candidate:
     """One way to run a contraction, with estimates for the busiest rank."""
 
-    problem: Problem
+    contraction: Contraction
     assignment: Assignment
     stream: Stream | None = None
 
@@ -98,7 +100,7 @@ class Candidate:
     @cached_property
     def time(self) -> int:
         """Picoseconds. In training it includes the operands' second trip, in backward."""
-        site, tilings = self.problem.site, self.assignment.tilings
+        site, tilings = self.contraction.site, self.assignment.tilings
         values = [
             *map(self.assignment.operand, range(len(site.operands))),
             self.assignment.result(),
@@ -115,8 +117,8 @@ class Candidate:
         hidden = exposed = 0
         for step, size in self._transfers(self.assignment):
             group = [axis.number for axis in step.group if axis.number is not None]
-            traffic = self.problem.topology.traffic_time(cost.elements_sent(step) * size, group)
-            if self.problem.trained and step.kind is not Kind.ALL_TO_ALL:
+            traffic = self.contraction.topology.traffic_time(cost.elements_sent(step) * size, group)
+            if self.contraction.trained and step.kind is not Kind.ALL_TO_ALL:
                 traffic = traffic * 3 // 2
             if step.kind is not Kind.ALL_REDUCE:
                 # Messages are packed or unpacked by a copy.
@@ -140,7 +142,7 @@ class Candidate:
 
     def streamed(self) -> Iterator[Candidate]:
         """The loops that this assignment can run in."""
-        site = self.problem.site
+        site = self.contraction.site
         if not isinstance(site.node.op, Contract):
             return
         moves = [(step, site.rule.operands[i]) for i, step in self._incoming(self.assignment)]
@@ -176,9 +178,9 @@ class Candidate:
         if self.stream is None:
             return self.assignment
         factor, tilings = self.stream.factor, self.assignment.tilings
-        tiling = tilings.get(factor, (Piece(self.problem.site.rule.extents[factor]),))
+        tiling = tilings.get(factor, (Piece(self.contraction.site.rule.extents[factor]),))
         chunked = subdivide(tiling, self.stream.axis(index))
-        return Assignment(self.problem.site, {**tilings, factor: chunked})
+        return Assignment(self.contraction.site, {**tilings, factor: chunked})
 
     @cached_property
     def _looped(self) -> Assignment:
@@ -186,15 +188,15 @@ class Candidate:
 
     @property
     def _accumulator_bytes(self) -> int:
-        result = route(self._looped.result(), self.problem.results[0])
-        width = max(self.problem.site.node.results[0].dtype.itemsize, 4)
+        result = route(self._looped.result(), self.contraction.results[0])
+        width = max(self.contraction.site.node.results[0].dtype.itemsize, 4)
         return sum(elements(s.target) * width for s in result if s.kind is Kind.ACCUMULATE)
 
     def _incoming(self, assignment: Assignment) -> list[tuple[int, Reshard]]:
         return [
             (index, step)
-            for index, source in enumerate(self.problem.operands)
-            if self.assignment.operand(index) not in self.problem.at_hand[index]
+            for index, source in enumerate(self.contraction.operands)
+            if self.assignment.operand(index) not in self.contraction.at_hand[index]
             for step in route(source, assignment.operand(index))
             if step.group
         ]
@@ -202,21 +204,21 @@ class Candidate:
     def _outgoing(self, assignment: Assignment) -> list[tuple[int, Reshard]]:
         return [
             (index, step)
-            for index, target in enumerate(self.problem.results)
+            for index, target in enumerate(self.contraction.results)
             for step in route(assignment.result(index), target)
             if step.group
         ]
 
     def _transfers(self, assignment: Assignment) -> list[tuple[Reshard, int]]:
         """Each step that communicates, with the bytes of one of its elements."""
-        node = self.problem.site.node
+        node = self.contraction.site.node
         return [(s, node.operands[i].dtype.itemsize) for i, s in self._incoming(assignment)] + [
             (s, node.results[i].dtype.itemsize) for i, s in self._outgoing(assignment)
         ]
 
     def __str__(self) -> str:
         tilings = ", ".join(
-            str(self.assignment.operand(index)) for index in range(len(self.problem.operands))
+            str(self.assignment.operand(index)) for index in range(len(self.contraction.operands))
         )
         loop = f" in {self.stream.chunks} steps" if self.stream else ""
         return f"{self.strategy}{loop}, on {tilings}"
@@ -230,9 +232,9 @@ class Plan:
     reason: str
 
 
-def candidates_for(problem: Problem) -> list[Candidate]:
+def candidates_for(contraction: Contraction) -> list[Candidate]:
     """The plans worth comparing, fastest first."""
-    plain = [Candidate(problem, assignment) for assignment in _assignments(problem)]
+    plain = [Candidate(contraction, assignment) for assignment in _assignments(contraction)]
     plain.sort(key=lambda candidate: (candidate.strategy, candidate.time))
     kept = [
         candidate
@@ -246,7 +248,7 @@ def candidates_for(problem: Problem) -> list[Candidate]:
 def choose(candidates: Sequence[Candidate], strategy: str, scratch: int | None) -> Plan:
     """The fastest of the strategy's plans that holds at most `scratch`, else the leanest."""
     allowed, reason = candidates, "the fastest"
-    if strategy != "auto" and isinstance(candidates[0].problem.site.node.op, Contract):
+    if strategy != "auto" and isinstance(candidates[0].contraction.site.node.op, Contract):
         pure = [candidate for candidate in candidates if candidate.strategy == strategy]
         mixed = [candidate for candidate in candidates if strategy in candidate.strategy]
         allowed = pure or mixed or candidates
@@ -266,10 +268,10 @@ def choose(candidates: Sequence[Candidate], strategy: str, scratch: int | None) 
     return Plan(choice, candidates, reason)
 
 
-def _assignments(problem: Problem) -> Iterator[Assignment]:
+def _assignments(contraction: Contraction) -> Iterator[Assignment]:
     """Every way to give each axis that splits an operand or a result to a factor."""
-    site = problem.site
-    shardings = problem.operands + problem.results
+    site = contraction.site
+    shardings = contraction.operands + contraction.results
     offers = [
         offer
         for sharding, (_, dimensions) in zip(shardings, site.operands + site.results, strict=True)

@@ -9,7 +9,7 @@ from fuser_dist.ir.graph import Graph, Node, Value
 from fuser_dist.ops import Contract, Elementwise, Rearrange, Reshape
 from fuser_dist.sharding.assignment import Assignment, Site
 from fuser_dist.sharding.constrain import Constrain
-from fuser_dist.sharding.contraction import Candidate, Plan, Problem, candidates_for, choose
+from fuser_dist.sharding.contraction import Candidate, Contraction, Plan, candidates_for, choose
 from fuser_dist.sharding.cost import Topology, elements
 from fuser_dist.sharding.propagate import Shardings
 from fuser_dist.sharding.reshard import Kind, route
@@ -112,8 +112,8 @@ class Planner:
         dtypes = tuple(value.dtype for value in node.operands + node.results)
         key = (type(node.op), site.rule, dtypes, operands, results, at_hand, trained)
         if key not in self._candidates:
-            problem = Problem(site, operands, results, at_hand, trained, self.topology)
-            self._candidates[key] = candidates_for(problem)
+            contraction = Contraction(site, operands, results, at_hand, trained, self.topology)
+            self._candidates[key] = candidates_for(contraction)
         return self._candidates[key]
 
     def _emit(self, assignment: Assignment, shared: bool = True) -> Node:

@@ -10,11 +10,11 @@ from functools import cached_property, lru_cache
 
 import torch
 
-from fuser_dist.errors import InvalidGraph
-from fuser_dist.ir.builder import Builder
+from fuser_dist.errors import InvalidGraph, require
 from fuser_dist.ir.factors import FactorRule
-from fuser_dist.ir.graph import Node, TensorType, Value
+from fuser_dist.ir.graph import Node, TensorType
 from fuser_dist.ir.op import Op
+from fuser_dist.ops.rules import opaque
 from fuser_dist.sharding.boxes import Side, box_sides
 from fuser_dist.sharding.sharding import (
     Axis,
@@ -88,24 +88,15 @@ class Reshard(Op):
 
     def check(self, node: Node) -> None:
         tiles = (node.operands[0].shape, node.result.shape)
-        if tiles != (self.source.largest_tile, self.target.largest_tile):
-            raise InvalidGraph(f"{self} does not take {tiles[0]} to {tiles[1]}")
+        require(tiles == (self.source.largest_tile, self.target.largest_tile), "the tiles fit")
 
     def factors(self, node: Node) -> FactorRule:
-        extents = node.operands[0].shape + node.result.shape
-        dimensions = tuple((factor,) for factor in range(len(extents)))
-        source, target = dimensions[: node.result.ndim], dimensions[node.result.ndim :]
-        return FactorRule(extents, (source,), (target,), frozenset(range(len(extents))))
+        return opaque(node)
 
     def evaluate(
         self, operands: Sequence[torch.Tensor], types: Sequence[TensorType], device: torch.device
     ) -> Sequence[torch.Tensor]:
         raise InvalidGraph(f"{self} has no value on one rank alone")
-
-    def gradient(
-        self, build: Builder, node: Node, cotangents: Sequence[Value | None]
-    ) -> Sequence[Value | None]:
-        raise InvalidGraph("a graph is differentiated before it is sharded")
 
     def __str__(self) -> str:
         over = f" over {', '.join(map(str, self.group))}" if self.group else ""

@@ -22,7 +22,7 @@ from typing import Any
 
 import numpy as np
 
-from host_ir.integers import Expression, Int, Variable, substitute, variables
+from host_ir.integers import Expression, Int, Variable, substitute, tabulate, variables
 from host_ir.passes.effects import buffers, walk, writes
 from host_ir.program import (
     Buffer,
@@ -36,7 +36,6 @@ from host_ir.program import (
     Wait,
     When,
 )
-from host_ir.unroll import tabulate
 
 # Every copy within a double buffer is as well aligned as an allocation of its own.
 _ALIGNMENT = 256

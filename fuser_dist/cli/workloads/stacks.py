@@ -13,10 +13,10 @@ from torch import nn
 
 import fuser_dist
 from fuser_dist.alphafold import Architecture, PairformerBlock, parallelize
-from fuser_dist.cli.errors import CommandError
 from fuser_dist.cli.tiles import TILES
 from fuser_dist.cli.workloads.pairs import PairWorkload
 from fuser_dist.cli.workloads.workload import Part, Sample
+from fuser_dist.errors import FuserError
 from fuser_dist.explain import Explanation
 
 SINGLE_CHANNELS = Architecture().single_channels
@@ -77,7 +77,7 @@ class _BoltzLayers(nn.Module):
     def __init__(self, channels: int, blocks: int) -> None:
         super().__init__()
         if util.find_spec("boltz") is None:
-            raise CommandError("the boltz workload needs Boltz: pip install --no-deps boltz==2.2.1")
+            raise FuserError("the boltz workload needs Boltz: pip install --no-deps boltz==2.2.1")
         stack = import_module("boltz.model.layers.pairformer").PairformerModule
         self.stack = stack(SINGLE_CHANNELS, channels, blocks, dropout=0.0, v2=True)
         self.single = nn.Parameter(torch.empty(SINGLE_CHANNELS))

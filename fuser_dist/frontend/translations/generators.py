@@ -9,8 +9,8 @@ import torch
 
 from fuser_dist.frontend.call import Call
 from fuser_dist.frontend.translations.table import translates
+from fuser_dist.ir.dtypes import widened
 from fuser_dist.ir.term import Scalar, Term
-from fuser_dist.ops.reduce import widened
 
 
 @translates("zeros zeros_like new_zeros zero", computes=False)

@@ -14,10 +14,11 @@ from fuser_dist.errors import Unsupported
 from fuser_dist.frontend.call import Call
 from fuser_dist.frontend.translations.table import translates
 from fuser_dist.ir.builder import broadcast_shapes
+from fuser_dist.ir.dtypes import widened
 from fuser_dist.ir.graph import Shape, Value
 from fuser_dist.ir.term import Scalar, Term
 from fuser_dist.ops import Slice
-from fuser_dist.ops.reduce import widened
+from fuser_dist.ops.reduce import COMBINERS
 from host_ir.program import Operator
 
 _OPERATORS: dict[str, Operator] = {"sum": "sum", "add": "sum", "mean": "sum", "prod": "prod"}
@@ -82,8 +83,7 @@ class Places:
         table, total = self.table.to(wide), self.accumulate(operator, items.to(wide))
         count = self.accumulate("sum", Term(build, build.full(1, torch.int32)))
         if include_self:
-            merge = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}[operator]
-            total = table.apply(merge, total)
+            total = table.apply(COMBINERS[operator], total)
         if name == "mean":
             divisor = (count + 1 if include_self else count.apply("maximum", 1)).to(wide)
             total = total.apply("div" if wide.is_floating_point else "floor_divide", divisor)
@@ -95,7 +95,7 @@ class Places:
             self.table.to(wide),
             Term(build, build.broadcast(items.to(wide).value, self.shape)),
         )
-        best = table.apply(f"{operator}imum", self.accumulate(operator, spread)).detach()
+        best = table.apply(COMBINERS[operator], self.accumulate(operator, spread)).detach()
         own = table.apply("eq", best)
         wins = spread.apply("eq", Places(best, self.shape, self.indices, self.dims).take())
         # Zero, with the gradient of the winners' mean.

@@ -17,11 +17,11 @@ from fuser_dist.frontend.translations.products import matrix_product
 from fuser_dist.frontend.translations.reductions import listed
 from fuser_dist.frontend.translations.table import translates
 from fuser_dist.ir.builder import Builder
+from fuser_dist.ir.dtypes import widened
 from fuser_dist.ir.graph import Value
 from fuser_dist.ir.term import Term
 from fuser_dist.ops import CustomGradient
 from fuser_dist.ops.attention import scaled_dot_product_attention
-from fuser_dist.ops.reduce import widened
 from fuser_dist.ops.views import resized
 
 _NONE, _MEAN, _SUM = range(3)

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from fuser_dist.frontend.call import Call
 from fuser_dist.frontend.translations.table import translates
+from fuser_dist.ir.dtypes import widened
 from fuser_dist.ir.term import Scalar, Term
-from fuser_dist.ops.reduce import widened
 
 
 class Labelled(NamedTuple):

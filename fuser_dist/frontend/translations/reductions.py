@@ -11,9 +11,9 @@ import torch
 
 from fuser_dist.frontend.call import Call
 from fuser_dist.frontend.translations.table import translates
+from fuser_dist.ir.dtypes import widened
 from fuser_dist.ir.graph import Value
 from fuser_dist.ir.term import Term
-from fuser_dist.ops.reduce import widened
 from host_ir.program import Operator
 
 Dims = int | Sequence[int] | None

@@ -13,11 +13,6 @@ from fuser_dist.ir.term import Scalar, Term
 from fuser_dist.ops.views import resized
 
 
-def wrapped(dim: int, ndim: int) -> int:
-    """A tensor of no dimensions takes 0 and -1."""
-    return dim % max(ndim, 1)
-
-
 @translates(
     "alias clone contiguous lift_fresh lift_fresh_copy resolve_conj resolve_neg", computes=False
 )

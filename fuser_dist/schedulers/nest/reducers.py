@@ -8,10 +8,10 @@ import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
+from fuser_dist.ir.dtypes import widened
 from fuser_dist.ir.graph import Node
 from fuser_dist.kernel.builder import KernelBuilder
 from fuser_dist.kernel.expressions import Expression, Formula, equal, lift, maximum, minimum, select
-from fuser_dist.kernel.types import compute_type
 from fuser_dist.ops import Reduce, Summarize
 from fuser_dist.ops.reduce import identity
 
@@ -29,7 +29,7 @@ OPERATORS: dict[str, Callable[[Expression, Expression], Expression]] = {
 class Reducer(ABC):
     def __init__(self, build: KernelBuilder, node: Node) -> None:
         self.build, self.node = build, node
-        self.type = compute_type(node.results[0].dtype)
+        self.type = widened(node.results[0].dtype)
 
     @abstractmethod
     def empty(self) -> State: ...

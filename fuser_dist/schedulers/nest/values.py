@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 
 import torch
 
+from fuser_dist.ir.dtypes import widened
 from fuser_dist.ir.graph import Node, Value
 from fuser_dist.kernel.builder import KernelBuilder
 from fuser_dist.kernel.elementwise import constant, elementwise
 from fuser_dist.kernel.expressions import Buffer, Expression, Operand, convert, lift
 from fuser_dist.kernel.grid import ATOMICS
 from fuser_dist.kernel.threads import CheckIndex
-from fuser_dist.kernel.types import compute_type
 from fuser_dist.ops import Accumulate, Elementwise, Full, Iota, Take
 from fuser_dist.schedulers.nest.domain import Scatter, Use
 from fuser_dist.schedulers.nest.indexer import Indexer, Indices, Vectors
@@ -90,7 +90,7 @@ class Values:
     def vectors(self, roots: Sequence[Use], at: Position) -> list[Buffer]:
         """All lanes of each root."""
         build, width = self._build, self._vectors.width if self._vectors.axis in at.indices else 1
-        results = [build.registers(f"{x.name}_out", compute_type(x.dtype), width) for x, _ in roots]
+        results = [build.registers(f"{x.name}_out", widened(x.dtype), width) for x, _ in roots]
         with build.loop("i", width, unroll=True) as lane:
             for registers, value in zip(results, self.compute(roots, at, lane), strict=True):
                 build.assign(registers[lane], value)
@@ -141,7 +141,7 @@ class Values:
         self, use: Use, operands: Sequence[Expression], at: Position, lane: Expression
     ) -> Expression:
         build, (value, _) = self._build, use
-        type, access = compute_type(value.dtype), self._space.reads.get(use)
+        type, access = widened(value.dtype), self._space.reads.get(use)
         if value in self.totals:
             return self.totals[value][lane if self.totals[value].size != 1 else 0]
         if access and use in at.loaded:
@@ -196,7 +196,7 @@ class Values:
         return (
             self._build.scalar("zero", 0, dtype)
             if dtype.is_complex
-            else convert(lift(0, compute_type(dtype)), dtype)
+            else convert(lift(0, widened(dtype)), dtype)
         )
 
     def _lanes(self, access: Access) -> int:

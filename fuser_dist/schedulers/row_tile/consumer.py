@@ -6,12 +6,12 @@ from collections.abc import Mapping
 
 import torch
 
+from fuser_dist.ir.dtypes import widened
 from fuser_dist.kernel.expressions import Buffer, Expression, convert, equal, lift, select
 from fuser_dist.kernel.hopper import (
     PackFragment,
 )
 from fuser_dist.kernel.threads import ShuffleXor
-from fuser_dist.kernel.types import compute_type
 from fuser_dist.schedulers.nest.reducers import reducer_for
 from fuser_dist.schedulers.row_tile.fragments import Fragment, Tile
 from fuser_dist.schedulers.row_tile.frame import Frame
@@ -129,7 +129,7 @@ class Consumer:
                 name = f"{task.vector.source.value.name}_packed"
                 self._packed[task.vector, panel] = build.registers(name, torch.uint32, PAIRS)
         results = {
-            task: build.registers("elements", compute_type(task.vector.dtype), SUMS)
+            task: build.registers("elements", widened(task.vector.dtype), SUMS)
             for task in sweep.tasks
             if not isinstance(task, Fold)
         }
@@ -231,7 +231,7 @@ class Consumer:
         self._boxes.multiplied.update(operand.memory for _, operand, _ in work)
 
     def _keep(self, value: RowValue, panel: int) -> None:
-        type = compute_type(value.value.dtype)
+        type = widened(value.value.dtype)
         self._kept[value, panel] = self._build.registers(value.value.name, type, SUMS)
 
     def _passing(self, task: OuterSum) -> Panel:

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 import torch
 
+from fuser_dist.ir.dtypes import HALVES, widened
 from fuser_dist.kernel.elementwise import constant, elementwise
 from fuser_dist.kernel.expressions import Address, Buffer, Expression, Operand, convert, select
 from fuser_dist.kernel.hopper import LoadFragment, StoreFragment
 from fuser_dist.kernel.threads import Load, Store, SyncWarp
-from fuser_dist.kernel.types import HALVES, compute_type
 from fuser_dist.ops import Iota
 from fuser_dist.schedulers.row_tile.frame import HALVES_IN_BOX, Frame
 from fuser_dist.schedulers.row_tile.lanes import Lanes, NextTile, Rows, half_of, is_within
@@ -53,9 +53,7 @@ class Tile:
         """Computes the numbers that `roots` need and that are not yet known."""
         for value in cone(roots, self.numbers):
             if not value.width and value not in self.numbers:
-                registers = self._build.registers(
-                    value.value.name, compute_type(value.value.dtype), 2
-                )
+                registers = self._build.registers(value.value.name, widened(value.value.dtype), 2)
                 with self._build.loop("half", 2, unroll=True) as half:
                     self._build.assign(registers[half], self.compute(value, {}, half, 0))
                 self.numbers[value] = registers
@@ -68,7 +66,7 @@ class Tile:
         column: Operand,
     ) -> Expression:
         """One element, from those of its operands that are `known` and from the row's numbers."""
-        build, type = self._build, compute_type(value.value.dtype)
+        build, type = self._build, widened(value.value.dtype)
         if value in known:
             return known[value]
         if value in self.numbers:

@@ -9,8 +9,9 @@ from dataclasses import replace
 
 import torch
 
+from fuser_dist.ir.dtypes import HALVES
 from fuser_dist.ir.graph import Graph, Node, Value
-from fuser_dist.kernel.types import HALVES, NAMES
+from fuser_dist.kernel.types import NAMES
 from fuser_dist.ops import Contract, Elementwise, Full, Iota, Rearrange, Reduce
 from fuser_dist.schedulers.axes import Axes, Dimension
 from fuser_dist.schedulers.row_tile.program import (

@@ -13,8 +13,8 @@ from functools import cached_property
 
 import torch
 
+from fuser_dist.ir.dtypes import HALVES
 from fuser_dist.ir.graph import Value
-from fuser_dist.kernel.types import HALVES
 from fuser_dist.schedulers.row_tile.loads import boxes_per_panel
 from fuser_dist.schedulers.row_tile.program import (
     EACH,

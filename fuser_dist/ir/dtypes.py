@@ -1,0 +1,17 @@
+"""What every stage assumes of dtypes."""
+
+from __future__ import annotations
+
+import torch
+
+HALVES = (torch.bfloat16, torch.float16)
+
+
+def widened(dtype: torch.dtype) -> torch.dtype:
+    """What sums, formulas and a kernel's registers hold it in. Half types exist only in memory."""
+    return torch.float32 if dtype in HALVES else dtype
+
+
+def is_inexact(dtype: torch.dtype) -> bool:
+    """Only these have gradients."""
+    return dtype.is_floating_point or dtype.is_complex

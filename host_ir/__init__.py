@@ -10,6 +10,7 @@ from host_ir.communication.fake import FakeCommunicator
 from host_ir.communication.network import Network, NetworkCommunicator, RankLost
 from host_ir.communication.symmetric import SymmetricCommunicator
 from host_ir.evaluator import Evaluator
+from host_ir.operands import Operands
 from host_ir.printer import format_program
 from host_ir.program import (
     AllGather,
@@ -63,6 +64,7 @@ __all__ = [
     "Mesh",
     "Network",
     "NetworkCommunicator",
+    "Operands",
     "Program",
     "RankLost",
     "Reduce",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 
 from host_ir.communication.communicator import Communicator
 from host_ir.integers import evaluate
+from host_ir.operands import Operands
 from host_ir.program import Free, Program, Wait
 from host_ir.unroll import Allocation, Call, Step, Transfer, Window, unroll, window
 
@@ -33,8 +35,11 @@ class Evaluator:
         self._device = torch.device(device)
         self._arguments = [window(view, bindings) for view in program.arguments]
         self._sizes = [evaluate(view.buffer.size, bindings) for view in program.arguments]
+        self._is_padded = [
+            n > view.stop for n, view in zip(self._sizes, self._arguments, strict=True)
+        ]
         self._results = [window(view, bindings) for view in program.results]
-        self._kernels: dict[Hashable, Callable[[Sequence[torch.Tensor]], None]] = {}
+        self._kernels: dict[Hashable, Callable[[Operands], None]] = {}
         self.steps = unroll(program, communicator.rank)
         self.actions = [self._bind(step) for step in self.steps]
 
@@ -50,7 +55,7 @@ class Evaluator:
 
     def conform(self, arguments: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """The arguments, each copied if its memory is not as the program reads it."""
-        return list(map(_conformed, arguments, self._arguments, self._sizes))
+        return list(map(_conformed, arguments, self._arguments, self._sizes, self._is_padded))
 
     def enter(self, arguments: list[torch.Tensor]) -> Frame:
         if len(arguments) != len(self._arguments):
@@ -71,7 +76,7 @@ class Evaluator:
 
     def leave(self, frame: Frame) -> list[torch.Tensor]:
         # Autograd forbids in-place updates of a custom function's results if they are views.
-        return [_tensor(frame, view).detach() for view in self._results]
+        return [view.within(frame[view.buffer]).detach() for view in self._results]
 
     def _run_named(self, frame: Frame) -> None:
         with torch.profiler.record_function(self._name):
@@ -107,11 +112,17 @@ class Evaluator:
         if key not in self._kernels:
             self._kernels[key] = call.kernel.bind(call.arguments)
         kernel = self._kernels[key]
+        buffers = [view.buffer for view in views]
+        offsets = [view.offset * view.buffer.dtype.itemsize for view in views]
         # An argument that is used as it was given needs no view of its own.
-        wanted = [(view.buffer, None if view in self._arguments else view) for view in views]
-        return lambda frame: kernel(
-            [frame[buffer] if view is None else _tensor(frame, view) for buffer, view in wanted]
-        )
+        windows = [None if view in self._arguments else view for view in views]
+
+        def launch(frame: Frame) -> None:
+            bases = list(map(frame.__getitem__, buffers))
+            addresses = list(map(operator.add, map(torch.Tensor.data_ptr, bases), offsets))
+            kernel(Operands(bases, windows, addresses))
+
+        return launch
 
     def _bind_transfer(self, transfer: Transfer) -> Action:
         start, event = self._communicator.start, transfer.event
@@ -121,24 +132,20 @@ class Evaluator:
         ]
 
         def communicate(frame: Frame) -> None:
-            frame[event] = start(transfer, *(_tensor(frame, view) for view in views))
+            frame[event] = start(transfer, *(view.within(frame[view.buffer]) for view in views))
 
         return communicate
 
 
-def _tensor(frame: Frame, view: Window) -> torch.Tensor:
-    base: torch.Tensor = frame[view.buffer]
-    return base.as_strided(view.shape, view.strides, base.storage_offset() + view.offset)
-
-
-def _conformed(tensor: torch.Tensor, view: Window, size: int) -> torch.Tensor:
+def _conformed(tensor: torch.Tensor, view: Window, size: int, is_padded: bool) -> torch.Tensor:
     """A tensor that was moved may have lost the padding at the end of its buffer."""
-    is_short = (
+    is_short = is_padded and (
         not tensor.storage_offset() and tensor.untyped_storage().nbytes() < size * tensor.itemsize
     )
-    if tensor.shape != view.shape or (
-        _fits(tensor, view) and not (is_short or tensor.is_conj() or tensor.is_neg())
-    ):
+    is_plain = not (is_short or tensor.is_conj() or tensor.is_neg())
+    if (
+        is_plain and (tensor.stride() == view.strides or _fits(tensor, view))
+    ) or tensor.shape != view.shape:
         return tensor
     copy = tensor.new_empty(size).as_strided(view.shape, view.strides)
     distinct = tuple(slice(None if stride else 1) for stride in view.strides)

@@ -15,6 +15,7 @@ from typing import Literal, Protocol
 import torch
 
 from host_ir.integers import Int, Variable
+from host_ir.operands import Operands
 
 Operator = Literal["sum", "prod", "max", "min"]
 
@@ -78,8 +79,8 @@ class Kernel(Protocol):
     @property
     def name(self) -> str: ...
 
-    def bind(self, arguments: Sequence[int]) -> Callable[[Sequence[torch.Tensor]], None]:
-        """The callable for one launch site, which takes the inputs and then the outputs.
+    def bind(self, arguments: Sequence[int]) -> Callable[[Operands], None]:
+        """The callable for one launch site.
 
         Every call passes tensors of the same shapes and strides; only addresses change.
         """

@@ -14,6 +14,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import torch
 
 from host_ir import integers
 from host_ir.integers import Int, Variable, evaluate, tabulate
@@ -59,6 +60,10 @@ class Window:
             return self.offset
         reach = ((n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True))
         return self.offset + sum(reach) + 1
+
+    def within(self, base: torch.Tensor) -> torch.Tensor:
+        """`base` starts at the buffer's first element."""
+        return base.as_strided(self.shape, self.strides, base.storage_offset() + self.offset)
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, cached_property, reduce
 from typing import Any
@@ -15,9 +15,10 @@ from fuser_dist.codegen.launch import Launch
 from fuser_dist.codegen.nvrtc import cubin_soon
 from fuser_dist.kernel.schedule import Schedule
 from fuser_dist.schedulers.scheduler import Placement, Scheduler, Segment, Target
+from host_ir import Operands
 
-Bound = Callable[[Sequence[torch.Tensor], Sequence[int]], None]
-"""A schedule that is ready to run on tensors, given with their addresses."""
+Bound = Callable[[Operands], None]
+"""A schedule that is ready to run."""
 
 
 @cache
@@ -58,14 +59,13 @@ class GeneratedKernel:
     def workspace(self) -> int:
         return self.schedule.workspace
 
-    def __call__(self, tensors: Sequence[torch.Tensor]) -> None:
-        addresses = [tensor.data_ptr() for tensor in tensors]
-        alignments = self._planned
+    def __call__(self, operands: Operands) -> None:
+        addresses, alignments = operands.addresses, self._planned
         if reduce(operator.or_, addresses) % 16:
             alignments = tuple(min(each & -each or 16, 16) for each in addresses)
         if alignments not in self._bound:
-            self._bound[alignments] = self._bind_for(alignments, tensors[-1].device)
-        self._bound[alignments](tensors, addresses)
+            self._bound[alignments] = self._bind_for(alignments, operands.bases[-1].device)
+        self._bound[alignments](operands)
 
     def start_compiling(self) -> None:
         cubin_soon(self.source, self.target.capability)
@@ -85,11 +85,11 @@ class GeneratedKernel:
         slots = [self._values.index(value) for value in self.scheduler.misplaced(segment)]
         bound = self.bind(self._schedule(segment), device)
 
-        def on_copies(tensors: Sequence[torch.Tensor], addresses: Sequence[int]) -> None:
-            tensors = list(tensors)
+        def on_copies(operands: Operands) -> None:
+            tensors = operands.tensors()
             for slot in slots:
                 tensors[slot] = tensors[slot].clone(memory_format=torch.contiguous_format)
-            bound(tensors, [tensor.data_ptr() for tensor in tensors])
+            bound(Operands.of(tensors))
 
         return on_copies
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable
 from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy
 import torch
@@ -14,62 +15,67 @@ from fuser_dist.codegen.nvrtc import cubin_soon
 from fuser_dist.kernel.schedule import Encoded, Scalar, Schedule, Semaphores, Tensor, Workspace
 from fuser_dist.packages import cuda_package
 from fuser_dist.units import format_dtype
+from host_ir import Operands
 
 # Torch's allocator hands a training loop the same few addresses again and again.
 _REMEMBERED_ADDRESSES = 256
-
-
-class _Stream(NamedTuple):
-    """All that CuPy reads of a stream."""
-
-    ptr: int
+_SLOT = 128
+"""The bytes for each argument: those of the largest, a tensor map."""
 
 
 class Launch:
-    """All that can be prepared is, so that a call only fills in addresses."""
+    """The arguments stay packed as the driver reads them, and a call only fills in addresses."""
 
     def __init__(self, schedule: Schedule, device: torch.device) -> None:
-        kernel = schedule.kernel
-        self._device = device
-        self._shape = (schedule.grid, (kernel.threads,))
-        self._shared_memory = kernel.shared_memory
-        self._cooperative = schedule.cooperative
-        self._function = _load(format_cuda(kernel), kernel.name, self._shared_memory, device)
-        self._arguments: list[Any] = [None] * len(schedule.arguments)
+        kernel, cuda = schedule.kernel, cuda_package("cupy.cuda")
+        self._device, self._set_device = device, cuda.runtime.setDevice
+        self._function = _load(format_cuda(kernel), kernel.name, kernel.shared_memory, device)
+        self._bytes = memoryview(numpy.zeros(_SLOT * len(schedule.arguments), numpy.uint8).data)
+        self._words = self._bytes.cast("Q")
+        self._filling = threading.Lock()
         self._tensors: list[tuple[int, int]] = []
-        self._encoded: list[tuple[int, int, Callable[[int], numpy.ndarray]]] = []
+        self._encoded: list[tuple[slice, int, Callable[[int], bytes]]] = []
         self._scratch: list[tuple[int, Workspace | Semaphores]] = []
         self._semaphores: dict[tuple[int, int], torch.Tensor] = {}
-        for slot, argument in enumerate(schedule.arguments):
+        starts = numpy.arange(0, len(self._bytes), _SLOT)
+        for start, argument in zip(starts.tolist(), schedule.arguments, strict=True):
             match argument:
                 case Tensor(position):
-                    self._tensors.append((slot, position))
+                    self._tensors.append((start // 8, position))
                 case Scalar():
-                    self._arguments[slot] = as_numpy(argument)
+                    content = as_bytes(argument)
+                    self._bytes[start : start + len(content)] = content
                 case Encoded(position):
-                    encode = lru_cache(_REMEMBERED_ADDRESSES)(partial(_encode, argument, device))
-                    self._encoded.append((slot, position, encode))
+                    encode = lru_cache(_REMEMBERED_ADDRESSES)(argument.encode)
+                    self._encoded.append((slice(start, start + _SLOT), position, encode))
                 case Workspace() | Semaphores():
-                    self._scratch.append((slot, argument))
+                    self._scratch.append((start // 8, argument))
+        self._pointers = starts + numpy.asarray(self._bytes).ctypes.data
+        driver, pointers = cuda.driver, self._pointers.ctypes.data
+        launch = driver.launchCooperativeKernel if schedule.cooperative else driver.launchKernel
+        shape = *(*schedule.grid, 1, 1)[:3], kernel.threads, 1, 1, kernel.shared_memory
+        self._launch = partial(launch, self._function.ptr, *shape)
+        self._parameters = (pointers,) if schedule.cooperative else (pointers, 0)
 
-    def __call__(self, tensors: Sequence[torch.Tensor], addresses: Sequence[int]) -> None:
-        if torch.cuda.current_device() != self._device.index:
+    def __call__(self, operands: Operands) -> None:
+        index, addresses, words = self._device.index, operands.addresses, self._words
+        if torch.cuda.current_device() != index:
             with torch.cuda.device(self._device):
-                return self(tensors, addresses)
+                return self(operands)
+        # The driver needs a current context, which autograd's thread may not have yet.
+        self._set_device(index)
         # The public `current_stream` takes as long as the launch itself.
-        stream = torch._C._cuda_getCurrentRawStream(self._device.index)
-        arguments = self._arguments.copy()
-        for slot, position in self._tensors:
-            arguments[slot] = addresses[position]
-        for slot, position, encode in self._encoded:
-            arguments[slot] = encode(addresses[position])
+        stream = torch._C._cuda_getCurrentRawStream(index)
         # Freed on return, which is safe: torch reuses memory only in its stream's order.
-        scratch = {slot: self._allocate(slot, wanted, stream) for slot, wanted in self._scratch}
-        for slot, memory in scratch.items():
-            arguments[slot] = memory.data_ptr()
-        self._function(
-            *self._shape, arguments, self._shared_memory, _Stream(stream), self._cooperative
-        )
+        scratch = [(word, self._allocate(word, wanted, stream)) for word, wanted in self._scratch]
+        with self._filling:
+            for word, position in self._tensors:
+                words[word] = addresses[position]
+            for span, position, encode in self._encoded:
+                self._bytes[span] = encode(addresses[position])
+            for word, memory in scratch:
+                words[word] = memory.data_ptr()
+            self._launch(stream, *self._parameters)
 
     def _allocate(self, slot: int, wanted: Workspace | Semaphores, stream: int) -> torch.Tensor:
         if isinstance(wanted, Workspace):
@@ -82,17 +88,10 @@ class Launch:
         return kept[slot, stream]
 
 
-def as_numpy(scalar: Scalar) -> Any:
-    """CuPy passes a NumPy scalar as its bytes. One beyond its type's range wraps, as in torch."""
+def as_bytes(scalar: Scalar) -> bytes:
+    """One beyond its type's range wraps, as in torch."""
     with numpy.errstate(over="ignore"):
-        return numpy.array(scalar.value).astype(format_dtype(scalar.dtype))[()]
-
-
-def _encode(argument: Encoded, device: torch.device, address: int) -> numpy.ndarray:
-    # The driver needs a current context, which autograd's thread may not have yet.
-    cuda_package("cupy.cuda").runtime.setDevice(device.index)
-    content = argument.encode(address)
-    return numpy.frombuffer(content, [("bytes", numpy.uint8, len(content))]).copy()
+        return numpy.array(scalar.value).astype(format_dtype(scalar.dtype)).tobytes()
 
 
 @lru_cache(4096)

@@ -7,7 +7,6 @@ that are small enough for the program's memory to be about what it would be on a
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from functools import cached_property
 
 import torch
@@ -18,6 +17,7 @@ from fuser_dist.ir.graph import Graph, Value
 from fuser_dist.ir.interpret import interpret
 from fuser_dist.ops import Elementwise, Rearrange
 from fuser_dist.ops.views import resized
+from host_ir import Operands
 
 _SMALL = 1 << 16
 """Bytes of intermediate values that are not worth dividing."""
@@ -38,8 +38,8 @@ class Blocks:
         _, blocks = self._division
         return _peak(blocks[0][2]) * (1 + (len(blocks) > 1 and bool(self._division[0].summed)))
 
-    def __call__(self, tensors: Sequence[torch.Tensor]) -> None:
-        graph = self._graph
+    def __call__(self, operands: Operands) -> None:
+        graph, tensors = self._graph, operands.tensors()
         given = dict(zip(graph.inputs + graph.outputs, tensors, strict=True))
         if self._is_one_op:
             (node,) = graph.nodes

@@ -6,17 +6,16 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-import torch
-
 from fuser_dist.codegen import GeneratedKernel
 from fuser_dist.ir.graph import Graph, Value
 from fuser_dist.lower.blocks import Blocks
 from fuser_dist.lower.views import first
 from fuser_dist.schedulers import Choice, choose
 from fuser_dist.schedulers.scheduler import Placement, Segment, Target
+from host_ir import Operands
 from host_ir.integers import Int, bounds
 
-Run = Callable[[Sequence[torch.Tensor]], None]
+Run = Callable[[Operands], None]
 
 
 @dataclass(frozen=True)

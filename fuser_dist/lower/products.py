@@ -11,6 +11,7 @@ import torch
 from fuser_dist.ir.graph import Node
 from fuser_dist.lower.views import ALIGNMENT, fresh, has_room, merged, proper
 from fuser_dist.ops import Contract
+from host_ir import Operands
 from host_ir.integers import is_multiple
 from host_ir.program import View
 
@@ -101,13 +102,16 @@ class ProductKernel:
     padded: frozenset[int]
     """The dimensions that run on into their padding."""
 
-    def bind(self, arguments: Sequence[int]) -> Callable[[Sequence[torch.Tensor]], None]:
-        def multiply(tensors: Sequence[torch.Tensor]) -> None:
-            left, right, result = map(self._extended, tensors, _DIMENSIONS)
+    def bind(self, arguments: Sequence[int]) -> Callable[[Operands], None]:
+        def multiply(operands: Operands) -> None:
+            tensors = operands.tensors()
+            left, right, result = (
+                map(self._extended, tensors, _DIMENSIONS) if self.padded else tensors
+            )
             if result.is_cpu and result.shape[1] == 1:
                 # Torch 2.7 leaves a bfloat16 row unwritten unless its stride is the usual one.
                 result = result.squeeze(1).unsqueeze(1)
-            if len(result) == 1:
+            if result.shape[0] == 1:
                 torch.mm(left[0], right[0], out=result[0])
             else:
                 torch.bmm(left, right, out=result)

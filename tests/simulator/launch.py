@@ -7,7 +7,7 @@ import tempfile
 import torch
 
 from fuser_dist.codegen import GeneratedKernel
-from fuser_dist.codegen.launch import as_numpy
+from fuser_dist.codegen.launch import as_bytes
 from fuser_dist.kernel.schedule import Encoded, Scalar, Semaphores, Tensor, Workspace
 from tests.simulator.build import library, runner
 
@@ -29,7 +29,7 @@ class SimulatedKernel(GeneratedKernel):
 
     def bind(self, schedule, device):
         inputs = len(self.segment.graph.inputs)
-        return lambda tensors, addresses: simulate(schedule, tensors[:inputs], tensors[inputs:])
+        return lambda given: simulate(schedule, given.tensors()[:inputs], given.tensors()[inputs:])
 
 
 @functools.singledispatch
@@ -50,7 +50,7 @@ def simulate(schedule, inputs, outputs):
             case Tensor(position):
                 content = _pointer(spans[position])
             case Scalar():
-                content = as_numpy(argument).tobytes()
+                content = as_bytes(argument)
             case Workspace(nbytes):
                 content = _pointer(layout.take(nbytes))
             case Semaphores(count):

@@ -11,6 +11,9 @@ import torch
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity
 
+_REST = 0.3
+"""Seconds before a timing. A GPU at its power limit would else slow down whatever comes next."""
+
 
 def median_seconds(call: Callable[[], object], device: torch.device, repeats: int) -> float:
     """Calls run back to back, as in a model, so the host counts wherever it holds the GPU up."""
@@ -32,6 +35,9 @@ def median_seconds(call: Callable[[], object], device: torch.device, repeats: in
 
 def settled_seconds(call: Callable[[], object], device: torch.device, budget: float) -> float:
     """The median of as many calls as fit in `budget` seconds, after one that is not counted."""
+    if device.type == "cuda":
+        torch.cuda.synchronize()
+        time.sleep(_REST)
     estimate = median_seconds(call, device, 1)
     return median_seconds(call, device, max(1, min(200, round(budget / estimate))))
 

@@ -1,5 +1,7 @@
 """The row-tile scheduler's kernels, on the GPU or on the CPU's model of one."""
 
+import itertools
+import random
 from dataclasses import replace
 
 import pytest
@@ -93,6 +95,40 @@ def test_a_long_chain_is_cut_into_kernels_that_fit_the_instruction_cache():
     ]
     result = fused(randomized(nn.Sequential(*layers), BF16), [randn(70, 64)], tolerance=6e-2)
     assert 1 < len(result.kernels) <= 3
+
+
+@pytest.mark.sampled(every=20)
+@pytest.mark.parametrize("seed", range(60))
+def test_random_chains(seed):
+    """The fuzzer's extents are too small for this scheduler."""
+    chance = random.Random(seed)
+    widths = chance.choices([64, 64, 72, 128, 128, 192, 256], k=chance.randint(2, 4))
+    rows = chance.choice([(300,), (3, 75), (2, 9, 16)])
+    steps = [
+        lambda y, other, mask: F.layer_norm(y, y.shape[-1:]),
+        lambda y, other, mask: y * other.sigmoid(),
+        lambda y, other, mask: y + other,
+        lambda y, other, mask: F.silu(y) * mask,
+    ]
+    chosen = [chance.sample(steps, 2) for _ in widths[1:]]
+    returned = [chance.random() < 0.3 for _ in widths[1:]]
+
+    def chain(x, mask, *rest):
+        outputs = []
+        for own, weight, other, is_kept in zip(
+            chosen, rest[::2], rest[1::2], returned, strict=True
+        ):
+            x = F.linear(x, weight)
+            outputs += [x.mT.contiguous()] * is_kept
+            for step in own:
+                x = step(x, other.to(x.dtype), mask)
+        return x, *outputs
+
+    arguments = [randn(*rows, widths[0]), (torch.rand(*rows, 1) > 0.2).to(BF16)]
+    for before, after in itertools.pairwise(widths):
+        dtype = chance.choice([BF16, BF16, torch.float32])
+        arguments += [randn(after, before, scale=before**-0.5), randn(*rows, after, dtype=dtype)]
+    fused(chain, arguments, tolerance=3e-2)
 
 
 def test_a_transition_streams_its_weights():

@@ -10,6 +10,7 @@ from tests.ranks import KERNELS
 @example(3142)  # A rank keeps only a part of a panel of a product.
 @example(4287)  # The same, where the rest would land on its neighbours.
 @example(10608)  # A bfloat16 product of one row.
+@example(400552)  # A long variance, over a dimension of one element that most ranks lack.
 @given(st.integers(0, 2**31))
 def test_random_graphs(seed):
     fuzz(seed)

@@ -98,9 +98,10 @@ def test_a_long_chain_is_cut_into_kernels_that_fit_the_instruction_cache():
 
 
 @pytest.mark.sampled(every=20)
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", [214, *range(60)])
 def test_random_chains(seed):
-    """The fuzzer's extents are too small for this scheduler."""
+    """The fuzzer's extents are too small for this scheduler. In 214, a row's sums share a sweep
+    with a weight's gradient."""
     chance = random.Random(seed)
     widths = chance.choices([64, 64, 72, 128, 128, 192, 256], k=chance.randint(2, 4))
     rows = chance.choice([(300,), (3, 75), (2, 9, 16)])

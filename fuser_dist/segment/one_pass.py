@@ -15,6 +15,7 @@ import torch
 
 from fuser_dist.ir.graph import Graph, Node, Value
 from fuser_dist.ops import Elementwise, Rearrange, Reduce, Summarize
+from fuser_dist.sharding.sharding import Piece
 from fuser_dist.sharding.tiles import TileBuilder, sharding_of
 
 LONG_ROW = 16384
@@ -105,8 +106,10 @@ def _second_pass(graph: Graph, node: Node) -> _SecondPass | None:
     if not spread or not isinstance(spread.op, Rearrange):
         return None
     along = [spread.op.dims[dim] for dim in dims]
+    # Every rank needs the row's one center, which a tiled dimension would leave some without.
+    tilings = sharding_of(spread.operands[0]).dimensions
     if x.dtype not in (torch.float32, torch.float64) or any(
-        dim is not None and spread.operands[0].shape[dim] != 1 for dim in along
+        dim is not None and tilings[dim] != (Piece(1),) for dim in along
     ):
         return None
     kept = tuple(dim for i, dim in enumerate(spread.op.dims) if i not in dims)

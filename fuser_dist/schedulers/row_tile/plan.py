@@ -25,6 +25,7 @@ from fuser_dist.schedulers.row_tile.program import (
     OuterSum,
     Output,
     Product,
+    Result,
     RowProgram,
     RowValue,
     Vector,
@@ -295,8 +296,9 @@ def _candidates(program: RowProgram, target: Target) -> Iterator[Plan]:
     """From fastest to smallest."""
     bare = order(program)
     last = bare[-1]
-    divisible = len(last.tasks) == len(program.results) and not any(
-        isinstance(task, Hold | Accumulate) for task in last.tasks
+    # A part sees only its own columns, so it can neither reduce a row nor multiply one.
+    divisible = len(last.tasks) == len(program.results) and all(
+        isinstance(task, Result) for task in last.tasks
     )
     for parts in dict.fromkeys([1, last.panels if divisible else 1]):
         whole = len(bare) - (parts > 1)

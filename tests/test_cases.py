@@ -122,7 +122,8 @@ def test_long_rows_in_generated_kernels(name):
 @pytest.mark.parametrize("name", LONG)
 def test_long_rows_across_ranks(name):
     x = torch.randn(2, 80_000, dtype=torch.float64, requires_grad=True)
-    check(LONG[name], [x], [[S(1)]], (3,), tolerance=1e-8)
+    forward = check(LONG[name], [x], [[S(1)]], (3,), tolerance=1e-8).explanation.forward
+    assert sum(op in ("welford", "softmax") for each in forward.kernels for op in each.ops) <= 1
 
 
 @pytest.mark.gpu

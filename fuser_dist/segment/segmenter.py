@@ -139,7 +139,10 @@ class _Segmenter:
         largest = max(value.type.nbytes for value in cone.values)
         able: dict[Value, _Group] = {}
         for group in groups:
-            known = {x for x in cone.inputs if 16 * x.type.nbytes < largest}
+            # A kernel can take on small inputs, unless they come from its own results.
+            outputs = set(group.graph.outputs)
+            small = (x for x in cone.inputs if 16 * x.type.nbytes < largest)
+            known = {x for x in small if outputs.isdisjoint(self._ancestors([x]))}
             known.update(group.graph.values)
             for node in cone.nodes:
                 if known.issuperset(node.operands):

@@ -140,9 +140,8 @@ class _Segmenter:
         able: dict[Value, _Group] = {}
         for group in groups:
             # A kernel can take on small inputs, unless they come from its own results.
-            outputs = set(group.graph.outputs)
             small = (x for x in cone.inputs if 16 * x.type.nbytes < largest)
-            known = {x for x in small if outputs.isdisjoint(self._ancestors([x]))}
+            known = {x for x in small if not self._waits_for(group, [x])}
             known.update(group.graph.values)
             for node in cone.nodes:
                 if known.issuperset(node.operands):
@@ -185,11 +184,14 @@ class _Segmenter:
 
     def _may_join(self, group: _Group, root: Value) -> bool:
         """Whether no step would have to run both after the group and before it."""
-        outputs = set(group.graph.outputs)
         needed = [x for x in self._cone(root).inputs if x not in group.graph.producers]
-        return outputs.isdisjoint(self._ancestors(needed)) and root not in self._ancestors(
-            group.graph.inputs
-        )
+        if self._waits_for(group, needed):
+            return False
+        return root not in self._ancestors(group.graph.inputs)
+
+    def _waits_for(self, group: _Group, values: Iterable[Value]) -> bool:
+        """Whether any of `values` comes from the group's results."""
+        return not set(group.graph.outputs).isdisjoint(self._ancestors(values))
 
     def _ancestors(self, values: Iterable[Value]) -> Iterator[Value]:
         """Lazily, and the values themselves too."""

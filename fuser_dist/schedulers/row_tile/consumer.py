@@ -8,9 +8,7 @@ import torch
 
 from fuser_dist.ir.dtypes import widened
 from fuser_dist.kernel.expressions import Buffer, Expression, convert, equal, lift, select
-from fuser_dist.kernel.hopper import (
-    PackFragment,
-)
+from fuser_dist.kernel.hopper import PackFragment
 from fuser_dist.kernel.threads import ShuffleXor
 from fuser_dist.schedulers.nest.reducers import reducer_for
 from fuser_dist.schedulers.row_tile.fragments import Fragment, Tile

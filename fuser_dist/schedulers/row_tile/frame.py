@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 import torch
@@ -112,11 +112,9 @@ class Frame:
         else:
             yield from ((steps.index((sweep, panel)), panel) for panel in self.plan.panels(sweep))
 
-    @contextmanager
-    def turns(self) -> Iterator[Expression]:
+    def turns(self) -> AbstractContextManager[Expression]:
         """A block's consumers take as many turns as each other, if need be past the last tile."""
-        with self.build.loop("turn", self._turns, self.first_turn, self.turn_step) as turn:
-            yield turn
+        return self.build.loop("turn", self._turns, self.first_turn, self.turn_step)
 
     def corner(self, turn: Expression, consumer: Operand) -> Corner:
         build = self.build

@@ -15,6 +15,7 @@ from fuser_dist.ir.verify import verify
 from fuser_dist.lower import views
 from fuser_dist.lower.program import lower
 from fuser_dist.problem import Machine, Problem
+from fuser_dist.segment.addends import fold_addends
 from fuser_dist.segment.chunks import stream_rows
 from fuser_dist.segment.one_pass import in_one_pass
 from fuser_dist.segment.segmenter import segment
@@ -23,7 +24,7 @@ from fuser_dist.sharding.plan import Planned, Planner
 from fuser_dist.sharding.propagate import Shardings
 from fuser_dist.sharding.sharding import Sharding
 from fuser_dist.sharding.stream import stream_contractions
-from fuser_dist.simplify import simplify
+from fuser_dist.simplify import add_biases_unrounded, simplify
 from host_ir import Program, View
 from host_ir import verify as verify_program
 
@@ -44,13 +45,13 @@ class Sharded:
 
 def shard(problem: Problem, machine: Machine) -> Sharded:
     joint = differentiate(_checked(simplify(problem.graph)), problem.trained)
-    graph = _checked(simplify(joint.graph))
+    graph = _checked(add_biases_unrounded(simplify(joint.graph)))
     results = graph.outputs[: len(problem.graph.outputs)]
 
     shardings = Shardings(graph, problem.second_operand_wins)
     for value, sharding in zip(graph.inputs, problem.shardings, strict=False):
         shardings.fix(value, sharding, "given")
-    shardings.propagate(results)
+    shardings.propagate(results + graph.assertions)
     outputs = [shardings.of[value].with_partial(()).outside_loops() for value in results]
     if problem.returns_dtensors:
         outputs = [expressible(sharding, machine.mesh) for sharding in outputs]
@@ -146,8 +147,9 @@ class Compilation:
         self, name: str, graph: Graph, arguments: list[View], returned: int, donated: list[View]
     ) -> Lowered:
         machine = self.sharded.machine
-        graph = segment(_checked(in_one_pass(graph)), machine.backend.target)
-        graph = _checked(stream_rows(graph, self.scratch))
+        target = machine.backend.target
+        graph = segment(_checked(fold_addends(in_one_pass(graph), target)), target)
+        graph = _checked(stream_rows(graph, self.scratch, target))
         program = lower(name, graph, arguments, returned, donated, machine.mesh, machine.backend)
         return Lowered(graph, program)
 

@@ -9,10 +9,12 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import torch
 
 from fuser_dist.ir.builder import Builder
+from fuser_dist.ir.dtypes import HALVES
 from fuser_dist.ir.graph import Graph, Node, Shape, TensorType, Value
 from fuser_dist.ops import Concat, Contract, Elementwise, Full, Rearrange, Reshape, Slice, Take
 from fuser_dist.ops.rules import Labels
@@ -38,6 +40,34 @@ def simplify(graph: Graph) -> Graph:
     return build.finish(values[x] for x in graph.outputs)
 
 
+def add_biases_unrounded(graph: Graph) -> Graph:
+    """Eager's linear layer of a half type adds its bias to float32 sums, and rounds once.
+
+    This comes after differentiation, so that the gradients stay in the half type.
+    """
+    replaced: dict[Node, Sequence[Node]] = {}
+    for node in graph.nodes:
+        if node.op != Elementwise("add") or node.result.dtype not in HALVES:
+            continue
+        sums, bias = node.operands
+        product, spread = graph.producers.get(sums), graph.producers.get(bias)
+        vector = spread.operands[0] if spread and isinstance(spread.op, Rearrange) else bias
+        is_private = len(graph.users[sums]) == 1 and sums not in graph.outputs
+        if not (product and isinstance(product.op, Contract) and is_private and vector.ndim <= 1):
+            continue
+        wide = TensorType(sums.shape, torch.float32)
+        terms = tuple(Value(f"{node.result.name}_{name}", wide) for name in ("product", "bias"))
+        total = Value(f"{node.result.name}_unrounded", wide)
+        replaced[node] = [
+            replace(product, results=terms[:1]),
+            Node(Elementwise("cast"), (bias,), terms[1:], node.source),
+            Node(node.op, terms, (total,), node.source),
+            Node(Elementwise("cast"), (total,), node.results, node.source),
+        ]
+    nodes = tuple(new for node in graph.nodes for new in replaced.get(node, [node]))
+    return Graph(graph.inputs, nodes, graph.outputs).pruned()
+
+
 class _Simplifier(Builder):
     def __init__(self) -> None:
         super().__init__()
@@ -57,7 +87,9 @@ class _Simplifier(Builder):
             case Elementwise("mul"):
                 return self._without(1, *operands)
             case Contract(left, right, result):
-                return self.contract(operands[0], left, operands[1], right, result)
+                return self.contract(
+                    operands[0], left, operands[1], right, result, node.result.dtype
+                )
             case Slice() if self._is_divided(operands[0]):
                 return self._sliced(operands[0], node.op, _DEPTH)
             case Take(lookup) if math.prod(node.result.shape) < math.prod(operands[0].shape):
@@ -75,7 +107,7 @@ class _Simplifier(Builder):
             case Contract(left, right, result), (a, b) if _permutes(dims, x) and self._is_private(
                 x
             ):
-                return self.contract(a, left, b, right, [result[dim or 0] for dim in dims])
+                return self.contract(a, left, b, right, [result[dim or 0] for dim in dims], x.dtype)
         return super().rearrange(x, dims, shape)
 
     def contract(
@@ -85,6 +117,7 @@ class _Simplifier(Builder):
         right: Value,
         right_labels: Labels,
         result_labels: Labels,
+        dtype: torch.dtype | None = None,
     ) -> Value:
         """A permutation of an operand is only another order of its labels."""
         sides = []
@@ -93,7 +126,7 @@ class _Simplifier(Builder):
                 case Rearrange(dims), (y,) if _permutes(dims, y):
                     x, labels = y, [labels[dims.index(dim)] for dim in range(y.ndim)]
             sides.append((x, labels))
-        return super().contract(*sides[0], *sides[1], result_labels)
+        return super().contract(*sides[0], *sides[1], result_labels, dtype)
 
     def cast(self, x: Value, dtype: torch.dtype) -> Value:
         match self._made_by(x):

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from host_ir.contents import Contents
 from host_ir.integers import evaluate
 from host_ir.program import Buffer, Event, Free, Program, Wait
 from host_ir.unroll import (
@@ -23,7 +24,7 @@ from host_ir.unroll import (
 
 
 class InvalidProgram(Exception):
-    """A program that would touch memory it does not own, race, leak or hang."""
+    """A program that would touch memory it does not own, read garbage, race, leak or hang."""
 
 
 def verify(program: Program) -> None:
@@ -54,7 +55,7 @@ def _verify_rank(program: Program, rank: int, steps: Sequence[Step]) -> None:
     for event in machine.in_flight:
         raise InvalidProgram(f"nothing waits for {event.name}")
     for view in program.results:
-        machine.access("a result", window(view, bindings), writes=False)
+        machine.returns(window(view, bindings))
     for buffer in machine.sizes.keys() - arguments - {view.buffer for view in program.results}:
         raise InvalidProgram(f"{buffer.name} is never freed")
 
@@ -65,6 +66,8 @@ class _Machine:
     def __init__(self, sizes: dict[Buffer, int]) -> None:
         self.sizes = sizes
         self.in_flight: dict[Event, Transfer] = {}
+        self._contents: dict[Buffer, Contents] = {}
+        """Of the buffers that the program has allocated."""
 
     def run(self, step: Step) -> None:
         match step:
@@ -73,12 +76,13 @@ class _Machine:
                     raise InvalidProgram(f"{buffer.name} is allocated twice")
                 if size < 0:
                     raise InvalidProgram(f"{buffer.name} has {size} elements")
-                self.sizes[buffer] = size
+                self.sizes[buffer], self._contents[buffer] = size, Contents(size)
             case Free(buffer):
                 self._within("free", buffer, 0, 0)
                 for transfer, _ in self._owners(buffer, writes=True):
                     raise _race("free", "frees", buffer, transfer)
                 del self.sizes[buffer]
+                self._contents.pop(buffer, None)
             case Call():
                 for view in step.inputs:
                     self.access(step.name, view, writes=False)
@@ -99,6 +103,22 @@ class _Machine:
         for transfer, pieces in self._owners(view.buffer, writes):
             if _touches(view, pieces):
                 raise _race(user, "writes" if writes else "reads", view.buffer, transfer)
+        self._track(user, view, writes)
+
+    def returns(self, view: Window) -> None:
+        """A result may be blank, as that of a Reduce is on all but its root."""
+        if view.buffer in self._contents and self._contents[view.buffer].is_blank:
+            del self._contents[view.buffer]
+        self.access("a result", view, writes=False)
+
+    def _track(self, user: str, view: Window, writes: bool) -> None:
+        contents = self._contents.get(view.buffer)
+        if contents and writes:
+            contents.write(view)
+        elif contents and not contents.holds(view):
+            raise InvalidProgram(
+                f"{user} reads elements of {view.buffer.name} that are not written yet"
+            )
 
     def _start(self, transfer: Transfer) -> None:
         name, group = transfer.name, transfer.collective.group
@@ -116,6 +136,8 @@ class _Machine:
             for other, owned in self._owners(pieces.buffer, writes):
                 if _meet(pieces, owned).any():
                     raise _race(name, "writes" if writes else "reads", pieces.buffer, other)
+            for start, stop in _spans(starts, stops):
+                self._track(name, Window(pieces.buffer, (stop - start,), (1,), start), writes)
         _verify_overlap(transfer)
         self.in_flight[transfer.event] = transfer
 
@@ -162,6 +184,17 @@ def _verify_overlap(transfer: Transfer) -> None:
 def _runs(pieces: Pieces) -> tuple[np.ndarray, np.ndarray]:
     used = pieces.sizes > 0
     return pieces.offsets[used], (pieces.offsets + pieces.sizes)[used]
+
+
+def _spans(starts: np.ndarray, stops: np.ndarray) -> list[tuple[int, int]]:
+    """The runs, with those that touch as one."""
+    spans: list[tuple[int, int]] = []
+    for start, stop in sorted(zip(starts.tolist(), stops.tolist(), strict=True)):
+        if spans and start <= spans[-1][1]:
+            spans[-1] = spans[-1][0], max(stop, spans[-1][1])
+        else:
+            spans.append((start, stop))
+    return spans
 
 
 def _meet(pieces: Pieces, others: Pieces) -> np.ndarray:

@@ -39,7 +39,7 @@ def cut(joint: Graph, inputs: int, outputs: int, overwritten: Collection[int]) -
     chunks = (x for x in joint.cone(results).values if sharding_of(x).loop)
     stores = (node for x in chunks for node in joint.users[x] if isinstance(node.op, Reshard))
     wholes = [node.result for node in stores if not sharding_of(node.result).loop]
-    forward = Graph(primals, joint.cone([*results, *wholes]).nodes, results)
+    forward = Graph(primals, joint.cone([*results, *wholes, *joint.assertions]).nodes, results)
     known = set(forward.values)
     needed = [value for value in joint.cone(gradients, known).inputs if value in known]
     intact = {value for index, value in enumerate(primals) if index not in overwritten}

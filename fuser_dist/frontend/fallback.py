@@ -10,7 +10,7 @@ from fuser_dist.errors import Unsupported
 from fuser_dist.frontend.call import Call
 from fuser_dist.ir.graph import Value
 from fuser_dist.ops import Aten
-from fuser_dist.ops.aten import Operand
+from fuser_dist.ops.aten import PASSED, Operand
 
 
 def leave_to_aten(call: Call, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> list[Value]:
@@ -38,7 +38,7 @@ def leave_to_aten(call: Call, arguments: tuple[Any, ...], keywords: dict[str, An
     written = tuple(place.position for place in call.written(given))
     seeded = torch.Tag.nondeterministic_seeded in overload.tags
     op = Aten(overload, _frozen(given[0]), _frozen(list(given[1].items())), written, seeded)
-    types = call.types + [operands[position].type for position in written]
+    types = call.types + [operands[position].type for position in written] or [PASSED]
     name = overload.overloadpacket.__name__
     return list(
         call.build.emit(

@@ -31,6 +31,7 @@ from fuser_dist.frontend.trace import (
 from fuser_dist.frontend.translations import translate, translation_of
 from fuser_dist.ir.builder import Builder
 from fuser_dist.ir.graph import Graph, TensorType, Value
+from fuser_dist.ops.aten import checks_values
 
 
 class Importer:
@@ -111,7 +112,7 @@ class Importer:
 
     def _call(self, call: Call, given: Any, context: Context) -> Any:
         """`given` holds the arguments and keywords, and so does what is returned, with aliases."""
-        if not call.results and not call.written(given):
+        if not call.results and not call.written(given) and not checks_values(call.overload):
             return None
         if not translation_of(call) and not call.has_hidden_writes:
             with torch.autocast(self._trace.device.type, context.autocast, bool(context.autocast)):

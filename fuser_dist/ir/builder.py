@@ -10,13 +10,14 @@ from typing import overload
 
 import torch
 
-from fuser_dist.ir.dtypes import is_inexact
+from fuser_dist.ir.dtypes import is_inexact, partial_dtype
 from fuser_dist.ir.graph import Graph, Node, Shape, Source, TensorType, Value
 from fuser_dist.ir.op import Op
 from fuser_dist.ir.term import Scalar
 from fuser_dist.ops import (
     Concat,
     Contract,
+    CustomGradient,
     Detach,
     Elementwise,
     Full,
@@ -133,6 +134,9 @@ class Builder:
     def detach(self, x: Value) -> Value:
         return self.emit(Detach(), [x], x.type, x.name) if self.needs_gradient(x) else x
 
+    def with_gradient_of(self, x: Value, other: Value) -> Value:
+        return self.emit(CustomGradient(_passed_on), [x, other], x.type, x.name)
+
     def rearrange(self, x: Value, dims: Iterable[int | None], shape: Shape | None = None) -> Value:
         """Without a `shape`, new dimensions have extent 1."""
         dims = tuple(dims)
@@ -188,7 +192,9 @@ class Builder:
         if not dims:
             return x
         shape = tuple(extent for dim, extent in enumerate(x.shape) if dim not in dims)
-        return self.emit(Reduce(operator, dims), [x], TensorType(shape, x.dtype))
+        wide = self.cast(x, partial_dtype(x.dtype)) if operator == "sum" else x
+        reduced = self.emit(Reduce(operator, dims), [wide], TensorType(shape, wide.dtype))
+        return self.cast(reduced, x.dtype)
 
     def contract(
         self,
@@ -197,13 +203,14 @@ class Builder:
         right: Value,
         right_labels: Sequence[Hashable],
         result_labels: Sequence[Hashable],
+        dtype: torch.dtype | None = None,
     ) -> Value:
         extents = dict(zip([*left_labels, *right_labels], left.shape + right.shape, strict=True))
         numbers = {label: number for number, label in enumerate(extents)}
         labels = left_labels, right_labels, result_labels
         op = Contract(*(tuple(numbers[label] for label in own) for own in labels))
         shape = tuple(extents[label] for label in result_labels)
-        return self.emit(op, [left, right], TensorType(shape, left.dtype))
+        return self.emit(op, [left, right], TensorType(shape, dtype or left.dtype))
 
     def take(self, table: Value, indices: Sequence[Value], dims: Sequence[int | None]) -> Value:
         op = Take(Lookup.whole(dims, table.shape))
@@ -234,6 +241,12 @@ class Builder:
             name = f"{stem}_{self._suffixes[stem]}"
         self._names.add(name)
         return Value(name, type)
+
+
+def _passed_on(
+    build: Builder, cotangents: Sequence[Value | None], operands: Sequence[Value]
+) -> Sequence[Value | None]:
+    return cotangents
 
 
 def rounded(value: Scalar, dtype: torch.dtype) -> Scalar:

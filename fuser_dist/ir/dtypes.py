@@ -12,6 +12,14 @@ def widened(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype in HALVES else dtype
 
 
+def partial_dtype(dtype: torch.dtype) -> torch.dtype:
+    """What a share of a sum is kept in. A share can overflow float16 where the sum does not.
+
+    bfloat16 has the range of float32, and half its bytes.
+    """
+    return torch.float32 if dtype == torch.float16 else dtype
+
+
 def is_inexact(dtype: torch.dtype) -> bool:
     """Only these have gradients."""
     return dtype.is_floating_point or dtype.is_complex

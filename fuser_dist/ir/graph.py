@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import PurePath
@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from fuser_dist.ir.dtypes import widened
 from fuser_dist.units import format_dtype
 
 if TYPE_CHECKING:
@@ -108,6 +109,11 @@ class Graph:
     def positions(self) -> Mapping[Node, int]:
         return {node: position for position, node in enumerate(self.nodes)}
 
+    @cached_property
+    def assertions(self) -> tuple[Value, ...]:
+        """The results that must be computed, beside the outputs."""
+        return tuple(node.result for node in self.nodes if node.op.is_assertion)
+
     def cone(self, outputs: Iterable[Value], given: Iterable[Value] = ()) -> Graph:
         """The subgraph that computes `outputs` from what it needs of `given` and the inputs."""
         outputs = tuple(outputs)
@@ -124,9 +130,15 @@ class Graph:
                 pending.extend(reversed(node.operands))
         return Graph(tuple(inputs), tuple(sorted(nodes, key=self.positions.__getitem__)), outputs)
 
-    def on_tiles(self, shapes: Mapping[Value, Shape], origins: Mapping[Value, Origin]) -> Graph:
+    def on_tiles(
+        self,
+        shapes: Mapping[Value, Shape],
+        origins: Mapping[Value, Origin],
+        widen: Collection[Value] = (),
+    ) -> Graph:
         """The same work on tiles of these shapes. Only ops that see positions need `origins`."""
-        tiles = {x: Value(x.name, TensorType(shapes[x], x.dtype)) for x in self.values}
+        dtypes = {x: widened(x.dtype) if x in widen else x.dtype for x in self.values}
+        tiles = {x: Value(x.name, TensorType(shapes[x], dtypes[x])) for x in self.values}
 
         def tiled(values: Sequence[Value]) -> tuple[Value, ...]:
             return tuple(tiles[x] for x in values)
@@ -140,5 +152,5 @@ class Graph:
         return Graph(tiled(self.inputs), tuple(map(moved, self.nodes)), tiled(self.outputs))
 
     def pruned(self) -> Graph:
-        """This graph without the nodes that no output needs."""
-        return Graph(self.inputs, self.cone(self.outputs).nodes, self.outputs)
+        """This graph without the nodes that no output or assertion needs."""
+        return Graph(self.inputs, self.cone(self.outputs + self.assertions).nodes, self.outputs)

@@ -30,6 +30,11 @@ class Op(ABC):
     """Whether the op does far more work than it reads. The planner then costs its shardings, and
     the backward program saves its results rather than compute them again."""
 
+    @property
+    def is_assertion(self) -> bool:
+        """Whether the op is there to raise an error, so that it runs though nothing uses it."""
+        return False
+
     @abstractmethod
     def check(self, node: Node) -> None:
         """Raises `InvalidGraph` unless the node's results have the types that this op gives."""
@@ -72,6 +77,10 @@ class Op(ABC):
     def workspace(self, node: Node, gpu: bool) -> int:
         """About how many bytes `evaluate_into` allocates."""
         return sum(x.type.nbytes for x in node.results)
+
+    def caveat(self, node: Node) -> str:
+        """What a user should know of how ATen evaluates the node on a GPU."""
+        return ""
 
     def on_tile(self, operands: Sequence[Origin], results: Sequence[Origin]) -> Op:
         """The op for tiles at these origins. Only ops that see global positions override this."""

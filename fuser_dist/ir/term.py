@@ -69,6 +69,10 @@ class Term:
     def detach(self) -> Term:
         return Term(self.build, self.build.detach(self.value))
 
+    def with_gradient_of(self, other: Term) -> Term:
+        """This value, whose cotangent goes to `other` instead."""
+        return Term(self.build, self.build.with_gradient_of(self.value, other.value))
+
     def __neg__(self) -> Term:
         return self.apply("neg")
 

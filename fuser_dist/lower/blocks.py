@@ -11,7 +11,6 @@ from functools import cached_property
 
 import torch
 
-from fuser_dist.ir.dtypes import widened
 from fuser_dist.ir.follow import Thread, follow
 from fuser_dist.ir.graph import Graph, Value
 from fuser_dist.ir.interpret import interpret
@@ -60,7 +59,7 @@ class Blocks:
                 if value not in thread.summed:
                     parts[value].copy_(result)
                 else:
-                    sums[value] = result.to(widened(value.dtype)) + sums.get(value, 0)
+                    sums[value] = result + sums.get(value, 0)
             del result
         for value, total in sums.items():
             given[value].copy_(total)
@@ -86,7 +85,8 @@ def _block(graph: Graph, thread: Thread, start: int, length: int) -> Graph:
     shapes = {x: x.shape for x in graph.values}
     shapes |= {x: resized(x.shape, dim, length) for x, dim in thread.dims.items()}
     origins = {x: tuple(start * (thread.dims.get(x) == d) for d in range(x.ndim)) for x in shapes}
-    return graph.on_tiles(shapes, origins)
+    # A block's share of a sum is not rounded, as a thread's is not.
+    return graph.on_tiles(shapes, origins, widen=thread.summed)
 
 
 def _peak(graph: Graph) -> int:

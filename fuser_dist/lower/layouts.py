@@ -11,7 +11,7 @@ from fuser_dist.ir.graph import Graph, Node, Value
 from fuser_dist.lower.messages import part, wire_order
 from fuser_dist.lower.products import Matrices
 from fuser_dist.lower.views import Order, back_through, fresh, narrowed, order_of
-from fuser_dist.ops import Concat, Contract
+from fuser_dist.ops import AddProduct, Concat, Contract
 from fuser_dist.ops.attention import Attention, AttentionGradient
 from fuser_dist.segment.fused import Fused
 from fuser_dist.sharding.reshard import Kind, Reshard
@@ -49,8 +49,8 @@ def in_order(value: Value, order: Order, padded: int = 1) -> View:
 
 def _wishes(node: Node, proposals: dict[Value, View]) -> list[tuple[Value, View | None]]:
     if inner := left_to_aten(node):
-        if isinstance(inner.op, Contract):
-            return [(x, Matrices(inner).planes(index)) for index, x in enumerate(inner.operands)]
+        if isinstance(inner.op, Contract | AddProduct):
+            return [(inner.operands[index], Matrices(inner).planes(index)) for index in (0, 1)]
         if isinstance(inner.op, Attention | AttentionGradient):
             for value in inner.op.with_heads(inner):
                 *batch, heads, sequence, width = range(value.ndim)

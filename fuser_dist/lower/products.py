@@ -10,7 +10,7 @@ import torch
 
 from fuser_dist.ir.graph import Node
 from fuser_dist.lower.views import ALIGNMENT, fresh, has_room, merged, proper
-from fuser_dist.ops import Contract
+from fuser_dist.ops import AddProduct, Contract
 from host_ir import Operands
 from host_ir.integers import is_multiple
 from host_ir.program import View
@@ -24,7 +24,7 @@ class Matrices:
 
     def groups(self, index: int) -> list[list[int]]:
         """`index` counts the two operands and then the result."""
-        op = self.node.op
+        op = self.node.op.product if isinstance(self.node.op, AddProduct) else self.node.op
         assert isinstance(op, Contract)
         batch = [label for label in op.result if label in op.left and label in op.right]
         rows = [label for label in op.result if label not in op.right]
@@ -44,7 +44,7 @@ class Matrices:
         """
         batch, *matrix = self.groups(index)
         outer, inner = sorted(matrix, key=lambda dims: max(dims, default=-1))
-        value = (*self.node.operands, self.node.result)[index]
+        value = (*self.node.operands[:2], self.node.result)[index]
         padded = [dims[0] for dims in (outer, inner) if batch and len(dims) == 1]
         return fresh(value, batch + outer + inner, padded)
 
@@ -63,6 +63,14 @@ class Matrices:
         if 0 in moving or (moving and 1 not in moving):
             return None
         return View(view.buffer, shape, strides, view.offset)
+
+    def bias(self, addend: View) -> View | None:
+        """An addend as one row, if all its rows are the same one. cuBLAS adds that for nothing."""
+        batch, rows, columns = self.groups(2)
+        row = merged(addend, columns)
+        if row is None or any(addend.strides[dim] != 0 for dim in proper(addend, batch + rows)):
+            return None
+        return View(addend.buffer, row[:1], row[1:], addend.offset)
 
 
 _ROWS, _SUMMED, _COLUMNS = range(3)
@@ -94,32 +102,44 @@ def alignment(*views: View) -> Alignment:
     return Alignment(frozenset(unaligned - tight), frozenset(unaligned & tight))
 
 
+_HAS_WIDE_RESULTS = "dtype_out" in torch.ops.aten.bmm.overloads()
+"""From torch 2.8, and only on a GPU, half matrices can give a float32 product."""
+
+
 @dataclass(frozen=True, eq=False)
 class ProductKernel:
+    """A third input is added to the product: one row for all, or the result's own contents."""
+
     name: str
     node: Node
     reason: str
     padded: frozenset[int]
     """The dimensions that run on into their padding."""
+    gpu: bool
 
     def bind(self, arguments: Sequence[int]) -> Callable[[Operands], None]:
         def multiply(operands: Operands) -> None:
-            tensors = operands.tensors()
-            left, right, result = (
-                map(self._extended, tensors, _DIMENSIONS) if self.padded else tensors
-            )
+            left, right, *addend, result = operands.tensors()
+            if self.padded:
+                left, right, result = map(self._extended, (left, right, result), _DIMENSIONS)
             if result.is_cpu and result.shape[1] == 1:
                 # Torch 2.7 leaves a bfloat16 row unwritten unless its stride is the usual one.
                 result = result.squeeze(1).unsqueeze(1)
             if result.shape[0] == 1:
-                torch.mm(left[0], right[0], out=result[0])
+                left, right, result = left[0], right[0], result[0]
+            if addend:
+                add = torch.addmm if result.ndim == 2 else torch.baddbmm
+                add(addend[0] if addend[0].ndim == 1 else result, left, right, out=result)
             else:
-                torch.bmm(left, right, out=result)
+                _multiply(left, right, result)
 
         return multiply
 
     def workspace(self, arguments: Sequence[int]) -> int:
-        return 0
+        left, right = self.node.operands[:2]
+        if left.dtype == self.node.result.dtype or (self.gpu and _HAS_WIDE_RESULTS):
+            return 0
+        return 2 * (left.type.nbytes + right.type.nbytes)
 
     def _extended(self, matrices: torch.Tensor, dimensions: tuple[int, int]) -> torch.Tensor:
         """Padding that is summed over is zeroed. Any other only reaches the result's padding."""
@@ -132,3 +152,13 @@ class ProductKernel:
                 if dimension == _SUMMED:
                     matrices.narrow(dim, -more, more).zero_()
         return matrices
+
+
+def _multiply(left: torch.Tensor, right: torch.Tensor, result: torch.Tensor) -> None:
+    multiply: Callable[..., torch.Tensor] = torch.mm if result.ndim == 2 else torch.bmm
+    if left.dtype == result.dtype:
+        multiply(left, right, out=result)
+    elif result.is_cuda and _HAS_WIDE_RESULTS:
+        multiply(left, right, result.dtype, out=result)
+    else:
+        multiply(left.to(result.dtype), right.to(result.dtype), out=result)

@@ -14,7 +14,7 @@ from fuser_dist.lower.kernels import Backend, SegmentKernel
 from fuser_dist.lower.layouts import in_order, left_to_aten, propose
 from fuser_dist.lower.messages import communicate, part, wire_order
 from fuser_dist.lower.products import Matrices, ProductKernel, alignment
-from fuser_dist.ops import Accumulate, Concat, Contract, Elementwise, Put
+from fuser_dist.ops import Accumulate, AddProduct, Concat, Contract, Elementwise, Put
 from fuser_dist.ops.reduce import COMBINERS, identity
 from fuser_dist.segment.fused import Fused
 from fuser_dist.sharding.reshard import Kind, Reshard
@@ -77,7 +77,7 @@ class _Lowering:
     def step(self, node: Node) -> list[Instruction]:
         inner = left_to_aten(node)
         match node.op:
-            case Fused(_, choice) if inner and isinstance(inner.op, Contract):
+            case Fused(_, choice) if inner and isinstance(inner.op, Contract | AddProduct):
                 return self._product(inner, choice.reason)
             case Fused(graph):
                 return self._segment(graph)
@@ -141,7 +141,7 @@ class _Lowering:
         matrices, result = Matrices(node), node.result
         copies: list[Instruction] = []
         operands = []
-        for index, value in enumerate(node.operands):
+        for index, value in enumerate(node.operands[:2]):
             if (view := matrices.view(index, self.views[value])) is None:
                 copies.append(self.copy(self.views[value], planes := matrices.planes(index)))
                 view = matrices.view(index, planes)
@@ -158,8 +158,16 @@ class _Lowering:
             options, key=lambda o: len(alignment(left, right, o[1]).stuck)
         )
         padded = alignment(left, right, product).padded
-        kernel = ProductKernel(f"cublas_{result.name}", node, reason, padded)
-        return [*copies, Launch(kernel, (left, right), (product,))]
+        inputs = [left, right]
+        if isinstance(node.op, AddProduct):
+            addend = self.views[node.operands[2]]
+            if padded or (bias := matrices.bias(addend)) is None:
+                copies.append(self.copy(addend, self.views[result]))
+                bias = product
+            inputs.append(bias)
+        gpu = self._backend.generated is not None
+        kernel = ProductKernel(f"cublas_{result.name}", node, reason, padded, gpu)
+        return [*copies, Launch(kernel, tuple(inputs), (product,))]
 
     def _reshard(self, step: Reshard, operand: Value, result: Value) -> list[Instruction]:
         source, wanted = self.views[operand], self._proposals.get(result)

@@ -10,9 +10,10 @@ import torch
 import torch.nn.functional as F
 
 from fuser_dist.errors import Unsupported
-from fuser_dist.frontend.trace import outside_trace
+from fuser_dist.frontend.trace import number_in, outside_trace
 from fuser_dist.ir.dtypes import is_inexact, widened
 from fuser_dist.nvfuser.enums import DataType
+from fuser_dist.nvfuser.pytorch_utils import torch_dtype_to_nvfuser_dtype
 from fuser_dist.nvfuser.tensor_view import Scalar, TensorView, Val
 
 Number = bool | int | float | complex
@@ -48,6 +49,11 @@ class Operators:
         return lambda *operands: _elementwise(ELEMENTWISE[name], operands, widens=True)
 
     def where(self, condition: Val, chosen: Val | Number, otherwise: Val | Number) -> Val:
+        has_tensor = isinstance(chosen, TensorView) or isinstance(otherwise, TensorView)
+        if isinstance(condition, TensorView) and not has_tensor:
+            # With no tensor to give way to, two scalars keep their own types.
+            dtype = DataType(torch.promote_types(_scalar_type(chosen), _scalar_type(otherwise)))
+            chosen, otherwise = self.full([], chosen, dtype), self.full([], otherwise, dtype)
         return _elementwise(torch.where, (condition, chosen, otherwise), widens=False)
 
     def set(self, arg: TensorView) -> TensorView:
@@ -162,9 +168,7 @@ class Operators:
         function = _stacked_linear if arg2.ndim == 3 else F.linear
         return TensorView(arg1.type, ndim, function, (arg1, arg2, bias), reduced=[ndim])
 
-    def full(
-        self, shape: Sequence[Size], fill_value: Scalar | Number, dtype: DataType
-    ) -> TensorView:
+    def full(self, shape: Sequence[Size], fill_value: Val | Number, dtype: DataType) -> TensorView:
         filled = functools.partial(torch.full, dtype=dtype.value)
         return TensorView(_type(dtype), len(shape), filled, (shape, fill_value))
 
@@ -222,13 +226,13 @@ def _elementwise(
         return function(*(_operand(x, kinds, widens) for x in given))
 
     views = [x for x in operands if isinstance(x, TensorView)]
+    if not views:
+        return _of_scalars(compute, operands)
     examples = [
         torch.ones([1] * x.ndim, dtype=x.type) if isinstance(x, TensorView) else _number(x)
         for x in operands
     ]
     type = compute(*examples).dtype
-    if not views:
-        return Scalar(type, lambda *numbers: _on_numbers(compute, numbers), tuple(operands))
 
     def broadcast(given: Sequence[Any], expanded: Sequence[torch.Tensor]) -> torch.Tensor:
         """An axis that was expanded still gives way to one of another extent."""
@@ -248,23 +252,38 @@ def _operand(x: Any, kinds: Sequence[torch.dtype], widens: bool) -> torch.Tensor
     """A number takes the type of the floats beside it."""
     if isinstance(x, torch.Tensor):
         return x.to(widened(x.dtype)) if widens else x
-    if isinstance(x, float):
-        return torch.full(
-            (), x, dtype=functools.reduce(torch.promote_types, kinds or [torch.float32])
-        )
-    return torch.full((), x)
+    if not isinstance(x, float | complex):
+        return torch.full((), x)
+    dtype = functools.reduce(torch.promote_types, kinds or [torch.float32])
+    if isinstance(x, complex):
+        dtype = torch.promote_types(dtype, torch.complex64)
+    return torch.full((), x, dtype=dtype)
 
 
 def _number(x: Val | Number) -> Number:
     return torch.ones((), dtype=x.type).item() if isinstance(x, Val) else x
 
 
-def _on_numbers(compute: Callable[..., torch.Tensor], numbers: Sequence[Number]) -> Number:
-    with outside_trace():
-        wide = (
-            torch.tensor(x, dtype=torch.float64 if isinstance(x, float) else None) for x in numbers
-        )
-        return compute(*wide).item()
+def _scalar_type(x: Val | Number) -> torch.dtype:
+    """A Python float is a `Double`."""
+    return x.type if isinstance(x, Val) else _type(torch_dtype_to_nvfuser_dtype(type(x)))
+
+
+def _of_scalars(compute: Callable[..., torch.Tensor], operands: Sequence[Val | Number]) -> Scalar:
+    """Each computes in its own type. What is not whole, from whole numbers, is a `Double`."""
+    types = list(map(_scalar_type, operands))
+
+    def on_numbers(*numbers: Number) -> torch.Tensor:
+        with outside_trace():
+            pairs = zip(numbers, types, strict=True)
+            tensors = [torch.tensor(x, dtype=type) for x, type in pairs]
+            result = compute(*tensors)
+            if is_inexact(result.dtype) and not any(map(is_inexact, types)):
+                return compute(*(x.double() for x in tensors))
+            return result
+
+    type = on_numbers(*map(_number, operands)).dtype
+    return Scalar(type, lambda *numbers: number_in(on_numbers(*numbers)), tuple(operands))
 
 
 def _reduction(

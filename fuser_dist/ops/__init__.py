@@ -1,7 +1,7 @@
 """The ops of the fusion IR, each with its type rule, factor rule, evaluation and gradient."""
 
 from fuser_dist.ops.aten import Aten, AtenGradient
-from fuser_dist.ops.contract import Contract
+from fuser_dist.ops.contract import AddProduct, Contract
 from fuser_dist.ops.elementwise import Elementwise
 from fuser_dist.ops.generators import Full, Iota
 from fuser_dist.ops.indexing import Accumulate, Put, Take
@@ -12,6 +12,7 @@ from fuser_dist.ops.views import Concat, Rearrange, Reshape, Slice
 
 __all__ = [
     "Accumulate",
+    "AddProduct",
     "Aten",
     "AtenGradient",
     "Concat",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
@@ -18,6 +19,20 @@ if TYPE_CHECKING:
     from fuser_dist.ir.builder import Builder
 
 
+PASSED = TensorType((), torch.bool)
+
+# These look at no element, and tracing has made their checks.
+_OF_METADATA = ("aten::_assert_tensor_metadata", "aten::record_stream")
+
+
+def checks_values(overload: Any) -> bool:
+    """Whether an op takes tensors, and neither returns nor writes anything: it can only raise."""
+    schema = overload._schema
+    takes_tensors = any("Tensor" in str(each.type) for each in schema.arguments)
+    is_silent = not schema.returns and not schema.is_mutable
+    return takes_tensors and is_silent and schema.name not in _OF_METADATA
+
+
 @dataclass(frozen=True)
 class Operand:
     """Stands for one of the node's operands among an ATen call's arguments."""
@@ -27,7 +42,10 @@ class Operand:
 
 @dataclass(frozen=True)
 class Aten(Op):
-    """Calls `overload`; the results are the tensors that it returns. Lists are held as tuples."""
+    """Calls `overload`; the results are the tensors that it returns. Lists are held as tuples.
+
+    A call that neither returns nor writes anything is an assertion, whose result is `PASSED`.
+    """
 
     overload: Callable[..., Any]
     arguments: tuple[object, ...] = field(compare=False)
@@ -44,6 +62,10 @@ class Aten(Op):
     def __post_init__(self) -> None:
         # Arguments are compared as text, since 1, 1.0 and True are equal but promote differently.
         object.__setattr__(self, "_spelling", repr((self.arguments, self.keywords)))
+
+    @cached_property
+    def is_assertion(self) -> bool:
+        return checks_values(self.overload)
 
     def check(self, node: Node) -> None:
         require(bool(node.results), "it has a result")
@@ -77,6 +99,8 @@ class Aten(Op):
             returned = self.overload(
                 *map(bind, self.arguments), **{name: bind(x) for name, x in self.keywords}
             )
+        if self.is_assertion:
+            return [torch.ones(PASSED.shape, dtype=PASSED.dtype, device=device)]
         return [*tensors_in(returned), *(tensors[i] for i in self.written)]
 
     def gradient(

@@ -74,6 +74,9 @@ class Attention(Op):
     def workspace(self, node: Node, gpu: bool) -> int:
         return attention_chunks.workspace(node.operands[:3], node.operands[3:], gpu)
 
+    def caveat(self, node: Node) -> str:
+        return attention_chunks.caveat(node.operands)
+
     def with_heads(self, node: Node) -> Sequence[Value]:
         """The operands and results that are [..., heads, sequence, width]."""
         return (*node.operands[:3], node.result)
@@ -134,6 +137,9 @@ class AttentionGradient(Op):
 
     def workspace(self, node: Node, gpu: bool) -> int:
         return 2 * attention_chunks.workspace(node.operands[:3], node.operands[3:-1], gpu)
+
+    def caveat(self, node: Node) -> str:
+        return attention_chunks.caveat(node.operands[:-1])
 
     def with_heads(self, node: Node) -> Sequence[Value]:
         gradients = (x for i, x in zip(self.wanted, node.results, strict=True) if i < 3)

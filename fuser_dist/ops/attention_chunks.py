@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
 import torch
 
@@ -18,7 +19,13 @@ from fuser_dist.ops.attention_kernels import (
     Labels,
     Softmax,
     chunk_logits,
+    flex_refusal,
 )
+
+SLOW_PATH = "the logits are stored a chunk at a time, which is slower"
+
+_too_large: set[Hashable] = set()
+"""The calls for which `flex_attention` has wanted more shared memory than their GPU has."""
 
 
 def forward(
@@ -28,11 +35,13 @@ def forward(
     if 0 in (result.numel(), key.shape[-2]):
         result.zero_()
         return
-    with torch.no_grad(), torch.autocast(query.device.type, enabled=False):
-        kernel = _kernel(operands, labels, scale)
+
+    def attend(kernel: Kernel) -> None:
         for chunk in _chunks(query.shape, *kernel.cut):
             target = result[_index(chunk, labels[0])]
             target.copy_(_crop(kernel(_pieces(kernel, chunk)), target.shape))
+
+    _run(attend, operands, labels, scale, wanted=())
 
 
 def backward(
@@ -48,8 +57,8 @@ def backward(
         for result in results.values():
             result.zero_()
         return
-    with torch.no_grad(), torch.autocast(query.device.type, enabled=False):
-        kernel = _kernel(operands, labels, scale)
+
+    def differentiate(kernel: Kernel) -> None:
         chunks = _chunks(query.shape, *kernel.cut)
         # An operand that lacks a dimension which is cut gets a share from several chunks.
         sums = {
@@ -69,18 +78,50 @@ def backward(
         for i, total in sums.items():
             results[i].copy_(total)
 
+    _run(differentiate, operands, labels, scale, wanted=tuple(results))
+
 
 def workspace(heads: Sequence[Value], biases: Sequence[Value], gpu: bool) -> int:
     """About the bytes that `forward` takes for a query, key and value, and their biases."""
     query = heads[0]
-    if gpu:
+    if gpu and flex_refusal([*heads, *biases]) is None:
         chunk = min(query.type.nbytes, FLEX_CHUNK * query.dtype.itemsize)
         return 4 * chunk + sum(x.type.nbytes for x in biases)
     return 4 * chunk_logits(math.prod(query.shape)) * max(query.dtype.itemsize, 4)
 
 
-def _kernel(operands: Sequence[torch.Tensor], labels: Sequence[Labels], scale: float) -> Kernel:
-    return (Flex if Flex.takes(operands) else Softmax)(operands, labels, scale)
+def caveat(operands: Sequence[Value]) -> str:
+    refusal = flex_refusal(operands)
+    return f"{refusal}: {SLOW_PATH}" if refusal else ""
+
+
+def _run(
+    work: Callable[[Kernel], None],
+    operands: Sequence[torch.Tensor],
+    labels: Sequence[Labels],
+    scale: float,
+    wanted: tuple[int, ...],
+) -> None:
+    """Only Triton knows for sure whether its kernel fits a GPU, and says so by failing."""
+    query, _, value = operands[:3]
+    dtypes, widths = tuple(x.dtype for x in operands), (query.shape[-1], value.shape[-1])
+    call = query.device, dtypes, widths, tuple(labels), wanted
+    with torch.no_grad(), torch.autocast(query.device.type, enabled=False):
+        if Flex.takes(operands) and call not in _too_large:
+            try:
+                work(Flex(operands, labels, scale))
+                return
+            except Exception as error:
+                # Inductor wraps Triton's OutOfResources, in a class that depends on its version.
+                if "out of resource" not in str(error):
+                    raise
+            _too_large.add(call)
+            warnings.warn(
+                f"flex_attention needs more shared memory than {query.device} has, for "
+                f"{query.dtype} heads of width {widths[0]}: {SLOW_PATH}",
+                stacklevel=1,
+            )
+        work(Softmax(operands, labels, scale))
 
 
 def _chunks(shape: Sequence[int], label: int, most: int) -> list[Chunk]:

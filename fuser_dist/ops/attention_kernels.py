@@ -11,6 +11,8 @@ import torch
 from torch.nn.attention.flex_attention import flex_attention
 
 from fuser_dist.ir.dtypes import widened
+from fuser_dist.ir.graph import Value
+from fuser_dist.units import format_dtype
 
 Labels = tuple[int, ...]
 """Names for a tensor's dimensions. Those of the logits are their positions from the end."""
@@ -79,17 +81,42 @@ BLOCK = 128
 then can it do without bounds checks, and read the biases with wide loads."""
 
 
+SHARED_MEMORY = 227 * 1024
+"""What a block may have on an H100, which no GPU exceeds."""
+_TUNED_WIDTHS = (64, 128, 256)
+_USUAL_TILE, _USUAL_STAGES = 64, 3
+"""Inductor fits its tiles to a GPU only at the tuned widths. At any other it takes these."""
+
+
+def flex_refusal(operands: Sequence[torch.Tensor | Value]) -> str | None:
+    """Why `flex_attention` cannot take a query, key and value with their biases on any GPU."""
+    query, _, value, *biases = operands
+    widths = query.shape[-1], value.shape[-1]
+    if query.dtype not in (torch.bfloat16, torch.float16, torch.float32):
+        return f"flex_attention does not take {format_dtype(query.dtype)}"
+    if not all(16 <= width <= 256 for width in widths):
+        return "flex_attention takes heads of width 16 to 256"
+    if widths[0] in _TUNED_WIDTHS:
+        return None
+    # Widths are rounded up to powers of two. A block holds its queries, and for each stage the
+    # keys, the values and a tile of each bias.
+    keys, values = (query.dtype.itemsize << (width - 1).bit_length() for width in widths)
+    stage = keys + values + sum(_USUAL_TILE * bias.dtype.itemsize for bias in biases)
+    needed = _USUAL_TILE * (keys + _USUAL_STAGES * stage)
+    if needed <= SHARED_MEMORY:
+        return None
+    return (
+        f"flex_attention would need about {needed // 1024} KiB of shared memory for heads of width "
+        f"{widths[0]}{' with a bias' if biases else ''}, and an H100 has {SHARED_MEMORY // 1024}"
+    )
+
+
 class Flex(Kernel):
     """Never stores a logit. One compilation serves every number of rows and every length."""
 
     @staticmethod
     def takes(operands: Sequence[torch.Tensor]) -> bool:
-        query, _, value = operands[:3]
-        return (
-            query.is_cuda
-            and query.dtype in (torch.bfloat16, torch.float16, torch.float32)
-            and all(16 <= x.shape[-1] <= 256 for x in (query, value))
-        )
+        return operands[0].is_cuda and flex_refusal(operands) is None
 
     def __init__(
         self, operands: Sequence[torch.Tensor], labels: Sequence[Labels], scale: float

@@ -43,6 +43,12 @@ def _pow_gradient(g: Term, y: Term, a: Term, b: Term) -> Sequence[Term]:
     return b.apply("eq", 0).where(0, g * b * a ** (b - 1)), flat.where(0, g * y * a.apply("log"))
 
 
+def _atan2_gradient(g: Term, y: Term, a: Term, b: Term) -> Sequence[Term]:
+    squares = a * a + b * b
+    origin = squares.apply("eq", 0)
+    return origin.where(0, g * b / squares), origin.where(0, -g * a / squares)
+
+
 _ERF_SLOPE = 2 / math.sqrt(math.pi)
 _trunc_divide = partial(torch.div, rounding_mode="trunc")
 
@@ -96,8 +102,7 @@ TABLE: dict[str, Row] = {
     "mul": Row(2, torch.mul, "({0} * {1})", lambda g, y, a, b: [g * b, g * a]),
     "div": Row(2, torch.div, "({0} / {1})", lambda g, y, a, b: [g / b, -g * (y / b)]),
     "pow": Row(2, torch.pow, "power({0}, {1})", _pow_gradient),
-    "atan2": Row(2, torch.atan2, "atan2({0}, {1})",
-                 lambda g, y, a, b: [g * b / (a * a + b * b), -g * a / (a * a + b * b)]),
+    "atan2": Row(2, torch.atan2, "atan2({0}, {1})", _atan2_gradient),
     "floor_divide": Row(2, torch.floor_divide, "floor_divide({0}, {1})"),
     "trunc_divide": Row(2, _trunc_divide, "trunc_divide({0}, {1})"),
     "remainder": Row(2, torch.remainder, "floor_remainder({0}, {1})",

@@ -104,7 +104,8 @@ def pose(
 ) -> Traced:
     """`tiled` holds the shardings of those that are not replicated, by their `id`."""
     graph, tensors = traced.graph, [*tensors, *traced.constants]
-    needed = {*graph.cone(graph.outputs).inputs, *(graph.inputs[i] for i in traced.mutated)}
+    read = graph.cone(graph.outputs + graph.assertions).inputs
+    needed = {*read, *(graph.inputs[i] for i in traced.mutated)}
     used = tuple(index for index in range(len(tensors)) if graph.inputs[index] in needed)
     inputs, chosen = [graph.inputs[index] for index in used], [tensors[index] for index in used]
     for value, tensor in zip(inputs, chosen, strict=True):

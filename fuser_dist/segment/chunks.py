@@ -5,8 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from fuser_dist.ir.dtypes import partial_dtype
 from fuser_dist.ir.follow import Thread, follow
 from fuser_dist.ir.graph import Graph, Node, Value
+from fuser_dist.ops import Elementwise
+from fuser_dist.schedulers import choose
+from fuser_dist.schedulers.scheduler import Segment, Target
 from fuser_dist.segment.fused import Fused
 from fuser_dist.sharding.reshard import Reshard
 from fuser_dist.sharding.sharding import Axis, Sharding, is_one_range, subdivide
@@ -24,7 +28,7 @@ class _Region:
     """The bytes of the values that only these steps see."""
 
 
-def stream_rows(graph: Graph, scratch: int | None) -> Graph:
+def stream_rows(graph: Graph, scratch: int | None, target: Target) -> Graph:
     """Where the values within a run of steps take more than `scratch` bytes, the run is a loop."""
     if scratch is None:
         return graph
@@ -42,7 +46,7 @@ def stream_rows(graph: Graph, scratch: int | None) -> Graph:
         pending, loops = pending[end:], loops + 1
         extent = min(x.shape[dim] for x, dim in region.thread.dims.items())
         chunks = min(-(-region.hidden // max(scratch, 1)), extent, _MOST_CHUNKS)
-        _emit_loop(build, graph, region, Axis(Variable(f"chunk{loops}", chunks)))
+        _emit_loop(build, graph, region, Axis(Variable(f"chunk{loops}", chunks)), target)
     return build.finish(graph.inputs, graph.outputs)
 
 
@@ -75,7 +79,9 @@ def _regions(graph: Graph, pending: Sequence[Node]) -> Iterator[_Region]:
             yield _Region(steps, thread, sum(x.type.nbytes for x in hidden))
 
 
-def _emit_loop(build: TileBuilder, graph: Graph, region: _Region, loop: Axis) -> None:
+def _emit_loop(
+    build: TileBuilder, graph: Graph, region: _Region, loop: Axis, target: Target
+) -> None:
     thread = region.thread
     chunks: dict[Value, Value] = {}
 
@@ -83,11 +89,13 @@ def _emit_loop(build: TileBuilder, graph: Graph, region: _Region, loop: Axis) ->
         if value not in chunks:
             sharding, dim = sharding_of(value), thread.dims.get(value)
             looped: Sharding | None = None
+            dtype = value.dtype
             if dim is not None:
                 looped = sharding.with_tiling(dim, subdivide(sharding.dimensions[dim], loop))
             elif value in thread.summed:
                 looped = sharding.with_partial((*sharding.partial, loop))
-            chunks[value] = build.tile(value.name, value.dtype, looped) if looped else value
+                dtype = partial_dtype(dtype)
+            chunks[value] = build.tile(value.name, dtype, looped) if looped else value
         return chunks[value]
 
     def looped(node: Node) -> Node:
@@ -100,6 +108,17 @@ def _emit_loop(build: TileBuilder, graph: Graph, region: _Region, loop: Axis) ->
     def reshard(source: Value, target: Value) -> None:
         build.add(Reshard(sharding_of(source), sharding_of(target)), [source], [target])
 
+    roundings: list[Node] = []
+
+    def collect(value: Value) -> None:
+        if chunk(value).dtype == value.dtype:
+            reshard(chunk(value), value)
+            return
+        total = build.tile(value.name, chunk(value).dtype, sharding_of(value))
+        reshard(chunk(value), total)
+        cast = Graph((total,), (Node(Elementwise("cast"), (total,), (value,)),), (value,))
+        roundings.append(Fused(cast, choose(Segment(cast), target)).node())
+
     ready = {x for step in region.steps for x in step.results}
     for step in region.steps:
         build.source = step.source
@@ -110,7 +129,8 @@ def _emit_loop(build: TileBuilder, graph: Graph, region: _Region, loop: Axis) ->
         build.nodes.append(looped(step))
         for value in step.results:
             if _escapes(graph, value, region.steps):
-                reshard(chunk(value), value)
+                collect(value)
+    build.nodes += roundings
 
 
 def _inner(node: Node) -> Sequence[Node]:

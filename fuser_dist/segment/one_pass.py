@@ -3,6 +3,9 @@
 With n, m and s the count, the mean and the sum of squares of a rank's own part of a row,
 `sum((x - c)^2)` is `s + n (m - c)^2`. With its maximum m and s = `sum(exp(x - m))`,
 `sum(exp(x - c))` is `s exp(m - c)`. Both hold for any `c`, so `c` may come from other ranks.
+
+An infinite element makes `s` NaN. So it does the plain sum if `c` is the row's own mean or maximum,
+but about any other `c`, as in `logsumexp`, the plain sum is infinite.
 """
 
 from __future__ import annotations
@@ -15,6 +18,7 @@ import torch
 
 from fuser_dist.ir.graph import Graph, Node, Value
 from fuser_dist.ops import Elementwise, Rearrange, Reduce, Summarize
+from fuser_dist.sharding.reshard import Reshard
 from fuser_dist.sharding.sharding import Piece
 from fuser_dist.sharding.tiles import TileBuilder, sharding_of
 
@@ -28,6 +32,8 @@ class _SecondPass(NamedTuple):
     center: Value
     dims: tuple[int | None, ...]
     """How the center is rearranged to the shape of the result."""
+    is_own_center: bool
+    """Whether the center is the row's own mean or maximum."""
 
 
 def in_one_pass(graph: Graph) -> Graph:
@@ -52,8 +58,8 @@ def in_one_pass(graph: Graph) -> Graph:
     for node in graph.nodes:
         build.source = node.source
         if node in seconds:
-            statistic, x, center, dims = seconds[node]
-            _merge(build, node.result, summary(node, x, statistic), center, dims)
+            second = seconds[node]
+            _merge(build, node.result, summary(node, second.x, second.statistic), second)
             continue
         match node.op:
             case Reduce("sum", dims) if (
@@ -69,25 +75,25 @@ def in_one_pass(graph: Graph) -> Graph:
     return build.finish(graph.inputs, graph.outputs)
 
 
-def _merge(
-    build: TileBuilder,
-    total: Value,
-    summary: Sequence[Value],
-    center: Value,
-    dims: tuple[int | None, ...],
-) -> None:
+def _merge(build: TileBuilder, total: Value, summary: Sequence[Value], second: _SecondPass) -> None:
     def apply(name: str, *operands: Value, dtype: torch.dtype = total.dtype) -> Value:
         return build.emit(Elementwise(name), operands, name, dtype, sharding_of(total))
 
     *count, own_center, own_total = summary
-    center = build.emit(Rearrange(dims), [center], center.name, total.dtype, sharding_of(total))
+    center = build.emit(
+        Rearrange(second.dims), [second.center], second.center.name, total.dtype, sharding_of(total)
+    )
     shift = apply("sub", own_center, center)
     if count:
         build.add(
             Elementwise("add"), [own_total, apply("mul", count[0], apply("square", shift))], [total]
         )
-    else:
+    elif second.is_own_center:
         build.add(Elementwise("mul"), [own_total, apply("exp", shift)], [total])
+    else:
+        # Where `s` is NaN the maximum is infinite or NaN, and its power is the whole sum.
+        power, is_nan = apply("exp", shift), apply("ne", own_total, own_total, dtype=torch.bool)
+        build.add(Elementwise("where"), [is_nan, power, apply("mul", own_total, power)], [total])
 
 
 def _second_pass(graph: Graph, node: Node) -> _SecondPass | None:
@@ -113,5 +119,18 @@ def _second_pass(graph: Graph, node: Node) -> _SecondPass | None:
     ):
         return None
     kept = tuple(dim for i, dim in enumerate(spread.op.dims) if i not in dims)
-    statistic = Summarize("softmax" if outer.op == Elementwise("exp") else "welford", dims)
-    return _SecondPass(statistic, x, spread.operands[0], kept)
+    center, is_softmax = spread.operands[0], outer.op == Elementwise("exp")
+    is_own_center = _comes_from(graph, center, Reduce("max" if is_softmax else "sum", dims), x)
+    if not is_softmax and not is_own_center:
+        return None
+    statistic = Summarize("softmax" if is_softmax else "welford", dims)
+    return _SecondPass(statistic, x, center, kept, is_own_center)
+
+
+def _comes_from(graph: Graph, center: Value, first_pass: Reduce, x: Value) -> bool:
+    """Whether `center` is that reduction of `x`. A sum may have been scaled to a mean."""
+    scalings = (Elementwise("mul"), Elementwise("div")) if first_pass.operator == "sum" else ()
+    node = graph.producers.get(center)
+    while node and (isinstance(node.op, Rearrange | Reshard) or node.op in scalings):
+        node = graph.producers.get(node.operands[0])
+    return node is not None and node.op == first_pass and node.operands[0] is x

@@ -9,7 +9,7 @@ import networkx
 
 from fuser_dist.errors import Unsupported
 from fuser_dist.ir.graph import Node, Value
-from fuser_dist.sharding.tiles import loop_of
+from fuser_dist.sharding.tiles import loop_of, sharding_of
 
 
 def in_order(nodes: Iterable[Node], position: Callable[[Value], int]) -> tuple[Node, ...]:
@@ -23,8 +23,9 @@ def in_order(nodes: Iterable[Node], position: Callable[[Value], int]) -> tuple[N
     for node in nodes:
         members[units[node]].append(node)
         needs.add_node(units[node])
-        earlier = (units[makers[x]] for x in node.operands if x in makers)
-        needs.add_edges_from((unit, units[node]) for unit in earlier if unit != units[node])
+        # A chunk passes within an iteration. Any other value is ready when its loop has ended.
+        whole = (x for x in node.operands if x in makers and not sharding_of(x).loop)
+        needs.add_edges_from((units[makers[x]], units[node]) for x in whole)
     try:
         order = list(
             networkx.lexicographical_topological_sort(needs, lambda unit: ranks[members[unit][0]])

@@ -6,14 +6,19 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
+import torch
+
+from fuser_dist.ir.dtypes import partial_dtype
 from fuser_dist.ir.factors import Dimension, FactorRule
 from fuser_dist.ir.graph import Node, Value
+from fuser_dist.ops import Contract
 from fuser_dist.sharding.sharding import (
     Axis,
     Piece,
     Sharding,
     Tiling,
     axes_of,
+    can_combine,
     is_one_range,
     join,
     split,
@@ -70,7 +75,7 @@ class Assignment:
         tilings: dict[int, Tiling] = {}
         used: set[Axis] = set()
         for factor, tiling in offers:
-            if factor not in tilings and used.isdisjoint(axes_of(tiling)):
+            if factor not in tilings and can_combine(used, axes_of(tiling)):
                 tilings[factor] = tiling
                 used.update(axes_of(tiling))
         return Assignment(site, tilings)
@@ -83,6 +88,13 @@ class Assignment:
         partial = axes_of(p for f, tiling in self.tilings.items() if f in reduced for p in tiling)
         sharding = self.sharding(*self.site.results[index])
         return sharding.with_partial(partial, self.site.rule.operator)
+
+    def result_dtype(self, index: int = 0) -> torch.dtype:
+        """That of the result, but for the partial sums of a product."""
+        node = self.site.node
+        if isinstance(node.op, Contract) and self.result().partial:
+            return partial_dtype(node.operands[0].dtype)
+        return node.results[index].dtype
 
     def sharding(self, value: Value, dimensions: Sequence[Dimension]) -> Sharding:
         extents = self.site.rule.extents

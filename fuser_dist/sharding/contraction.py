@@ -105,7 +105,8 @@ class Candidate:
             *map(self.assignment.operand, range(len(site.operands))),
             self.assignment.result(),
         ]
-        dtype = site.node.results[0].dtype
+        is_product = isinstance(site.node.op, Contract)
+        dtype = (site.node.operands if is_product else site.node.results)[0].dtype
         compute = cost.memory_time(sum(map(elements, values)) * dtype.itemsize)
         if site.node.op.expensive:
             extents = [
@@ -117,14 +118,19 @@ class Candidate:
         hidden = exposed = 0
         for step, size in self._transfers(self.assignment):
             group = [axis.number for axis in step.group if axis.number is not None]
-            traffic = self.contraction.topology.traffic_time(cost.elements_sent(step) * size, group)
+            chunked = [
+                s for s in looped if step.source == s.source or step.target.axes == s.target.axes
+            ]
+            on_rings = cost.runs_on_rings(chunked[0] if chunked else step)
+            nbytes = cost.elements_sent(step) * size
+            traffic = self.contraction.topology.traffic_time(nbytes, group, on_rings)
             if self.contraction.trained and step.kind is not Kind.ALL_TO_ALL:
                 traffic = traffic * 3 // 2
             if step.kind is not Kind.ALL_REDUCE:
                 # Messages are packed or unpacked by a copy.
                 larger = max(elements(step.source), elements(step.target))
                 compute += cost.memory_time(2 * larger * size)
-            if any(step.source == s.source or step.target.axes == s.target.axes for s in looped):
+            if chunked:
                 hidden += traffic
             else:
                 exposed += traffic
@@ -143,7 +149,8 @@ class Candidate:
     def streamed(self) -> Iterator[Candidate]:
         """The loops that this assignment can run in."""
         site = self.contraction.site
-        if not isinstance(site.node.op, Contract):
+        around = self.contraction.operands + self.contraction.results
+        if not isinstance(site.node.op, Contract) or any(each.loop for each in around):
             return
         moves = [(step, site.rule.operands[i]) for i, step in self._incoming(self.assignment)]
         moves += [(step, site.rule.results[i]) for i, step in self._outgoing(self.assignment)]
@@ -213,7 +220,7 @@ class Candidate:
         """Each step that communicates, with the bytes of one of its elements."""
         node = self.contraction.site.node
         return [(s, node.operands[i].dtype.itemsize) for i, s in self._incoming(assignment)] + [
-            (s, node.results[i].dtype.itemsize) for i, s in self._outgoing(assignment)
+            (s, assignment.result_dtype(i).itemsize) for i, s in self._outgoing(assignment)
         ]
 
     def __str__(self) -> str:
@@ -288,7 +295,9 @@ def _assignments(contraction: Contraction) -> Iterator[Assignment]:
         return tiling
 
     extents = site.rule.extents
-    axes = in_mesh_order({axis for sharding in shardings for axis in sharding.axes})
+    loops = [sharding.loop for sharding in shardings if sharding.loop]
+    spatial = {axis for sharding in shardings for axis in sharding.axes if not axis.is_loop}
+    axes = in_mesh_order([*spatial, *loops[:1]])
     factors = [factor for factor in range(len(extents)) if factor not in site.rule.whole]
     for choice in itertools.product(factors, repeat=len(axes) if factors else 0):
         taken = {f: [a for a, g in zip(axes, choice, strict=True) if g == f] for f in choice}

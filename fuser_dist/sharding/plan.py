@@ -11,6 +11,7 @@ from fuser_dist.sharding.assignment import Assignment, Site
 from fuser_dist.sharding.constrain import Constrain
 from fuser_dist.sharding.contraction import Candidate, Contraction, Plan, candidates_for, choose
 from fuser_dist.sharding.cost import Topology, elements
+from fuser_dist.sharding.loops import separate_loops
 from fuser_dist.sharding.propagate import Shardings
 from fuser_dist.sharding.reshard import Kind, route
 from fuser_dist.sharding.sharding import Sharding, mesh_axes
@@ -49,7 +50,7 @@ class Planner:
         for value, tile in zip(graph.inputs, inputs, strict=True):
             self._keep(value, tile)
 
-        forward = graph.cone(graph.outputs[: self.forward_outputs])
+        forward = graph.cone(graph.outputs[: self.forward_outputs] + graph.assertions)
         for node in forward.nodes:
             self._place(node, trained=len(graph.outputs) > self.forward_outputs)
         self._forget_gathered()
@@ -59,7 +60,7 @@ class Planner:
 
         wanted = map(self._effective, self.outputs)
         outputs = list(map(self._fetch, graph.outputs, wanted))
-        planned = self._build.finish(inputs, outputs)
+        planned = separate_loops(self._build.finish(inputs, outputs))
         return Planned(planned, {n: p for n, p in self._plans.items() if n in planned.positions})
 
     def _place(self, node: Node, trained: bool) -> None:
@@ -99,7 +100,8 @@ class Planner:
         incoming = map(route, map(self._wanted, node.operands), operands)
         outgoing = map(route, results, map(self._wanted, node.results))
         stays = all(step.kind is Kind.SLICE for steps in incoming for step in steps)
-        sums = all(s.kind in (Kind.SLICE, Kind.ALL_REDUCE) for steps in outgoing for s in steps)
+        summing = (Kind.SLICE, Kind.ALL_REDUCE, Kind.ACCUMULATE)
+        sums = all(step.kind in summing for steps in outgoing for step in steps)
         small = sum(map(elements, results)) <= max(sum(map(elements, operands)), _SMALL_SUM)
         is_local = not any(result.partial for result in results)
         return assignment if stays and sums and (small or is_local) else None
@@ -123,7 +125,7 @@ class Planner:
             for index, value in enumerate(node.operands)
         ]
         results = [
-            self._build.tile(value.name, value.dtype, assignment.result(index))
+            self._build.tile(value.name, assignment.result_dtype(index), assignment.result(index))
             for index, value in enumerate(node.results)
         ]
         self._build.source = node.source
@@ -133,7 +135,7 @@ class Planner:
         """Records a tile of `value`. Others come from the first that is recorded."""
         tiles = self._tiles.setdefault(value, {})
         home = self._wanted(value).with_partial(())
-        tiles[home] = self._build.reshard(tile, home)
+        tiles[home] = self._build.cast(self._build.reshard(tile, home), value.dtype)
         if not sharding_of(tile).partial:
             tiles[sharding_of(tile)] = tile
 

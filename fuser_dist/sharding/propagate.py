@@ -18,7 +18,7 @@ from fuser_dist.ir.graph import Graph, Node, Value
 from fuser_dist.ops import Elementwise, Rearrange
 from fuser_dist.sharding.assignment import Assignment, Offer, Site
 from fuser_dist.sharding.constrain import Constrain
-from fuser_dist.sharding.sharding import Piece, Sharding, axes_of, in_mesh_order
+from fuser_dist.sharding.sharding import Piece, Sharding, axes_of, can_combine, in_mesh_order
 
 
 @dataclass
@@ -135,7 +135,7 @@ class Shardings:
             before = sharding = self.of[value]
             for dim, tiling in enumerate(assignment.sharding(value, dimensions).dimensions):
                 is_open = not axes_of(sharding.dimensions[dim])
-                if is_open and set(axes_of(tiling)).isdisjoint(sharding.axes):
+                if is_open and can_combine(sharding.axes, axes_of(tiling)):
                     sharding = sharding.with_tiling(dim, tiling)
             if sharding != before:
                 self.of[value] = sharding

@@ -53,6 +53,12 @@ def in_mesh_order(axes: Iterable[Axis]) -> tuple[Axis, ...]:
     return tuple(sorted(axes, key=lambda axis: (axis.is_loop, axis.number or 0)))
 
 
+def can_combine(some: Iterable[Axis], others: Iterable[Axis]) -> bool:
+    """Whether one tensor can be split by all of them: by each once, and by one loop at most."""
+    axes = [*some, *others]
+    return len(set(axes)) == len(axes) and sum(axis.is_loop for axis in axes) <= 1
+
+
 def size_of(axes: Iterable[Axis]) -> int:
     return math.prod(axis.size for axis in axes)
 

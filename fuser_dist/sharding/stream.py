@@ -50,7 +50,8 @@ def stream_contractions(graph: Graph, plans: Mapping[Node, Plan]) -> Graph:
             operands.append(build.reshard(renamed.get(start, start), looped.operand(index)))
             if start is not value and not is_private(value):
                 kept[value] = build.reshard(operands[-1], sharding_of(value))
-        chunk = build.emit(node.op, operands, node.result.name, node.result.dtype, looped.result())
+        dtype = looped.result_dtype()
+        chunk = build.emit(node.op, operands, node.result.name, dtype, looped.result())
         end = destination(node.result)
-        renamed |= {**kept, end: build.reshard(chunk, sharding_of(end))}
+        renamed |= {**kept, end: build.cast(build.reshard(chunk, sharding_of(end)), end.dtype)}
     return build.finish(graph.inputs, [renamed.get(x, x) for x in graph.outputs])

@@ -132,17 +132,20 @@ def masked_fill(call: Call, x: Term, mask: Term, value: Operand) -> Term:
 
 @translates("clamp clip")
 def clamp(call: Call, x: Term, low: Operand | None, high: Operand | None = None) -> Term | None:
-    """At a bound the gradient passes whole, unlike that of `maximum`."""
+    """Unlike that of `maximum`, the gradient passes whole at a bound, and not at all at a NaN."""
     if isinstance(low, Term) and isinstance(high, Term):
         return None
     x = x.to(call.dtype)
-    for bound, beyond in ((low, "lt"), (high, "gt")):
+    for bound, extreme, within, beyond in (
+        (low, "maximum", "ge", "lt"),
+        (high, "minimum", "le", "gt"),
+    ):
         if bound is not None:
             limit = call.tensor(bound, x.dtype)
-            replaced = x.apply(beyond, limit)
-            if isinstance(bound, Term) or bound != bound:
-                replaced |= limit.apply("ne", limit)
-            x = replaced.where(limit, x)
+            outside = x.apply(extreme, limit).detach()
+            if isinstance(bound, Term):
+                outside = x.apply(beyond, limit).where(limit, outside)
+            x = x.apply(within, limit).where(x, outside)
     return x
 
 
@@ -192,9 +195,18 @@ def _silu(call: Call, x: Term) -> Term:
 _formula("leaky_relu")(lambda x, slope: (x > 0).where(x, x * slope))
 _formula("hardtanh")(lambda x, low, high: (x <= low).where(low, (x >= high).where(high, x)))
 _formula("threshold")(lambda x, threshold, value: (x <= threshold).where(value, x))
-_formula("addcmul")(lambda x, a, b, value: x + a * b * value)
-_formula("addcdiv")(lambda x, a, b, value: x + a / b * value)
-_formula("lerp")(lambda start, end, weight: start + (end - start) * weight)
+_formula("addcmul")(lambda x, a, b, value: x + a * value * b)
+_formula("addcdiv")(lambda x, a, b, value: x + a * value / b)
+
+
+@_formula("lerp")
+def _lerp(start: Term, end: Term, weight: Term | float) -> Term:
+    """From the nearer end, so that both ends are exact."""
+    if not isinstance(weight, Term):
+        base, step = (start, weight) if abs(weight) < 0.5 else (end, weight - 1)
+        return base + (end - start) * step
+    is_near = weight.apply("abs") < 0.5
+    return is_near.where(start, end) + (end - start) * is_near.where(weight, weight - 1)
 
 
 @_formula("gelu")

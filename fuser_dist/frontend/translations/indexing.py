@@ -107,8 +107,7 @@ class Places:
 
 def _slope(x: Term) -> Term:
     """Zero, whose gradient by `x` is one."""
-    finite = (x.apply("abs") < float("inf")).where(x, 0)
-    return finite - finite.detach()
+    return Term(x.build, x.build.full(0, x.dtype, x.shape)).with_gradient_of(x)
 
 
 def _vector(x: Term) -> Term:

@@ -164,7 +164,7 @@ def attention(
         return scaled_dot_product_attention(build, *operands, scale)
     # Dropout needs each probability, so the logits are a value of the graph.
     keys = call.term(build.rearrange(key.value, [*range(key.ndim - 2), key.ndim - 1, key.ndim - 2]))
-    logits = matrix_product(query, keys).to(widened(query.dtype)) * scale
+    logits = matrix_product(query, keys, widened(query.dtype)) * scale
     logits = logits + mask.to(logits.dtype) if mask else logits
     hidden = logits.detach().reduce("max", [logits.ndim - 1]).apply("eq", -math.inf)
     weights = hidden.where(0, _softmax(hidden.where(0, logits), logits.dtype, -1))
@@ -193,19 +193,24 @@ def mse_loss(call: Call, x: Term, target: Term, reduction: int) -> Term:
     return _reduced(_difference(call, x, target).apply("square"), reduction)
 
 
+def _rounded_off(error: Term, width: float, curvature: float, slope: float) -> Term:
+    """A parabola within `width` of zero, and straight lines beyond."""
+    # A branch that is not taken must stay finite, or its gradient is zero times infinity.
+    is_straight = error.apply("abs") >= width
+    near, far = is_straight.where(0, error), is_straight.where(error, 0)
+    return is_straight.where((far.apply("abs") - width / 2) * slope, near * (curvature / 2) * near)
+
+
 @translates("huber_loss")
 def huber_loss(call: Call, x: Term, target: Term, reduction: int, delta: float) -> Term:
-    error = _difference(call, x, target).apply("abs")
-    return _reduced(
-        (error < delta).where(error * error * 0.5, (error - delta / 2) * delta), reduction
-    )
+    return _reduced(_rounded_off(_difference(call, x, target), delta, 1, delta), reduction)
 
 
 @translates("smooth_l1_loss")
 def smooth_l1_loss(call: Call, x: Term, target: Term, reduction: int, beta: float) -> Term:
-    if beta == 0:
-        return _reduced(_difference(call, x, target).apply("abs"), reduction)
-    return huber_loss(call, x, target, reduction, beta) / beta
+    error = _difference(call, x, target)
+    losses = _rounded_off(error, beta, 1 / beta, 1) if beta else error.apply("abs")
+    return _reduced(losses, reduction)
 
 
 @translates("nll_loss nll_loss_nd nll_loss2d")

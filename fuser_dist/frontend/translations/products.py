@@ -1,9 +1,14 @@
-"""Linear layers, matmul and einsum: all contractions, with no dimension flattened."""
+"""Linear layers, matmul and einsum: all contractions, with no dimension flattened.
+
+A bias is added in the product's dtype here, and `simplify.add_biases_unrounded` widens that sum.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
+
+import torch
 
 from fuser_dist.frontend.call import Call
 from fuser_dist.frontend.translations.table import translates
@@ -30,8 +35,11 @@ class Labelled(NamedTuple):
         return Term(self.term.build, self.term.build.rearrange(self.term.value, dims))
 
 
-def contract(left: Labelled, right: Labelled, result: Sequence[Hashable]) -> Term:
-    """An einsum of two operands, in which an extent of 1 broadcasts."""
+def contract(
+    left: Labelled, right: Labelled, result: Sequence[Hashable], dtype: torch.dtype | None = None
+) -> Term:
+    """An einsum of two operands, in which an extent of 1 broadcasts. `dtype` may widen it."""
+    dtype = dtype or left.term.dtype
     extents = [dict(zip(x.labels, x.term.shape, strict=True)) for x in (left, right)]
     left, right = (
         x.only([label for label, n in own.items() if n != 1 or other.get(label, 1) == 1])
@@ -39,19 +47,18 @@ def contract(left: Labelled, right: Labelled, result: Sequence[Hashable]) -> Ter
     )
     left, right = left.only([*right.labels, *result]), right.only([*left.labels, *result])
     if all(label in result for label in left.labels):
-        return left.arranged(result) * right.arranged(result)
-    build = left.term.build
-    return Term(
-        build, build.contract(left.term.value, left.labels, right.term.value, right.labels, result)
-    )
+        return left.arranged(result).to(dtype) * right.arranged(result).to(dtype)
+    build, sides = left.term.build, (left.term.value, left.labels, right.term.value, right.labels)
+    return Term(build, build.contract(*sides, result, dtype))
 
 
-def matrix_product(a: Term, b: Term) -> Term:
+def matrix_product(a: Term, b: Term, dtype: torch.dtype | None = None) -> Term:
     def labels(x: Term, *matrix: str) -> list[Hashable]:
         return [*range(2 - x.ndim, 0), *matrix] if x.ndim > 1 else ["k"]
 
     result = [*range(2 - max(a.ndim, b.ndim), 0), *["i"] * (a.ndim > 1), *["j"] * (b.ndim > 1)]
-    return contract(Labelled(a, labels(a, "i", "k")), Labelled(b, labels(b, "k", "j")), result)
+    left, right = Labelled(a, labels(a, "i", "k")), Labelled(b, labels(b, "k", "j"))
+    return contract(left, right, result, dtype)
 
 
 @translates("matmul linalg_matmul mm.default bmm.default mv dot")
@@ -61,8 +68,10 @@ def matmul(call: Call, a: Term, b: Term) -> Term:
 
 @translates("addmm.default baddbmm.default addmv")
 def add_product(call: Call, x: Term, a: Term, b: Term, beta: Scalar, alpha: Scalar) -> Term:
+    if alpha == beta == 1 and x.ndim <= 1:
+        return matrix_product(a, b) + x.to(a.dtype)
     wide = widened(call.dtype)
-    product = matrix_product(a, b).to(wide) * alpha
+    product = matrix_product(a, b, wide) * alpha
     return product + x.to(wide) * beta if beta else product
 
 

@@ -76,11 +76,11 @@ def _argument(operator: Operator, call: Call, x: Term, dim: int | None, _: bool)
 def _with_argument(operator: Operator, call: Call, x: Term, dim: int, _: bool) -> list[Value]:
     """The gradient goes to the one element that the index names."""
     dims = listed(x, dim)
-    position = position_of(operator, x, dims)
+    extreme, position = x.reduce(operator, dims), position_of(operator, x, dims)
     if dims and call.build.needs_gradient(x.value):
         chosen = position.apply("eq", call.term(call.build.iota(x.shape, dims[0])))
-        x = chosen.where(x, -math.inf if operator == "max" else math.inf)
-    return [shaped(call, each, dims) for each in (x.reduce(operator, dims), position)]
+        extreme = extreme.with_gradient_of(chosen.where(x, 0).reduce("sum", dims))
+    return [shaped(call, each, dims) for each in (extreme, position)]
 
 
 translates("argmax")(partial(_argument, "max"))
@@ -131,8 +131,8 @@ def vector_norm(call: Call, x: Term, order: float, dims: Dims, _: bool) -> Value
 @translates("logsumexp")
 def logsumexp(call: Call, x: Term, dims: Dims, _: bool) -> Value:
     dims, x = listed(x, dims), x.to(widened(call.dtype))
-    peak = x.detach().reduce("max", dims)
-    peak = peak.apply("abs").apply("eq", math.inf).where(0, peak)
+    largest = torch.finfo(x.dtype).max
+    peak = x.detach().reduce("max", dims).apply("minimum", largest).apply("maximum", -largest)
     return shaped(call, (x - peak).apply("exp").reduce("sum", dims).apply("log") + peak, dims)
 
 

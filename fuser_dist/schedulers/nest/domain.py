@@ -124,7 +124,8 @@ def _check_ops(graph: Graph, deterministic: bool) -> None:
     for node in graph.nodes:
         op, values = node.op, node.operands + node.results
         if not isinstance(op, Elementwise | Rearrange | Full | Iota | Take | Reduction | Scatter):
-            raise Refused(f"no kernel is generated for {op}")
+            caveat = op.caveat(node)
+            raise Refused(f"no kernel is generated for {op}" + (f"; {caveat}" if caveat else ""))
         moves = isinstance(op, Rearrange | Full | Take | Put) or str(op) in ("copy", "where")
         for value in values:
             if value.dtype not in NAMES or (value.dtype.is_complex and not moves):

@@ -49,7 +49,7 @@ def lift(graph: Graph) -> RowProgram:
     for node in graph.nodes:
         if not isinstance(node.op, Contract | Elementwise | Full | Iota | Rearrange | Reduce):
             raise Refused(f"{node.op} is not local to a row")
-        if isinstance(node.op, Contract) and node.result.dtype not in HALVES:
+        if isinstance(node.op, Contract) and node.operands[0].dtype not in HALVES:
             raise Refused(f"cuBLAS multiplies {node.result.dtype}, as torch's TF32 setting says")
     for value in graph.values:
         if value.dtype not in NAMES or value.dtype.is_complex:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import bisect
+import itertools
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from fuser_dist.errors import DoesNotFit
@@ -14,36 +16,31 @@ from fuser_dist.sharding.placements import to_placements
 from fuser_dist.units import format_bytes, format_mesh
 from host_ir import usage
 
-_HALVINGS = (1, 2, 3, 5, 63)
+_HALVINGS = (1, 2, 3, 5)
 _LARGEST_ADVICE = 1024
+_LONGEST_REFINED_AXIS = 32
+"""Uneven tiles along a longer axis take seconds to lower, so the advice stays at a doubling."""
+
+Shape = tuple[int, ...]
 
 
 def fit(problem: Problem, machine: Machine) -> Compilation:
-    """Raises `DoesNotFit`, with the smallest mesh that would do."""
+    """The fastest plans, or else ever leaner ones. Raises `DoesNotFit`, with a mesh that would."""
     sharded = shard(problem, machine)
-    if compilation := attempt(sharded):
-        return compilation
-    needed = min(peak_memory(Compilation(sharded, scratch)) for scratch in (None, 0))
     limit = memory_limit(sharded)
+    leaner = [max(limit, 0) >> halvings for halvings in _HALVINGS]
+    peaks = {}
+    for scratch in dict.fromkeys([None, *leaner, 0]):
+        compilation = Compilation(sharded, scratch)
+        peaks[scratch] = peak_memory(compilation)
+        if peaks[scratch] <= limit:
+            return compilation
+    # Only these two are tried under every limit, so only their peaks can be promised.
+    needed = min(peaks[None], peaks[0])
     raise DoesNotFit(
         f"no plan fits: a rank needs {format_bytes(needed)} beyond its arguments, and may hold "
-        f"{format_bytes(max(limit, 0))}. {_advice(problem, machine)}"
+        f"{format_bytes(max(limit, 0))}. {_advice(problem, machine, needed - limit)}"
     )
-
-
-def attempt(sharded: Sharded) -> Compilation | None:
-    """The fastest plans, or else ever leaner ones."""
-    limit = memory_limit(sharded)
-    if peak_memory(fastest := Compilation(sharded, None)) <= limit:
-        return fastest
-    leaner = (Compilation(sharded, max(limit, 0) >> halvings) for halvings in _HALVINGS)
-    return next((each for each in leaner if peak_memory(each) <= limit), None)
-
-
-def fits(problem: Problem, machine: Machine) -> bool:
-    sharded = shard(problem, machine)
-    peaks = (peak_memory(Compilation(sharded, scratch)) for scratch in (0, None))
-    return any(peak <= memory_limit(sharded) for peak in peaks)
 
 
 def memory_limit(sharded: Sharded) -> int:
@@ -74,35 +71,78 @@ def argument_bytes(problem: Problem) -> int:
     return sum(elements(sharding) * value.dtype.itemsize for value, sharding in inputs)
 
 
-def _advice(problem: Problem, machine: Machine) -> str:
-    shapes = _larger_meshes(problem, machine)
-    if not shapes:
+def _advice(problem: Problem, machine: Machine, shortfall: int) -> str:
+    """Doubles the mesh until the problem fits, or until doubling has stopped paying."""
+    doublings = _larger_meshes(problem, machine, lambda ranks: 2 * ranks)
+    if not doublings:
         return "Tile the arguments over a mesh, or raise memory_limit."
+    too_small, shortfalls = machine.mesh.shape, [shortfall]
+    for done, shape in enumerate(doublings, start=1):
+        shortfalls.append(_shortfall(problem, machine, shape))
+        if shortfalls[-1] <= 0:
+            return _refined_advice(problem, machine, too_small, shape)
+        too_small = shape
+        if _is_out_of_reach(shortfalls, len(doublings) - done):
+            break
+    return (
+        f"The largest mesh tried, {format_mesh(too_small)}, is still "
+        f"{format_bytes(shortfalls[-1])} short: raise memory_limit, or tile more of the arguments."
+    )
 
-    def suffices(shape: tuple[int, ...]) -> bool:
-        larger = replace(machine, topology=cluster(shape))
-        return fits(problem.moved(machine.mesh, larger.mesh), larger)
 
-    index = bisect.bisect_left(shapes, True, key=suffices)
-    if index == len(shapes):
-        return f"No mesh of up to {_LARGEST_ADVICE:,} ranks would do: raise memory_limit."
-    return f"The smallest mesh that would do is {format_mesh(shapes[index])}."
+def _is_out_of_reach(shortfalls: Sequence[int], doublings_left: int) -> bool:
+    """Tiles halve and the rest stays, so later doublings save no more than the last ones did.
+
+    Two are looked at, since a doubling of one axis may save nothing until the other follows.
+    """
+    if len(shortfalls) < 3:
+        return False
+    saving = max(before - after for before, after in itertools.pairwise(shortfalls[-3:]))
+    return saving * doublings_left < shortfalls[-1]
 
 
-def _larger_meshes(problem: Problem, machine: Machine) -> list[tuple[int, ...]]:
-    """Each has one more rank on the axis along which the largest argument's tiles are longest."""
-    largest = max(problem.shardings, key=lambda each: math.prod(each.shape), default=None)
-    placements = to_placements(largest, machine.mesh) if largest else ()
+def _refined_advice(problem: Problem, machine: Machine, too_small: Shape, enough: Shape) -> str:
+    if max(enough) > _LONGEST_REFINED_AXIS:
+        small, large = format_mesh(too_small), format_mesh(enough)
+        return f"{small} is too small; a mesh that would do is {large}."
+    between = [
+        shape
+        for shape in _larger_meshes(problem, machine, lambda ranks: ranks + 1)
+        if math.prod(too_small) < math.prod(shape) < math.prod(enough)
+    ]
+    index = bisect.bisect_left(between, True, key=lambda s: _shortfall(problem, machine, s) <= 0)
+    return f"The smallest mesh that would do is {format_mesh([*between, enough][index])}."
+
+
+def _shortfall(problem: Problem, machine: Machine, shape: Shape) -> int:
+    """The bytes that a rank would lack on another mesh; not positive if the problem fits there."""
+    larger = replace(machine, topology=cluster(shape))
+    sharded = shard(problem.moved(machine.mesh, larger.mesh), larger)
+    limit = memory_limit(sharded)
+    peak = peak_memory(Compilation(sharded, 0))
+    if peak > limit:
+        peak = min(peak, peak_memory(Compilation(sharded, None)))
+    return peak - limit
+
+
+def _larger_meshes(problem: Problem, machine: Machine, grow: Callable[[int], int]) -> list[Shape]:
+    """Each has grown on the axis along which the largest tiled argument's tiles are longest."""
+    tiled = [sharding for sharding in problem.shardings if sharding.axes]
+    if not tiled:
+        return []
+    largest = max(tiled, key=lambda each: math.prod(each.shape))
     extents = {
         axis: largest.shape[placement.dim]
-        for axis, placement in enumerate(placements)
-        if largest and hasattr(placement, "dim")
+        for axis, placement in enumerate(to_placements(largest, machine.mesh))
+        if hasattr(placement, "dim")
     }
     shape, shapes = list(machine.mesh.shape), []
     while extents:
         axis = max(reversed(extents), key=lambda axis: extents[axis] / shape[axis])
-        shape[axis] += 1
-        if shape[axis] > extents[axis] or math.prod(shape) > _LARGEST_ADVICE:
+        if shape[axis] >= extents[axis]:
+            break
+        shape[axis] = min(grow(shape[axis]), extents[axis])
+        if math.prod(shape) > _LARGEST_ADVICE:
             break
         shapes.append(tuple(shape))
     return shapes

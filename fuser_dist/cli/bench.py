@@ -34,12 +34,26 @@ _HEADER = (
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--workload", nargs="+", choices=WORKLOADS, default=["triangle"])
+    add("--workload", nargs="+", type=shared.word, choices=WORKLOADS, default=["triangle"])
     add("--tokens", nargs="+", type=shared.positive, metavar="N", help="default: the workload's")
     add("--channels", nargs="+", type=shared.positive, metavar="C", help="default: the workload's")
-    add("--direction", nargs="+", choices=shared.DIRECTIONS, default=["outgoing"])
-    add("--passes", nargs="+", choices=PASSES, default=PASSES, help="a step has every gradient")
-    add("--peers", nargs="*", choices=peers.PEERS, default=peers.PEERS, help="default: all")
+    add("--direction", nargs="+", type=shared.word, choices=shared.DIRECTIONS, default=["outgoing"])
+    add(
+        "--passes",
+        nargs="+",
+        type=shared.word,
+        choices=PASSES,
+        default=PASSES,
+        help="a step has every gradient",
+    )
+    add(
+        "--peers",
+        nargs="*",
+        type=shared.word,
+        choices=peers.PEERS,
+        default=peers.PEERS,
+        help="default: all",
+    )
     add("--batch", type=shared.positive, default=1, metavar="B")
     add("--dtype", type=shared.dtype, help="default: bf16 on a GPU, else fp32")
     add("--milliseconds", type=shared.positive, default=200, help="spent on each timing")
@@ -86,7 +100,11 @@ def _workloads(options: argparse.Namespace) -> Iterator[Workload]:
             options.direction if kind.directed else options.direction[:1],
         ):
             blocks = shared.blocks(options, kind.stacked)
-            yield kind(tokens, channels, kind.only_dtype or dtype, options.batch, direction, blocks)
+            sized = kind(
+                tokens, channels, kind.only_dtype or dtype, options.batch, direction, blocks
+            )
+            sized.check_sizes()
+            yield sized
 
 
 def _measure(

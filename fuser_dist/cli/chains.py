@@ -9,6 +9,8 @@ from fuser_dist.alphafold import TriangleMultiplication
 
 HIDDEN_SHARE = 0.4
 NOISE = 0.1
+UPDATE_DIRECTIONS = ("outgoing", "incoming")
+"""Of the updates of a block."""
 
 
 def distance_maps(batch: int, tokens: int, seed: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -32,7 +34,7 @@ class DistanceModel(nn.Module):
         self.embed = nn.Linear(3, channels)
         self.updates = nn.ModuleList(
             TriangleMultiplication(channels, direction=direction)
-            for direction in ("outgoing", "incoming") * blocks
+            for direction in UPDATE_DIRECTIONS * blocks
         )
         self.head = nn.Sequential(nn.LayerNorm(channels), nn.Linear(channels, 1))
 

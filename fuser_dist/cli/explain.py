@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import argparse
 import json
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from fuser_dist import fitting
-from fuser_dist.cli import files, planning
+from fuser_dist.cli import drafts, outputs, planning
 from fuser_dist.cli import options as shared
 from fuser_dist.cli.workloads import PAIR_WORKLOADS, Workload
 from fuser_dist.errors import DoesNotFit, FuserError
@@ -25,11 +25,11 @@ from fuser_dist.units import format_fields, format_mesh, format_seconds, format_
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     shared.add_mesh(parser, default="one rank")
-    add("--workload", choices=PAIR_WORKLOADS, default="triangle")
+    add("--workload", type=shared.word, choices=PAIR_WORKLOADS, default="triangle")
     add("--tokens", type=shared.positive, default=1024, metavar="N", help="default: 1024")
     add("--channels", type=shared.positive, default=128, metavar="C", help="default: 128")
     add("--batch", type=shared.positive, metavar="B", help="default: the mesh's first axis")
-    add("--direction", choices=shared.DIRECTIONS, default="outgoing")
+    add("--direction", type=shared.word, choices=shared.DIRECTIONS, default="outgoing")
     add("--dtype", type=shared.dtype, default=torch.bfloat16, help="default: bf16")
     add("--step", action="store_true", help="forward and backward")
     add(
@@ -46,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="R",
         help="default: 8",
     )
-    add("--html", type=Path, metavar="FILE", help="also write a page with pictures")
+    add("--html", type=shared.file, metavar="FILE", help="also write a page with pictures")
     shared.add_blocks(parser)
     shared.add_compiler_options(parser)
     shared.add_json(parser)
@@ -54,10 +54,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(options: argparse.Namespace) -> int:
     if options.html:
-        files.check_writable(options.html)
+        outputs.check_page(options.html)
     shape, kind = options.mesh or (1, 1, 1), PAIR_WORKLOADS[options.workload]
     sizes = options.tokens, options.channels, options.dtype, options.batch or shape[0]
     workload = kind(*sizes, options.direction, shared.blocks(options, kind.stacked))
+    replace(workload, blocks=1).check_sizes()  # Only one block is built.
     machine = Machine(cluster(shape, options.ranks_per_host), memory=options.memory)
     longest = planning.longest(workload, machine, options.step, options)
     problem, _ = planning.pose(workload, machine, options.step, options)
@@ -69,7 +70,7 @@ def main(options: argparse.Namespace) -> int:
     lines = _lines(workload, report)
     if options.html:
         page = format_page(explanation, f"{workload} on {format_mesh(shape)}", lines)
-        with files.replacing(options.html) as draft:
+        with drafts.replacing(options.html) as draft:
             draft.write_text(page, encoding="utf-8")
     print(json.dumps(report) if options.json else f"{explanation}\n\n{format_fields(lines)}")
     return 0

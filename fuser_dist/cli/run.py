@@ -17,11 +17,11 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from fuser_dist.cli import files, measure, ranks, reference, tiles
+from fuser_dist.cli import measure, outputs, ranks, reference, results, sizes, tiles
 from fuser_dist.cli import options as shared
 from fuser_dist.cli.pair_input import read_pairs
 from fuser_dist.cli.sources import Source, Stored
-from fuser_dist.cli.weights import read_layer
+from fuser_dist.cli.weights import Layer, read_layer
 from fuser_dist.cli.workloads import PAIR_WORKLOADS, Workload
 from fuser_dist.errors import FuserError
 from fuser_dist.launch import team_of
@@ -39,17 +39,29 @@ TIMED_CALLS = 3
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     shared.add_mesh(parser, default="the ranks that were launched, or one")
-    add("--workload", choices=PAIR_WORKLOADS, default="triangle")
+    add("--workload", type=shared.word, choices=PAIR_WORKLOADS, default="triangle")
     add("--tokens", type=shared.positive, metavar="N", help="default: 64")
     add("--channels", type=shared.positive, metavar="C", help="default: 128")
     add("--batch", type=shared.positive, metavar="B", help="default: the mesh's first axis")
-    add("--direction", choices=shared.DIRECTIONS, help="default: the layer's, or outgoing")
+    add(
+        "--direction",
+        type=shared.word,
+        choices=shared.DIRECTIONS,
+        help="default: the layer's, or outgoing",
+    )
     add("--dtype", type=shared.dtype, help="default: the input's, or bf16 on a GPU, else fp32")
     add("--seed", type=shared.seed, default=0, help="of the random inputs and weights")
-    add("--input", type=Path, metavar="FILE", help="z, [..., N, N, C], and perhaps its mask")
-    add("--weights", type=Path, metavar="FILE", help="from Boltz, OpenFold3 or Protenix")
+    add("--input", type=shared.file, metavar="FILE", help="z, [..., N, N, C], and perhaps its mask")
+    add(
+        "--weights",
+        type=shared.file,
+        metavar="FILE",
+        help="from Boltz, OpenFold3, Protenix or train",
+    )
     add("--layer", metavar="PATH", help="which update of --weights, such as layers.0.tri_mul_out")
-    add("--output", type=Path, metavar="FILE", help="a .safetensors file, or else a torch file")
+    add(
+        "--output", type=shared.file, metavar="FILE", help=".safetensors, .npy, .npz, or else torch"
+    )
     shared.add_blocks(parser)
     shared.add_compiler_options(parser)
     shared.add_device(parser)
@@ -63,7 +75,7 @@ class Job:
     sources: Sequence[Source]
     shape: tuple[int, ...]
     """Of z as the user gave it. The sources have its leading dimensions merged into one."""
-    layer: str | None
+    layer: Layer | None
 
 
 def main(options: argparse.Namespace) -> int:
@@ -79,6 +91,12 @@ def main(options: argparse.Namespace) -> int:
         return 1
     if options.output:
         _write(options.output, output, job.shape)
+    if job.layer and job.layer.is_assumed and ranks.is_first():
+        print(
+            f"fuser-dist: note: {options.weights} does not name its direction, and was run as "
+            "outgoing; --direction sets it",
+            file=sys.stderr,
+        )
     return 0
 
 
@@ -88,7 +106,9 @@ def _prepare(options: argparse.Namespace, mesh_shape: shared.MeshShape) -> Job:
     if options.weights and options.workload != "triangle":
         raise FuserError(f"--weights is for the triangle workload, not {options.workload}")
     if options.output and ranks.is_first():
-        files.check_writable(options.output)
+        outputs.check_result(
+            options.output, {"--input": options.input, "--weights": options.weights}
+        )
     z, mask = read_pairs(options.input) if options.input else (None, None)
     layer = options.weights and read_layer(options.weights, options.layer, options.direction)
 
@@ -99,15 +119,18 @@ def _prepare(options: argparse.Namespace, mesh_shape: shared.MeshShape) -> Job:
     if layer:
         claims["channels"][str(options.weights)] = layer.module.g_out.in_features
     defaults = {"batch": mesh_shape[0], "tokens": 64, "channels": 128}
-    sizes = {name: _agreed(name, claims[name], options) or defaults[name] for name in claims}
+    agreed = {name: _agreed(name, claims[name], options) or defaults[name] for name in claims}
 
     workload = PAIR_WORKLOADS[options.workload](
-        **sizes,
+        **agreed,
         dtype=options.dtype or (shared.default_dtype(options.device) if z is None else z.dtype),
         direction=layer.module.direction if layer else options.direction or "outgoing",
         blocks=shared.blocks(options, PAIR_WORKLOADS[options.workload].stacked),
         seed=options.seed,
     )
+    if options.output:
+        results.check_dtype(options.output, workload.dtype)
+    workload.check_sizes()
     module = layer.module if layer else workload.random_module()
     sources = workload.inputs()
     if z is not None:
@@ -115,7 +138,7 @@ def _prepare(options: argparse.Namespace, mesh_shape: shared.MeshShape) -> Job:
         given = z.reshape(workload.unit), mask.reshape(workload.unit[:3])
         sources = [Stored(tensor, workload.dtype) for tensor in given[: len(sources)]]
     shape = workload.unit if z is None else tuple(z.shape)
-    return Job(workload, module, sources, shape, layer.name if layer else None)
+    return Job(workload, module, sources, shape, layer)
 
 
 def _agreed(name: str, claims: dict[str, int], options: argparse.Namespace) -> int | None:
@@ -130,6 +153,8 @@ def _agreed(name: str, claims: dict[str, int], options: argparse.Namespace) -> i
 
 def _run(job: Job, mesh: DeviceMesh, options: argparse.Namespace) -> tuple[DTensor, dict[str, Any]]:
     workload, device = job.workload, torch.device(mesh.device_type)
+    with ranks.shared_errors():
+        sizes.check_tiles(workload.unit, workload.dtype, mesh.shape, team_of(mesh).memory)
     module = job.module.to(device, workload.dtype).eval()
     compiled = workload.compile(
         module, strategy=options.strategy, memory_limit=options.memory_limit
@@ -155,7 +180,7 @@ def _run(job: Job, mesh: DeviceMesh, options: argparse.Namespace) -> tuple[DTens
         "direction": workload.direction if workload.directed else None,
         "dtype": format_dtype(workload.dtype),
         "strategy": options.strategy,
-        "layer": job.layer,
+        "layer": job.layer.name if job.layer else None,
         "plan": str(explanation),
         "first_call_seconds": first,
         "seconds": max(ranks.from_all(seconds)),
@@ -185,11 +210,13 @@ def _check(job: Job, output: DTensor) -> dict[str, Any]:
 
 
 def _write(path: Path, output: DTensor, shape: tuple[int, ...]) -> None:
+    whole = None
     with ranks.shared_errors():
-        whole = files.tensor_beside(path, output.shape, output.dtype) if ranks.is_first() else None
+        if ranks.is_first():
+            whole = results.tensor_beside(path, output.shape, output.dtype)
     tiles.collect(output, tuple(map(torch.arange, output.shape[:3])), whole)
     if whole is not None:
-        files.write_tensors(path, {"z": whole.view(shape)})
+        results.write_z(path, whole.view(shape))
 
 
 def _failure(report: dict[str, Any]) -> str:
@@ -204,7 +231,7 @@ def _format(job: Job, report: dict[str, Any]) -> str:
 
     pairs, checked = math.prod(job.workload.unit[:3]), report["pairs_checked"]
     extent = "every pair" if checked == pairs else f"{checked:,} of {pairs:,} pairs"
-    layer = f", weights of {job.layer}" if job.layer else ""
+    layer = f", weights of {report['layer']}" if report["layer"] else ""
     first = format_seconds(report["first_call_seconds"])
     lines = {
         "ran": f"{job.workload}{layer}",

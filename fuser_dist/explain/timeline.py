@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from fuser_dist.lower.kernels import SegmentKernel
 from fuser_dist.lower.products import ProductKernel
 from fuser_dist.sharding import cost
+from host_ir.communication.communicator import is_native
 from host_ir.program import Event, Wait
 from host_ir.unroll import Call, Step, Transfer
 
@@ -32,7 +33,8 @@ def project(steps: Sequence[Step], topology: cost.Topology) -> Iterator[Interval
                 stop = compute = start + _kernel_time(step)
             case Transfer():
                 start = max(compute, communication)
-                traffic = topology.traffic_time(step.bytes_sent, step.collective.group)
+                on_rings = is_native(step, "nccl")
+                traffic = topology.traffic_time(step.bytes_sent, step.collective.group, on_rings)
                 stop = communication = ends[step.event] = start + cost.LATENCY + traffic
             case Wait(event):
                 start = stop = compute = max(compute, ends.pop(event))
@@ -47,7 +49,7 @@ def _kernel_time(call: Call) -> int:
     )
     arithmetic = 0
     if isinstance(call.kernel, ProductKernel):
-        left, right = call.inputs
+        left, right = call.inputs[:2]
         arithmetic = cost.product_time((*left.shape, right.shape[-1]), left.buffer.dtype)
     elif isinstance(call.kernel, SegmentKernel):
         arithmetic = sum(

@@ -4,12 +4,16 @@ import io
 import json
 from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
 from fuser_dist.alphafold import TriangleMultiplication
+from fuser_dist.cli import files
 from fuser_dist.cli.chains import DistanceModel, distance_maps
 from fuser_dist.cli.main import main
+
+FILES = "run --input z.pt --weights weights.pt --output out.pt"
 
 
 @dataclass
@@ -35,6 +39,20 @@ def command(line, *arguments):
     with redirect_stdout(stdout), redirect_stderr(stderr):
         status = main([*line.split(), *map(str, arguments)])
     return Outcome(status, stdout.getvalue(), stderr.getvalue())
+
+
+def assert_output(expected, path="out.pt"):
+    torch.testing.assert_close(files.read_tensors(Path(path))["z"], expected)
+
+
+class Trap:
+    """Makes the file `ran` if it is unpickled."""
+
+    def __init__(self, function=open, *arguments):
+        self.call = function, arguments or ("ran", "w")
+
+    def __reduce__(self):
+        return self.call
 
 
 def random_update(channels=6, hidden=4, direction="outgoing"):

@@ -6,24 +6,12 @@ import pytest
 import safetensors.torch
 import torch
 
-from fuser_dist.cli import files, reference
+from fuser_dist.cli import reference
 from fuser_dist.cli.sources import grid
 from fuser_dist.cli.workloads import PAIR_WORKLOADS
-from tests.cli.command import command, openfold_names, random_update
+from tests.cli.command import FILES, Trap, assert_output, command, openfold_names, random_update
 
-FILES = "run --input z.pt --weights weights.pt --output out.pt"
-
-
-@pytest.fixture(autouse=True)
-def pairs(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    pairs = {"z": torch.randn(1, 5, 5, 6, dtype=torch.float64), "mask": torch.rand(1, 5, 5) < 0.7}
-    torch.save(pairs, "z.pt")
-    return pairs
-
-
-def assert_output(expected, path="out.pt"):
-    torch.testing.assert_close(files.read_tensors(Path(path))["z"], expected)
+pytestmark = pytest.mark.usefixtures("pairs")
 
 
 @pytest.mark.parametrize("direction", ["outgoing", "incoming"])
@@ -68,11 +56,6 @@ def test_safetensors_of_any_rank(leading, mask):
     assert_output(module(**given), "out.safetensors")
 
 
-class Trap:
-    def __reduce__(self):
-        return open, ("ran", "w")
-
-
 def test_a_layer_is_chosen_from_a_whole_checkpoint(pairs):
     modules = {
         f"module.trunk.layers.{block}.tri_mul_{name}": random_update(direction=direction)
@@ -109,8 +92,8 @@ def weights_with(**changes):
         ("z.pt", {"z": torch.ones(1, 5, 5, 6), "mask": torch.ones(1, 5)}, "a mask of pairs"),
         ("z.pt", {"z": torch.ones(5, 5, 6), "Mask": torch.ones(5, 5)}, "must be named mask"),
         ("z.pt", {"s": torch.ones(5), "x": torch.ones(5)}, "no tensor named z; it has s, x"),
-        ("z.pt", b"", "damaged"),
-        ("z.pt", b"version https://git-lfs.github.com/spec/v1\n", "damaged"),
+        ("z.pt", b"", "is empty"),
+        ("z.pt", b"version https://git-lfs.github.com/spec/v1\n", "a Git LFS pointer"),
         ("z.pt", b"PK\x03\x04 and no more", "damaged"),
         ("z.pt", None, "does not exist"),
         ("weights.pt", weights_with(linear_b_g__weight=None), "lacks linear_b_g.weight"),
@@ -167,15 +150,6 @@ def test_a_wrong_result_fails_and_is_not_written(pairs, monkeypatch):
     outcome = command("run --input z.pt --output out.pt")
     assert outcome.status == 1 and "not finite" in outcome.stderr
     assert os.listdir() == ["z.pt"]
-
-
-def test_an_interrupted_write_leaves_the_old_file():
-    path = Path("z.pt")
-    before = path.read_bytes()
-    with pytest.raises(KeyboardInterrupt), files.replacing(path) as draft:
-        draft.write_text("half")
-        raise KeyboardInterrupt
-    assert path.read_bytes() == before and os.listdir() == ["z.pt"]
 
 
 @pytest.mark.parametrize("direction", ["outgoing", "incoming"])

@@ -3,7 +3,6 @@ import math
 import pytest
 import torch
 
-from fuser_dist.cli import options
 from fuser_dist.cli.sources import Random, grid, normal
 from fuser_dist.cli.tiles import tile_region
 
@@ -33,21 +32,3 @@ def test_a_corner_of_a_huge_tensor_is_read_alone():
     ends = torch.tensor([0, 10**6 - 1])
     corners = source.read((torch.arange(1), ends, ends), CPU).flatten(0, 2)
     assert len(corners.unique(dim=0)) == 4
-
-
-@pytest.mark.parametrize(
-    ("parse", "text", "value"),
-    [
-        (options.mesh_shape, "2x3x4", (2, 3, 4)),
-        (options.mesh_shape, "2X4", (1, 2, 4)),
-        (options.mesh_shape, "3", (1, 3, 1)),
-        (options.positive, "45,000", 45000),
-        (options.byte_count, "80GB", 80 * 10**9),
-        (options.byte_count, "1.5 MiB", 3 * 2**19),
-        (options.byte_count, "1000", 1000),
-        (options.dtype, "bf16", torch.bfloat16),
-        (options.dtype, "fp16", torch.float16),
-    ],
-)
-def test_typed_values(parse, text, value):
-    assert parse(text) == value

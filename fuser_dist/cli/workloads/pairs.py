@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from importlib import import_module
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch import nn
 
 from fuser_dist.alphafold import Transition, TriangleMultiplication
 from fuser_dist.alphafold.triangle import PRODUCTS
+from fuser_dist.cli import sizes
 from fuser_dist.cli.sources import Random, Source
 from fuser_dist.cli.workloads.workload import Sample, Stage, Workload
 
@@ -24,6 +26,10 @@ class PairWorkload(Workload):
     def inputs(self) -> Sequence[Source]:
         mask = Random(self.unit[:3], self.dtype, self.seed, 1, lambda uniform: uniform < 0.9)
         return self.normal(self.unit, 0), mask
+
+    def check_sizes(self) -> None:
+        super().check_sizes()
+        sizes.check_weights(replace(self, blocks=1).module, self.channels, self.blocks)
 
     def sampled_tokens(self, elements: int) -> torch.Tensor:
         """Evenly spaced rows, the first and the last among them, that hold about `elements`."""

@@ -14,6 +14,7 @@ from torch import nn
 from torch.distributed.tensor import Placement
 
 import fuser_dist
+from fuser_dist.cli import sizes
 from fuser_dist.cli.sources import Random, Region, Source, normal
 from fuser_dist.cli.tiles import TILES
 from fuser_dist.units import format_dtype
@@ -85,6 +86,10 @@ class Workload(ABC):
     @property
     def unit_bytes(self) -> int:
         return math.prod(self.unit) * self.dtype.itemsize
+
+    def check_sizes(self) -> None:
+        """Refuses what could not be built."""
+        sizes.check_elements(self.unit)
 
     def compile(self, module: nn.Module, **options: Any) -> Any:
         """What our users would call in place of the module."""

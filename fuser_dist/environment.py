@@ -49,23 +49,44 @@ class Launcher:
     name: str
     rank: int
     size: int
-
-
-# Innermost first: torchrun may run under mpirun, and either of them in a Slurm allocation.
-_LAUNCHERS = (
-    ("torchrun", "RANK", "WORLD_SIZE"),
-    ("mpirun", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
-    ("srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
-    ("mpirun", "PMI_RANK", "PMI_SIZE"),
-)
+    is_on_one_host: bool = False
+    """False too where the launcher does not say."""
 
 
 def launcher() -> Launcher | None:
-    """None in a process that was started on its own."""
-    for name, rank, size in _LAUNCHERS:
-        if rank in os.environ and size in os.environ:
-            return Launcher(name, int(os.environ[rank]), int(os.environ[size]))
-    return None
+    """None in a process that was started on its own.
+
+    Innermost first: torchrun may run under mpirun, and either of them in a Slurm step.
+    """
+    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+        return _launcher("torchrun", "RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
+    if is_under_open_mpi():
+        return _launcher(
+            "mpirun", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"
+        )
+    # The ranks of Hydra (MPICH, Intel MPI) inherit the Slurm variables of their host's proxy, and
+    # those of `srun --mpi=pmi2` have PMI's. Only Hydra counts the ranks on a host.
+    if "SLURM_STEP_NUM_TASKS" in os.environ and "MPI_LOCALNRANKS" not in os.environ:
+        is_lone = os.environ["SLURM_STEP_NUM_TASKS"] == "1" or _was_typed_in_a_slurm_shell()
+        return None if is_lone else _launcher("srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS")
+    return _launcher("mpirun", "PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS")
+
+
+def is_under_open_mpi() -> bool:
+    return "OMPI_COMM_WORLD_RANK" in os.environ
+
+
+def _launcher(name: str, rank: str, size: str, neighbours: str = "") -> Launcher | None:
+    if rank not in os.environ or size not in os.environ:
+        return None
+    is_on_one_host = os.environ.get(neighbours) == os.environ[size]
+    return Launcher(name, int(os.environ[rank]), int(os.environ[size]), is_on_one_host)
+
+
+def _was_typed_in_a_slurm_shell() -> bool:
+    """`srun --pty` gives task 0 a terminal, where a shell puts each command in its own group."""
+    has_terminal = "SLURM_PTY_PORT" in os.environ and os.environ.get("SLURM_PROCID") == "0"
+    return has_terminal and os.environ.get("SLURM_TASK_PID") != str(os.getpgrp())
 
 
 @dataclass(frozen=True)
@@ -93,6 +114,11 @@ def store_address(launcher: Launcher) -> StoreAddress:
     return StoreAddress(
         host, int(port), is_served, os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
     )
+
+
+def gloo_interface() -> str | None:
+    """The first that the user has named."""
+    return os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0] or None
 
 
 def set_defaults(settings: Mapping[str, str]) -> None:

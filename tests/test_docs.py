@@ -1,3 +1,4 @@
+import math
 import re
 import shlex
 import subprocess
@@ -7,6 +8,21 @@ import pytest
 
 from fuser_dist.cli import main
 from tests.docs import PAGES, ROOT, examples
+from tests.jobs.launchers import mpirun, run
+
+
+@pytest.mark.parametrize("source", examples("python"))
+def test_an_example_runs(source, tmp_path):
+    """As a user runs it: in fresh processes, with the README's command."""
+    (tmp_path / "example.py").write_text(source)
+    command = [sys.executable, "example.py"]
+    if "mesh" in source:
+        shape = re.search(r"init_mesh\(\((.*?)\)", source)
+        ranks = math.prod(map(int, shape[1].split(","))) if shape else 2
+        (options,) = re.findall(r"`mpirun -np 8 (.*)python", PAGES[0].read_text())
+        command = mpirun("-np", ranks, *options.split(), *command)
+    done = run(command, tmp_path, seconds=500)
+    assert done.returncode == 0, done.stdout
 
 
 @pytest.mark.parametrize("lines", examples("sh"))

@@ -34,7 +34,7 @@ def start(options: argparse.Namespace, prepare: Callable[[MeshShape], T]) -> tup
     A lone process that needs more ranks checks first, and is then replaced by mpirun, so that
     signals and the exit status need no forwarding.
     """
-    shape = _shape(options.mesh)
+    shape = mesh_shape(options.mesh)
     if environment.launcher() is None and math.prod(shape) > 1:
         with shared_errors():
             prepare(shape)
@@ -69,18 +69,22 @@ def from_all(value: T) -> list[T]:
     return values
 
 
-def _shape(asked: MeshShape | None) -> MeshShape:
+def mesh_shape(asked: MeshShape | None) -> MeshShape:
     """What was asked for, or else the squarest grid of the ranks that there are."""
     launcher = environment.launcher()
     if launcher is None:
         return asked or (1, 1, 1)
     size = launcher.size
     if asked is None:
-        rows = max(rows for rows in range(1, math.isqrt(size) + 1) if size % rows == 0)
-        return 1, rows, size // rows
+        return squarest(size)
     if math.prod(asked) != size:
         raise FuserError(
             f"the mesh {format_mesh(asked)} needs {math.prod(asked)} ranks, "
             f"but {launcher.name} started {size}"
         )
     return asked
+
+
+def squarest(size: int) -> MeshShape:
+    rows = max(rows for rows in range(1, math.isqrt(size) + 1) if size % rows == 0)
+    return 1, rows, size // rows

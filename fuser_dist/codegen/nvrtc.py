@@ -1,4 +1,4 @@
-"""CUDA source to a cubin. This needs no GPU."""
+"""CUDA source to a cubin, or to PTX for a GPU that is newer than NVRTC. This needs no GPU."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from functools import lru_cache
 from typing import Any
 
 from fuser_dist.codegen.cache import cached
+from fuser_dist.errors import FuserError
 from fuser_dist.kernel.primitive import headers
 from fuser_dist.packages import cuda_package
 
@@ -15,8 +16,24 @@ _compilers = ThreadPoolExecutor(min(os.cpu_count() or 1, 8), "nvrtc")
 
 
 def architecture(capability: tuple[int, int]) -> str:
-    """Hopper's own instructions, such as wgmma, exist only under the name with an `a`."""
-    return f"sm_{capability[0]}{capability[1]}" + "a" * (capability == (9, 0))
+    """What to compile for. The driver finishes PTX, `compute_`, for any later GPU."""
+    number, known = 10 * capability[0] + capability[1], known_architectures()
+    if number in known:
+        # Hopper's own instructions, such as wgmma, exist only under the name with an `a`.
+        return "sm_90a" if number == 90 else f"sm_{number}"
+    if number < min(known):
+        version = ".".join(map(str, compiler_version()))
+        raise FuserError(
+            f"NVRTC {version} no longer compiles for this GPU, which is sm_{number}: with a torch "
+            "for CUDA 12, pip install 'fuser-dist[cuda12]'"
+        )
+    # The first of a generation, since a later one may be renamed, as sm_101 was.
+    firsts = [each for each in known if each < number and each % 10 == 0]
+    return f"compute_{max(firsts, default=min(known))}"
+
+
+def known_architectures() -> list[int]:
+    return list(*_call("nvrtcGetSupportedArchs"))
 
 
 def compiler_version() -> tuple[int, ...]:
@@ -37,14 +54,15 @@ def cubin(source: str, capability: tuple[int, int]) -> bytes:
 
 
 def compile_source(source: str, options: list[str]) -> tuple[bytes, str]:
-    """The cubin, and the compiler's log."""
+    """What the driver loads, and the compiler's log."""
+    is_virtual = any(each.startswith("--gpu-architecture=compute_") for each in options)
     names, texts = ([each.encode() for each in part] for part in (headers(), headers().values()))
     (program,) = _call(
         "nvrtcCreateProgram", source.encode(), b"kernel.cu", len(names), texts, names
     )
     try:
         _call("nvrtcCompileProgram", program, len(options), [each.encode() for each in options])
-        return _read(program, "CUBIN"), _log(program)
+        return _read(program, "PTX" if is_virtual else "CUBIN"), _log(program)
     except RuntimeError as error:
         raise RuntimeError(f"{error}\n{_log(program)}\n{source}") from None
     finally:

@@ -3,14 +3,10 @@
 from __future__ import annotations
 
 import atexit
-import dataclasses
-import json
 import math
 import os
-import socket
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
 
@@ -20,8 +16,10 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from fuser_dist import environment
 from fuser_dist.errors import FuserError
-from fuser_dist.launch import faults
+from fuser_dist.launch import cores, faults
+from fuser_dist.launch.hosts import hosts_of
 from fuser_dist.launch.rendezvous import open_store
+from fuser_dist.launch.seats import name_of
 from fuser_dist.problem import mesh_of
 from fuser_dist.units import format_mesh
 from host_ir import Network
@@ -33,13 +31,10 @@ def init_mesh(
     """A mesh of one to three named axes over all the ranks; by default, of one.
 
     Joins the default process group, or starts it: under mpirun, torchrun or srun, or in a lone
-    process. `device` is "cuda" where there is a GPU, and else "cpu".
+    process. `device` is "cuda" where there is a GPU, and else "cpu". The ranks of a host take its
+    GPUs in turn, unless `device` names this rank's, as "cuda:3" does.
     """
-    kind = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu")).type
-    if kind != "cpu" and not (kind == "cuda" and torch.cuda.is_available()):
-        raise FuserError(
-            f"device {kind} is not available: choose cpu, or cuda where there is a GPU"
-        )
+    asked = _available(torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu")))
     launcher = environment.launcher()
     size = dist.get_world_size() if dist.is_initialized() else launcher.size if launcher else 1
     extents = (size,) if shape is None else (shape,) if isinstance(shape, int) else tuple(shape)
@@ -49,10 +44,17 @@ def init_mesh(
             f"the mesh {format_mesh(extents)} needs {math.prod(extents)} ranks, but there "
             f"{'is 1' if size == 1 else f'are {size}'}: start them with mpirun -np {mesh.size}"
         )
+    if asked.type == "cuda" and asked.index is not None:
+        torch.cuda.set_device(asked.index)
     if not dist.is_initialized():
-        _start(launcher, kind)
-    network()
-    return init_device_mesh(kind, extents, mesh_dim_names=mesh.names)
+        _start(launcher, asked)
+    timeout = timedelta(seconds=network().timeout)
+    device_mesh = init_device_mesh(asked.type, extents, mesh_dim_names=mesh.names)
+    for group in device_mesh.get_all_groups():
+        # A new group has torch's default, not the timeout of the default group.
+        if group is not dist.group.WORLD:
+            dist.distributed_c10d._set_pg_timeout(timeout, group)
+    return device_mesh
 
 
 @cache
@@ -66,44 +68,36 @@ def network() -> Network:
     return connections
 
 
-@dataclass(frozen=True)
-class Seat:
-    """Where a rank runs."""
-
-    host: str
-    device: str
-    memory: int
-
-    @staticmethod
-    def here(device: torch.device) -> Seat:
-        if device.type == "cuda":
-            gpu = torch.cuda.get_device_properties(device)
-            return Seat(socket.gethostname(), str(gpu.uuid), gpu.total_memory)
-        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-        return Seat(socket.gethostname(), "cpu", memory)
+def _available(device: torch.device) -> torch.device:
+    if device.type == "cpu":
+        return device
+    if device.type != "cuda" or not torch.cuda.is_available():
+        raise FuserError(
+            f"device {device.type} is not available: choose cpu, or cuda where there is a GPU"
+        )
+    if (device.index or 0) >= (gpus := torch.cuda.device_count()):
+        raise FuserError(f"device {device} is not available: the last here is cuda:{gpus - 1}")
+    return device
 
 
-def seats(device: torch.device, ranks: Sequence[int]) -> list[Seat]:
-    own = json.dumps(dataclasses.astuple(Seat.here(device)))
-    told = network().share(f"seat/{device.type}", own, ranks)
-    return [Seat(*json.loads(text)) for text in told]
-
-
-def _start(launcher: environment.Launcher | None, kind: str) -> None:
+def _start(launcher: environment.Launcher | None, device: torch.device) -> None:
     rank, size = (launcher.rank, launcher.size) if launcher else (0, 1)
+    if environment.is_under_open_mpi():
+        cores.unbind()
     store, timeout = open_store(launcher), environment.timeout()
     early = Network(dist.PrefixStore("fuser_dist_start", store), rank, timeout)
-    hosts = early.share("host", socket.gethostname(), range(size))
+    hosts = hosts_of(early, range(size))
     neighbours = hosts.count(hosts[rank])
     if neighbours == size:
         environment.set_defaults({"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"})
     torch.set_num_threads(min(torch.get_num_threads(), max((os.cpu_count() or 1) // neighbours, 1)))
-    if kind == "cuda":
-        torch.cuda.set_device(hosts[:rank].count(hosts[rank]) % torch.cuda.device_count())
-        gpus = early.share("gpu", Seat.here(torch.device("cuda")).device, range(size))
+    if device.type == "cuda":
+        if device.index is None:
+            torch.cuda.set_device(hosts[:rank].count(hosts[rank]) % torch.cuda.device_count())
+        gpus = early.share("gpu", name_of(device), range(size))
         if len(set(gpus)) < size:
             _share_gpus(rank, size, len(set(gpus)))
-    backend = "cpu:gloo,cuda:nccl" if kind == "cuda" else "gloo"
+    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(
         backend, store=store, rank=rank, world_size=size, timeout=timedelta(seconds=timeout)
     )

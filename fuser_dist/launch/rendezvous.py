@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import re
 import socket
+import subprocess
+from contextlib import suppress
 from datetime import timedelta
-from importlib import import_module
 
 import torch
 import torch.distributed as dist
 
 from fuser_dist import environment
-from fuser_dist.errors import FuserError
+from fuser_dist.launch import hosts, mpi
 
 LOOPBACK = "127.0.0.1"
 
@@ -20,34 +22,36 @@ def open_store(launcher: environment.Launcher | None) -> dist.Store:
     if launcher is None or launcher.size == 1:
         return dist.HashStore()
     if launcher.name == "mpirun":
-        return _through_mpi(timeout)
+        return _through_mpi(launcher, timeout)
     address = environment.store_address(launcher)
     if launcher.rank or address.is_served:
-        store = dist.TCPStore(address.host, address.port, timeout=timeout)
+        host = _slurm_address(address.host) if launcher.name == "srun" else address.host
+        store = dist.TCPStore(host, address.port, timeout=timeout)
     else:
         store = _serve(address.host, address.port, timeout)
     return dist.PrefixStore(f"fuser_dist/{address.attempt}", store)
 
 
-def _through_mpi(timeout: timedelta) -> dist.Store:
-    try:
-        import_module("mpi4py").rc(initialize=False, finalize=False)
-        mpi = import_module("mpi4py.MPI")
-    except (ImportError, RuntimeError) as error:
-        raise FuserError(f"mpirun started this rank, but mpi4py cannot load MPI: {error}") from None
-    if mpi.Is_finalized():
-        raise FuserError("MPI was finalized before init_mesh could hand round an address")
-    if ours := not mpi.Is_initialized():
-        mpi.Init()
-    world = mpi.COMM_WORLD
-    hosts = world.allgather(socket.gethostname())
-    host = LOOPBACK if len(set(hosts)) == 1 else hosts[0]
-    server = _serve(host, 0, timeout) if world.rank == 0 else None
-    port = world.bcast(server and server.port)
-    if ours:
-        # While MPI is initialised, a rank that raises waits for the others in MPI_Finalize.
-        mpi.Finalize()
-    return server or dist.TCPStore(host, port, timeout=timeout)
+def _slurm_address(node: str) -> str:
+    """The name of a node need mean nothing outside Slurm's configuration."""
+    if node == LOOPBACK or hosts.address_of(node):
+        return node
+    with suppress(OSError):
+        shown = subprocess.run(["scontrol", "show", "node", node], capture_output=True, text=True)
+        if address := re.search(r"NodeAddr=(\S+)", shown.stdout):
+            return address[1]
+    return node
+
+
+def _through_mpi(launcher: environment.Launcher, timeout: timedelta) -> dist.Store:
+    world = mpi.world(launcher)
+    everywhere = world.gather(hosts.this_host())
+    if world.rank:
+        return dist.TCPStore(*world.bcast(None), timeout=timeout)
+    host = LOOPBACK if len(set(everywhere)) == 1 else hosts.address_for(everywhere)
+    server = _serve(host, 0, timeout)
+    world.bcast((host, server.port))
+    return server
 
 
 def _serve(host: str, port: int, timeout: timedelta) -> dist.TCPStore:

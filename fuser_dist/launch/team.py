@@ -5,14 +5,18 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, cached_property
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
+from fuser_dist.codegen import current_target
 from fuser_dist.errors import FuserError, RanksDisagree
-from fuser_dist.launch.job import Seat, network, seats
+from fuser_dist.launch.job import network
+from fuser_dist.launch.seats import Seat, common_target, islands, least_memory, memory_of, seats_of
 from fuser_dist.problem import mesh_of
+from fuser_dist.schedulers.scheduler import Target
+from fuser_dist.sharding.cost import Topology
 from host_ir import Communicator, LoneCommunicator, NetworkCommunicator, SymmetricCommunicator
 
 _CPU = torch.device("cpu")
@@ -25,7 +29,17 @@ class Team:
     memory: int
     """That of the rank with least, so that all plan alike."""
     ranks: tuple[int, ...] = (0,)
+    seats: tuple[Seat, ...] = ()
+    """Empty for a rank that runs alone."""
     _quarrels: itertools.count[int] = field(default_factory=itertools.count)
+
+    @cached_property
+    def target(self) -> Target:
+        return common_target(self.seats) if self.seats else current_target(self.device)
+
+    @cached_property
+    def topology(self) -> Topology:
+        return Topology(self.communicator.mesh, self.communicator.hosts, islands(self.seats))
 
     def agree(self, digest: int, describe: Callable[[], str], flag: bool = False) -> bool:
         """Raises on every rank unless all give one `digest`. Returns whether any gave `flag`.
@@ -55,7 +69,7 @@ class Team:
 
 @cache
 def lone_team(device: torch.device, axes: int = 1) -> Team:
-    return Team(LoneCommunicator(mesh_of((1,) * axes)), device, Seat.here(device).memory)
+    return Team(LoneCommunicator(mesh_of((1,) * axes)), device, memory_of(device))
 
 
 def team_of(mesh: DeviceMesh, symmetric: bool = False) -> Team:
@@ -78,20 +92,27 @@ def team_among(
 ) -> Team:
     if len(ranks) == 1:
         return lone_team(device, len(shape))
-    places = seats(device, ranks)
-    names = [place.host for place in places]
-    if symmetric and (device.type != "cuda" or len(set(names)) > 1):
-        raise FuserError("the symmetric transport needs GPUs on one host")
+    seats = seats_of(network(), ranks, device)
+    if symmetric and (refusal := symmetric_refusal(seats)):
+        raise FuserError(f"the symmetric transport needs {refusal}")
     kind = SymmetricCommunicator if symmetric else NetworkCommunicator
     communicator = kind(
         mesh_of(shape),
         network(),
         ranks,
         "symmetric" if symmetric else "nccl" if device.type == "cuda" else "gloo",
-        [names.index(name) for name in names],
+        [seat.host for seat in seats],
     )
-    memory = min(place.memory // places.count(place) for place in set(places))
-    return Team(communicator, device, memory, ranks)
+    return Team(communicator, device, least_memory(seats), ranks, seats)
+
+
+def symmetric_refusal(seats: Sequence[Seat]) -> str | None:
+    """What these ranks lack, to map one another's memory."""
+    if any(seat.device == "cpu" or seat.host != seats[0].host for seat in seats):
+        return "GPUs on one host"
+    if len({seat.index for seat in seats}) < len({seat.device for seat in seats}):
+        return "each rank to see all the GPUs: give srun --gpus-per-node, not --gpus-per-task"
+    return None
 
 
 def _difference(ranks: Sequence[int], descriptions: Sequence[str]) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from fuser_dist.codegen import GeneratedKernel, current_target
+from fuser_dist.codegen import GeneratedKernel
 from fuser_dist.dump import dump
 from fuser_dist.errors import FuserError, Unsupported
 from fuser_dist.fitting import fit
@@ -20,17 +20,15 @@ from fuser_dist.problem import Machine
 from fuser_dist.runtime.executable import Executable, digest_of, random_key
 from fuser_dist.runtime.signature import common_device, common_mesh
 from fuser_dist.runtime.tracing import Invocation, Options, plain_placements, pose
-from fuser_dist.sharding.cost import Topology
 from fuser_dist.sharding.placements import from_placements
 
 
 def machine_of(team: Team) -> Machine:
     communicator = team.communicator
     deterministic = torch.are_deterministic_algorithms_enabled()
-    target = replace(current_target(team.device), deterministic=deterministic)
+    target = replace(team.target, deterministic=deterministic)
     backend = Backend(target, GeneratedKernel if team.device.type == "cuda" else None)
-    topology = Topology(communicator.mesh, communicator.hosts)
-    return Machine(topology, backend, communicator.transport, team.memory)
+    return Machine(team.topology, backend, communicator.transport, team.memory)
 
 
 class Bound:

@@ -1,15 +1,17 @@
-"""The cost model: H100s, with NVLink within a host and 400 Gb/s a GPU between hosts.
+"""The cost model: H100s, with NVLink or PCIe within a host and 400 Gb/s a GPU between hosts.
 
 Times are whole picoseconds, so that every rank compares the same numbers.
 """
 
 from __future__ import annotations
 
-import itertools
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
+import numpy
 import torch
 
 from fuser_dist.sharding.reshard import Kind, Reshard
@@ -18,12 +20,20 @@ from host_ir.program import Mesh
 
 PICOSECONDS = 10**12
 MEMORY_BYTES_PER_SECOND = 3 * 10**12
-HOST_LINK_BYTES_PER_SECOND = 370 * 10**9
+NVLINK_BYTES_PER_SECOND = 370 * 10**9
+PCIE_BYTES_PER_SECOND = 12 * 10**9
+"""While all the GPUs of a host send at once."""
 NETWORK_BYTES_PER_SECOND = 45 * 10**9
+"""Of one GPU's NIC."""
+RINGS_BYTES_PER_SECOND = 200 * 10**9
+"""The most that a gather gets of all the NICs of a host."""
 HALF_OPERATIONS_PER_SECOND = 600 * 10**12
 WIDE_OPERATIONS_PER_SECOND = 50 * 10**12
 LATENCY = 20 * 10**6
 """Of one collective."""
+
+Members = Sequence[tuple[int, int]]
+"""The host and the island of each rank of a group."""
 
 
 def memory_time(nbytes: int) -> int:
@@ -47,17 +57,71 @@ class Topology:
     mesh: Mesh
     hosts: tuple[int, ...]
     """Each rank's host."""
+    islands: tuple[int, ...] = ()
+    """A number that ranks share if NVLink joins them. Without it each host is one island."""
 
-    def traffic_time(self, nbytes: int, group: Sequence[int]) -> int:
-        """Of sending `nbytes` in equal parts to the others along the mesh axes `group`."""
-        shape = self.mesh.shape
-        steps = [[i * math.prod(shape[axis + 1 :]) for i in range(shape[axis])] for axis in group]
-        hosts = [self.hosts[sum(offsets)] for offsets in itertools.product(*steps)]
-        far = nbytes * (len(hosts) - hosts.count(hosts[0])) // max(len(hosts) - 1, 1)
-        return max(
-            far * PICOSECONDS // NETWORK_BYTES_PER_SECOND,
-            (nbytes - far) * PICOSECONDS // HOST_LINK_BYTES_PER_SECOND,
+    def traffic_time(self, nbytes: int, group: Sequence[int], on_rings: bool = False) -> int:
+        """Of sending `nbytes` to the others along the mesh axes `group`."""
+        return nbytes * PICOSECONDS // self.bandwidth(group, on_rings)
+
+    def bandwidth(self, group: Sequence[int], on_rings: bool) -> int:
+        """The bytes a second that a rank sends, in the slowest of the groups along these axes.
+
+        It sends them round NCCL's rings, or else in equal parts straight to each of the others.
+        """
+        key = tuple(group), on_rings
+        if key not in self._bandwidths:
+            rate = _ring_bandwidth if on_rings else _direct_bandwidth
+            self._bandwidths[key] = min(map(rate, self._groups(group)))
+        return self._bandwidths[key]
+
+    @cached_property
+    def _bandwidths(self) -> dict[tuple[tuple[int, ...], bool], int]:
+        return {}
+
+    def _groups(self, axes: Sequence[int]) -> list[Members]:
+        ranks = numpy.arange(self.mesh.size).reshape(self.mesh.shape)
+        size = math.prod(self.mesh.shape[axis] for axis in axes)
+        rows = numpy.moveaxis(ranks, axes, range(-len(axes), 0)).reshape(-1, size)
+        islands = self.islands or self.hosts
+        return [[(self.hosts[rank], islands[rank]) for rank in row] for row in rows.tolist()]
+
+
+def _ring_bandwidth(members: Members) -> int:
+    """A ring passes through every member, and enters and leaves each host once. NCCL runs one
+    through each member's NIC, so 8 ranks on each of two hosts gather at 200 GB/s and not at 45."""
+    on_host = Counter(host for host, _ in members)
+    has_pcie = len(set(members)) > len(on_host)
+    within = PCIE_BYTES_PER_SECOND if has_pcie else NVLINK_BYTES_PER_SECOND
+    if len(on_host) == 1:
+        return within
+    return min(within, min(on_host.values()) * NETWORK_BYTES_PER_SECOND, RINGS_BYTES_PER_SECOND)
+
+
+def _direct_bandwidth(members: Members) -> int:
+    """Each kind of link carries the parts for the ranks behind it. The last to finish counts."""
+    on_host, others = Counter(host for host, _ in members), len(members) - 1
+    rates = [
+        rate * others // peers
+        for (host, _), on_island in Counter(members).items()
+        for rate, peers in (
+            (NVLINK_BYTES_PER_SECOND, on_island - 1),
+            (PCIE_BYTES_PER_SECOND, on_host[host] - on_island),
+            (NETWORK_BYTES_PER_SECOND, len(members) - on_host[host]),
         )
+        if peers
+    ]
+    return min(rates, default=NVLINK_BYTES_PER_SECOND)
+
+
+def runs_on_rings(step: Reshard) -> bool:
+    """Whether it is one of NCCL's own collectives, which take only parts of equal size."""
+    if step.kind not in (Kind.ALL_GATHER, Kind.REDUCE_SCATTER):
+        return step.kind in (Kind.ALL_REDUCE, Kind.BROADCAST, Kind.REDUCE)
+    parts = step.source if step.kind is Kind.ALL_GATHER else step.target
+    pieces = (piece for tiling in parts.dimensions for piece in tiling)
+    cut = (piece for piece in pieces if set(piece.axes) & set(step.group))
+    return all(piece.extent % size_of(piece.axes) == 0 for piece in cut)
 
 
 def elements(sharding: Sharding) -> int:

@@ -116,6 +116,8 @@ def _next_stop(source: Sharding, target: Sharding) -> Sharding:
     loop = source.loop
     if loop in source.partial:
         return source.with_partial(set(source.partial) - {loop})
+    if loop and target.loop and not _stays_in_loop(source, target):
+        return _next_stop(source, target.outside_loops())
     if loop and source.partial:
         return _leave_loop(source, target, loop)
     if source.partial:
@@ -125,6 +127,20 @@ def _next_stop(source: Sharding, target: Sharding) -> Sharding:
             # The tiles meet in no box, so the dimension is gathered first.
             return source.without(axes_of(pair[0]))
     return target
+
+
+def _stays_in_loop(source: Sharding, target: Sharding) -> bool:
+    """Whether each iteration's chunks of `source` hold all of its chunks of `target`."""
+    loop, step = source.loop, Reshard(source, target)
+    if loop is None or loop != target.loop or not _meet_in_boxes(source, target):
+        return False
+    # Along the swizzle, ranks are at different chunks.
+    return loop not in step.moved and loop.swizzle not in step.group
+
+
+def _meet_in_boxes(source: Sharding, target: Sharding) -> bool:
+    pairs = enumerate(zip(source.dimensions, target.dimensions, strict=True))
+    return all(box_sides(dim, *pair) is not None for dim, pair in pairs)
 
 
 def _reduced(source: Sharding, target: Sharding) -> Sharding:
@@ -150,8 +166,7 @@ def _leave_loop(source: Sharding, target: Sharding, loop: Axis) -> Sharding:
     outside = source.without([loop])
     reduced = _reduced(outside, target)
     step = Reshard(source, reduced)
-    pairs = enumerate(zip(source.dimensions, reduced.dimensions, strict=True))
-    if any(box_sides(dim, *pair) is None for dim, pair in pairs) or set(step.moved) - {loop}:
+    if not _meet_in_boxes(source, reduced) or set(step.moved) - {loop}:
         return outside
     if loop.swizzle in source.partial:
         # Ranks hold different chunks: each sends its own to the owner, who adds them as they come.

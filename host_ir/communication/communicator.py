@@ -76,7 +76,7 @@ class Communicator:
         destination: torch.Tensor,
         staging: torch.Tensor | None,
     ) -> None:
-        if _is_native(transfer, self.transport):
+        if is_native(transfer, self.transport):
             source = _span(source, transfer.source.slices)
             destination = _span(destination, transfer.destination.slices)
             if len(source) or len(destination):
@@ -146,7 +146,7 @@ def staging_bytes(transfer: Transfer, transport: Transport) -> int:
     return math.prod(shape) * dtype.itemsize + (wide != dtype) * 2 * shape[1] * wide.itemsize
 
 
-def _is_native(transfer: Transfer, transport: Transport) -> bool:
+def is_native(transfer: Transfer, transport: Transport) -> bool:
     """Gloo's own collectives copy whole tensors, lack types and drop NaN, so none is used."""
     if transport == "gloo" or len(transfer.members) == 1 or not transfer.regular:
         return False
@@ -161,7 +161,7 @@ def _is_native(transfer: Transfer, transport: Transport) -> bool:
 
 def _staging_shape(transfer: Transfer, transport: Transport) -> tuple[int, int] | None:
     """A row for each member's share of one round of a reduction."""
-    if not transfer.operator or len(transfer.members) == 1 or _is_native(transfer, transport):
+    if not transfer.operator or len(transfer.members) == 1 or is_native(transfer, transport):
         return None
     phase = transfer.phases[0]
     width = min(_round_width(phase), int(phase.destination.sizes[phase.position]))

@@ -14,9 +14,9 @@ import pytest
 
 from fuser_dist import environment
 from fuser_dist.launch import mpirun_command
+from tests.jobs.launchers import HERE, TORCHRUN, listening, on_two_hosts, run
 
-SCRIPT = str(Path(__file__).with_name("faulty.py"))
-TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+SCRIPT = str(HERE / "faulty.py")
 
 
 @contextmanager
@@ -93,14 +93,6 @@ def test_two_jobs_side_by_side_listen_only_on_loopback_and_end_on_ctrl_c(launche
             assert_ended(process, ids)
 
 
-def listening(process_id):
-    sockets = {os.readlink(fd) for fd in Path(f"/proc/{process_id}/fd").iterdir()}
-    for table in Path(f"/proc/{process_id}/net").glob("tcp*"):
-        for _, local, _, state, *rest in map(str.split, table.read_text().splitlines()[1:]):
-            if state == "0A" and f"socket:[{rest[5]}]" in sockets:
-                yield local.partition(":")[0]
-
-
 def test_srun():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = str(probe.getsockname()[1])
@@ -115,20 +107,7 @@ def test_the_first_host_of_a_slurm_step(monkeypatch):
     assert environment.store_address(environment.Launcher("srun", 0, 2)).host == "gpu07"
 
 
-def test_two_hosts_and_a_link_that_is_cut():
-    isolated = ["unshare", "--map-root-user", "--net", "--uts"]
-    probe = subprocess.run(
-        ["sh", "-c", '"$@" ip link add name a type veth peer name b', "-", *isolated],
-        capture_output=True,
-    )
-    if probe.returncode:
-        pytest.skip("needs network namespaces")
-    script = str(Path(__file__).with_name("two_hosts.sh"))
-    done = subprocess.run(
-        [*isolated, "bash", script, sys.executable, SCRIPT],
-        capture_output=True,
-        text=True,
-        timeout=120,
-    )
-    assert done.stdout.split() == ["1", "1"], done.stderr
-    assert "stalled or is cut off" in done.stderr
+def test_two_hosts_and_a_link_that_is_cut(tmp_path):
+    done = run(on_two_hosts("bash", HERE / "cut_link.sh", sys.executable, SCRIPT), tmp_path)
+    assert re.findall(r"status (\d+)", done.stdout) == ["1", "1"], done.stdout
+    assert "stalled or is cut off" in done.stdout

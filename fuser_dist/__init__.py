@@ -8,6 +8,7 @@ from fuser_dist.nvfuser import multidevice, pytorch_utils
 from fuser_dist.nvfuser.definition import FusionDefinition, execute_with_dtensors
 from fuser_dist.nvfuser.enums import CommunicatorBackend, DataType, MemoryType, ParallelType
 from fuser_dist.nvfuser.tensor_view import Scalar, TensorView
+from fuser_dist.runtime.by_torch import GatherWarning
 from fuser_dist.runtime.compiled import compile
 
 __all__ = [
@@ -16,6 +17,7 @@ __all__ = [
     "DoesNotFit",
     "FuserError",
     "FusionDefinition",
+    "GatherWarning",
     "MemoryType",
     "ParallelType",
     "RanksDisagree",

@@ -5,6 +5,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from fuser_dist.runtime import executables
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -51,3 +53,13 @@ def device():
 def seed():
     """Every test, and every rank of one, draws the same numbers on every run."""
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def compilations(monkeypatch):
+    """A list that grows with each graph that is compiled from now on."""
+    torch.compiler.reset()
+    made, fit = [], executables.fit
+    monkeypatch.setattr(executables, "_shared", type(executables._shared)())
+    monkeypatch.setattr(executables, "fit", lambda *given: made.append(1) or fit(*given))
+    return made

@@ -11,7 +11,6 @@ from torch._subclasses import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
 
 import fuser_dist
-from fuser_dist.runtime import compiled as compiled_module
 from tests.ranks import DEVICE, assert_near, pairs
 from tests.test_triangle import update
 
@@ -27,14 +26,6 @@ def layer():
 def arguments():
     z, mask = pairs(5, 8)
     return z.detach().to(DEVICE).requires_grad_(), mask.to(DEVICE)
-
-
-@pytest.fixture
-def compilations(monkeypatch):
-    made, bound = [], compiled_module.Bound
-    monkeypatch.setattr(compiled_module, "_shared", type(compiled_module._shared)())
-    monkeypatch.setattr(compiled_module, "Bound", lambda *given: made.append(1) or bound(*given))
-    return made
 
 
 def randn(*shape, **options):
@@ -164,23 +155,6 @@ def test_double_backward_is_refused(layer, arguments):
         torch.autograd.grad(layer[0](*arguments).sum(), arguments[0], create_graph=True)
 
 
-def test_a_custom_function_is_refused():
-    class Reversed(torch.autograd.Function):
-        forward = staticmethod(lambda ctx, x: x * 1)
-        backward = staticmethod(lambda ctx, g: -g)
-
-    with pytest.raises(fuser_dist.Unsupported, match="Reversed is a custom"):
-        fuser_dist.compile(lambda x: Reversed.apply(x) + 1)(randn(3, requires_grad=True))
-
-
-@pytest.mark.parametrize(
-    "function", [lambda x: x[x > 0], lambda x: x * x.sum().item(), lambda x: x if x.sum() else -x]
-)
-def test_what_depends_on_values_is_refused_with_its_line(function):
-    with pytest.raises(fuser_dist.Unsupported, match=r"test_compile\.py:\d+"):
-        fuser_dist.compile(function)(randn(4))
-
-
 def test_an_argument_updated_in_place_keeps_its_gradient():
     def function(x):
         return x.mul_(x.sigmoid()).sum()
@@ -192,10 +166,26 @@ def test_an_argument_updated_in_place_keeps_its_gradient():
     assert_near(x.grad, torch.autograd.grad(eager.sum() + eager.square().sum(), x)[0])
 
 
-def test_overlapping_arguments_cannot_be_updated():
-    x = randn(6)
-    with pytest.raises(fuser_dist.Unsupported, match="shares memory"):
-        fuser_dist.compile(lambda a, b: a.add_(1) + b)(x[:4], x[2:])
+def test_overlapping_arguments_may_be_updated():
+    def function(a, b):
+        return a.add_(1) + b
+
+    ours = randn(6)
+    eager = ours.clone()
+    compiled = fuser_dist.compile(function)
+    compiled(randn(4), randn(4))
+    assert_near(compiled(ours[:4], ours[2:]), function(eager[:4], eager[2:]))
+    assert_near(ours, eager)
+
+
+def test_a_result_never_shares_memory_with_an_argument():
+    x = randn(3, 3)
+    before = x.clone()
+    for function in (lambda x: x, lambda x: x.T, lambda x: {"row": x[0]}["row"], torch.detach):
+        result = fuser_dist.compile(function)(x)
+        assert_near(result, function(before))
+        result.zero_()
+        assert torch.equal(x, before)
 
 
 def test_structures_keywords_and_closures():

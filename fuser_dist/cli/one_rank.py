@@ -18,8 +18,8 @@ from fuser_dist.cli.workloads import Workload
 from fuser_dist.explain import Explanation
 from fuser_dist.launch import Team, lone_team
 from fuser_dist.problem import H100_MEMORY, cluster
-from fuser_dist.runtime.bound import machine_of
 from fuser_dist.runtime.executable import Executable
+from fuser_dist.runtime.executables import machine_of
 from fuser_dist.units import format_fields, format_mesh, format_seconds, format_tiles
 from host_ir import FakeCommunicator
 from host_ir.unroll import Transfer

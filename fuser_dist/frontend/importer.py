@@ -7,7 +7,7 @@ of, and else it is left to ATen.
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -21,6 +21,7 @@ from fuser_dist.frontend.call import Call, Randomness
 from fuser_dist.frontend.fallback import leave_to_aten
 from fuser_dist.frontend.trace import (
     Context,
+    NotCaptured,
     OpOverload,
     Trace,
     decomposition,
@@ -30,16 +31,22 @@ from fuser_dist.frontend.trace import (
 )
 from fuser_dist.frontend.translations import translate, translation_of
 from fuser_dist.ir.builder import Builder
+from fuser_dist.ir.dtypes import widened
 from fuser_dist.ir.graph import Graph, TensorType, Value
-from fuser_dist.ops.aten import checks_values
+from fuser_dist.ops.aten import checks_values, tensors_in
 
 
 class Importer:
-    def __init__(self, trace: Trace) -> None:
+    def __init__(self, trace: Trace, floats: Mapping[float, str]) -> None:
+        """`floats` has the stand-in and the name of each run-time float."""
         self.constants: list[torch.Tensor] = []
         self.mutated: tuple[int, ...] = ()
+        self.writers: set[fx.Node] = set()
+        self.floats_read: set[tuple[fx.Node | None, float]] = set()
         self._trace = trace
         self._build = Builder()
+        number = TensorType((), torch.float64)
+        self._floats = {x: self._build.input(name, number) for x, name in floats.items()}
         self._randomness = Randomness(self._build)
         self._inputs: list[tuple[Value, Alias]] = []
         self._attributes: dict[int, Alias] = {}
@@ -57,7 +64,8 @@ class Importer:
         self.mutated = tuple(written)
         graph = self._build.finish([*outputs, *written.values()])
         key = [self._randomness.key] if self._randomness.key else []
-        return replace(graph, inputs=(*(value for value, _ in self._inputs), *key))
+        tensors = [value for value, _ in self._inputs]
+        return replace(graph, inputs=(*tensors, *self._floats.values(), *key))
 
     def _input(self, name: str, like: torch.Tensor) -> Alias:
         value = self._build.input(name, TensorType(tuple(like.shape), like.dtype))
@@ -79,7 +87,12 @@ class Importer:
                 self._build.source = context.source
                 likes: Any = fx.map_arg((node.args, node.kwargs), _like)
                 call = Call(self._build, node.target, likes, _like(node), self._randomness)
-                found[node] = self._call(*self._autocast(call, given, context))
+                try:
+                    found[node] = self._call(*self._autocast(call, given, context))
+                except Unsupported as error:
+                    if context.origin is None:
+                        raise
+                    raise NotCaptured(str(error), context.origin) from None
 
     def _attribute(self, constant: object) -> object:
         if not isinstance(constant, torch.Tensor):
@@ -115,19 +128,35 @@ class Importer:
         if not call.results and not call.written(given) and not checks_values(call.overload):
             return None
         if not translation_of(call) and not call.has_hidden_writes:
-            with torch.autocast(self._trace.device.type, context.autocast, bool(context.autocast)):
+            with (
+                torch.autocast(self._trace.device.type, context.autocast, bool(context.autocast)),
+                torch.set_grad_enabled(context.grad),
+            ):
                 composed = decomposition(call.overload, *call.likes)
             if composed is not None:
                 aliases = [x for x in pytree.tree_leaves(given) if isinstance(x, Alias)]
                 return self._run(composed, aliases, context)
+        if context.origin and call.written(given):
+            self.writers.add(context.origin)
+        if self._floats:
+            given = pytree.tree_map_only(float, partial(self._float, call, context), given)
         detached = self._differentiated and not context.grad
         results = iter((self._view if call.is_view else self._compute)(call, given, detached))
         return pytree.tree_map_only(torch.Tensor, lambda _: next(results), call.returned)
 
+    def _float(self, call: Call, context: Context, number: float) -> float | Alias:
+        """A run-time float comes in the dtype in which torch would compute with it."""
+        if number not in self._floats:
+            return number
+        self.floats_read.add((context.origin, number))
+        tensors = tensors_in([call.results, call.likes[0]])
+        dtype = next((x.dtype for x in tensors if x.is_floating_point()), torch.float64)
+        return Alias(Storage(self._build.cast(self._floats[number], widened(dtype))))
+
     def _view(self, call: Call, given: Any, detached: bool) -> list[Alias]:
         (base, *rest), keywords = given
         if call.overload._schema.is_mutable and any(base is x for _, x in self._inputs):
-            raise Unsupported(f"{call.overload} changes an argument, at {self._build.source}")
+            raise Unsupported(f"{call.overload} changes an argument's shape")
 
         def view(index: int, value: Value) -> Value:
             return _values(call, ((Alias(Storage(value)), *rest), keywords), detached)[index]
@@ -138,6 +167,8 @@ class Importer:
         values, targets = _values(call, given, detached), call.written(given)
         for target, new in zip(targets, values[len(values) - len(targets) :], strict=True):
             old = target.read()
+            if call.has_hidden_writes:
+                new = self._build.detach(new)
             target.write(
                 self._build, unseen_by_autograd(self._build, old, new) if detached else new
             )
@@ -154,4 +185,8 @@ def _values(call: Call, given: Any, detached: bool) -> list[Value]:
 
 
 def _like(node: fx.Node) -> Any:
-    return node.meta.get("val")
+    """The fake value of a node. Torch keeps it detached."""
+    like, described = node.meta.get("val"), node.meta.get("tensor_meta")
+    if isinstance(like, torch.Tensor) and getattr(described, "requires_grad", False):
+        like.requires_grad_()
+    return like

@@ -5,36 +5,45 @@ This file holds the private names of torch that capture needs.
 
 from __future__ import annotations
 
-import linecache
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
-from types import FrameType
 from typing import Any
 
 import torch
 from torch import fx
+from torch._C import _len_torch_function_stack
+from torch._ops import HigherOrderOperator as HigherOrderOperator
 from torch._ops import OpOverload as OpOverload
 from torch._subclasses import fake_tensor
+from torch.distributed.tensor import DTensor
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, get_proxy_mode, make_fx
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree
 from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils.checkpoint import CheckpointFunction
 
 from fuser_dist.errors import Unsupported
+from fuser_dist.frontend.sources import users_line, users_line_of
 from fuser_dist.ir.graph import Source
 
 pytree = _pytree
 
-_TORCH = str(Path(torch.__file__).parent)
-_DATA_DEPENDENT = (
-    fake_tensor.DataDependentOutputException,
-    fake_tensor.DynamicOutputShapeException,
+NEEDS_VALUES = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
+NO_FAKE = (
+    fake_tensor.UnsupportedFakeTensorException,
+    fake_tensor.UnsupportedOperatorException,
+    NotImplementedError,
 )
 _READS_VALUES = (torch.Tensor.tolist, torch.Tensor.numpy)
+
+
+class NotCaptured(Unsupported):
+    """A node of Dynamo's graph has to be left to torch."""
+
+    def __init__(self, reason: str, node: fx.Node) -> None:
+        super().__init__(reason)
+        self.node = node
 
 
 @dataclass(frozen=True)
@@ -44,6 +53,8 @@ class Context:
     source: Source | None
     grad: bool
     autocast: torch.dtype | None
+    origin: fx.Node | None
+    """The node of Dynamo's graph that made the call."""
 
 
 class Trace:
@@ -51,21 +62,29 @@ class Trace:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
+        self.origin: fx.Node | None = None
+        """The node of Dynamo's graph that is being run."""
+        self.inner: fx.Node | None = None
+        """The node being run, if `origin` holds graphs of its own."""
         self._mode = _fake_mode()
         self._fakes: dict[int, torch.Tensor] = {}
         self._reals: dict[int, torch.Tensor] = {}
 
     def fake(self, real: torch.Tensor) -> torch.Tensor:
-        """A whole tensor like `real`, which may be a DTensor."""
+        """A new, whole tensor like `real`, which may be a DTensor."""
+        with self._mode, _unrecorded():
+            return _blank(real, self.device if real.is_meta else real.device, real.is_leaf)
+
+    def constant(self, real: torch.Tensor) -> torch.Tensor:
+        """The one fake for a tensor that is not an argument."""
         if id(real) not in self._fakes:
-            shape, strides, dtype = real.shape, real.stride(), real.dtype
-            with self._mode, _unrecorded():
-                fake = torch.empty_strided(shape, strides, dtype=dtype, device=self.device)
-                # Not a leaf, so that it may be updated in place as the real tensor may.
-                if real.requires_grad:
-                    fake = fake.requires_grad_() if real.is_leaf else fake.requires_grad_().clone()
-            self._fakes[id(real)], self._reals[id(fake)] = fake, real
+            self.stand_in([real], [self.fake(real)])
         return self._fakes[id(real)]
+
+    def stand_in(self, reals: Sequence[torch.Tensor], fakes: Sequence[torch.Tensor]) -> None:
+        """Has each fake used wherever its real tensor is met."""
+        for real, fake in zip(reals, fakes, strict=True):
+            self._fakes[id(real)], self._reals[id(fake)] = fake, real
 
     def real(self, constant: torch.Tensor) -> torch.Tensor:
         """The tensor behind one of the graph's attributes."""
@@ -74,32 +93,51 @@ class Trace:
         return self._reals.get(id(constant), constant)
 
     def record(
-        self, function: Callable[[], Sequence[torch.Tensor]], tensors: Sequence[torch.Tensor]
+        self,
+        function: Callable[[Sequence[torch.Tensor]], Sequence[torch.Tensor]],
+        tensors: Sequence[torch.Tensor],
     ) -> fx.GraphModule:
         """The graph from `tensors` to the results of `function`."""
 
         def recorded(*fakes: torch.Tensor) -> list[torch.Tensor]:
             # The hooks of a checkpoint around this call must not see what the trace saves.
             own_hooks = torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda x: x)
-            with own_hooks, _Recorder(self), _checkpoints_inlined():
+            with own_hooks, _Recorder(self):
                 # A result that is a real tensor is swapped like an argument.
-                results = [torch.ops.aten.alias(x) for x in function()]
-            _refuse_custom_functions([*results, *fakes])
-            return results
+                return [torch.ops.aten.alias(x) for x in function(fakes)]
 
         fakes = list(map(self.fake, tensors))
-        with self._mode:
+        with _modes_kept(), self._mode:
             return make_fx(recorded, pre_dispatch=True)(*fakes)
-
-
-def is_tracing() -> bool:
-    """Whether a function that is being captured has called this."""
-    modes = range(torch._C._len_torch_function_stack())
-    return any(isinstance(torch._C._get_function_stack_at(at), _Recorder) for at in modes)
 
 
 def is_fake(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, fake_tensor.FakeTensor)
+
+
+def is_ordinary(tensor: torch.Tensor) -> bool:
+    """Whether its elements, or its tile's, lie in strided memory of its own."""
+    dispatches = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    if dispatches and not isinstance(tensor, DTensor | fake_tensor.FakeTensor):
+        return False
+    return tensor.layout is torch.strided and not tensor.is_nested and not tensor.is_quantized
+
+
+def modes() -> tuple[object, ...]:
+    """The state of torch on which a trace or its kernels depend."""
+    return (
+        torch.is_grad_enabled(),
+        torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda"),
+        torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"),
+        torch.are_deterministic_algorithms_enabled(),
+        torch.get_default_dtype(),
+    )
+
+
+def is_transformed() -> bool:
+    """Whether forward-mode differentiation or one of `torch.func`'s transforms is under way."""
+    is_forward_mode = torch.autograd.forward_ad._current_level >= 0
+    return is_forward_mode or torch._C._are_functorch_transforms_active()
 
 
 def is_autocast(overload: OpOverload, device: torch.device) -> bool:
@@ -125,7 +163,7 @@ def decomposition(
 ) -> fx.GraphModule | None:
     """What an op calls, from the tensors among its arguments, if autograd sees only those calls."""
     composite = torch._C.DispatchKey.CompositeImplicitAutograd
-    if not overload.has_kernel_for_dispatch_key(composite):
+    if not torch._C._dispatch_has_kernel_for_dispatch_key(overload.name(), composite):
         return None
     leaves, structure = pytree.tree_flatten((arguments, keywords))
     tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
@@ -140,13 +178,11 @@ def decomposition(
             return overload._op_dk(composite, *arguments, **keywords)
 
     with _fake_mode():
-        fakes = [
-            torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
-            for x in tensors
-        ]
+        # Some ops choose their parts by whether a gradient is wanted.
+        fakes = [_blank(x, x.device, is_leaf=False) for x in tensors]
         try:
             module = make_fx(decomposed, pre_dispatch=True)(*fakes)
-        except _DATA_DEPENDENT:
+        except NEEDS_VALUES:
             return None
     return None if any(node.target is overload for node in module.graph.nodes) else module
 
@@ -166,9 +202,9 @@ class _Recorder(TorchFunctionMode):
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        source = _users_line(sys._getframe(1))
-        if function is torch.Tensor.register_hook:
-            raise Unsupported(f"a tensor's hook cannot be compiled, at {source}")
+        origin = self._trace.origin
+        node = self._trace.inner or origin
+        source = users_line_of(node) if node else users_line(sys._getframe(1))
         if function == torch.Tensor.data.__get__:  # type: ignore[attr-defined]
             function = torch.Tensor.detach
         if function is torch.Tensor.__repr__:
@@ -178,21 +214,14 @@ class _Recorder(TorchFunctionMode):
             with torch._C.DisableTorchFunction():
                 return function(*args)
         args, kwargs = pytree.tree_map_only(torch.Tensor, self._swap, (args, kwargs or {}))
-        try:
-            if function in _READS_VALUES:
-                raise fake_tensor.DataDependentOutputException(function)
-            result = function(*args, **kwargs)
-        except _DATA_DEPENDENT:
-            raise Unsupported(
-                f"{function.__name__} needs a tensor's values to go on, at {source}. Shapes and "
-                "branches cannot depend on data: use torch.where in place of a branch or a boolean "
-                "mask, or do this outside the compiled function."
-            ) from None
+        if function in _READS_VALUES:
+            raise fake_tensor.DataDependentOutputException(function)
+        result = function(*args, **kwargs)
         # A conversion that has nothing to do returns its argument, gradient and all.
         unchanged = bool(args) and result is args[0] and function.__name__[-1] != "_"
         device = self._trace.device.type
         autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
-        context = Context(source, torch.is_grad_enabled() or unchanged, autocast)
+        context = Context(source, torch.is_grad_enabled() or unchanged, autocast, origin)
         for node in reversed(get_proxy_mode().tracer.graph.nodes):  # type: ignore[union-attr]
             if "context" in node.meta:
                 break
@@ -200,7 +229,25 @@ class _Recorder(TorchFunctionMode):
         return result
 
     def _swap(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor if is_fake(tensor) else self._trace.fake(tensor)
+        return tensor if is_fake(tensor) else self._trace.constant(tensor)
+
+
+class _Computed(torch.autograd.Function):
+    """Makes a fake the result of an op, so that it may be updated in place like its tensor."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor, leaf: torch.Tensor) -> torch.Tensor:
+        return tensor.detach()
+
+
+def _blank(like: torch.Tensor, device: torch.device, is_leaf: bool) -> torch.Tensor:
+    blank = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=device)
+    if not like.requires_grad:
+        return blank
+    if is_leaf:
+        return blank.requires_grad_()
+    computed: torch.Tensor = _Computed.apply(blank, torch.empty((), requires_grad=True))
+    return computed
 
 
 def _fake_mode() -> fake_tensor.FakeTensorMode:
@@ -221,34 +268,25 @@ def _unrecorded() -> Iterator[None]:
 
 
 @contextmanager
-def _checkpoints_inlined() -> Iterator[None]:
-    """Within a compiled function, the compiler decides what is computed again."""
-    CheckpointFunction.apply = lambda function, _, *arguments: function(*arguments)  # type: ignore[method-assign,assignment,misc]
+def outside_function_modes() -> Iterator[None]:
+    """Dynamo has written what the modes of `__torch_function__` do into its graph."""
+    stack = [torch._C._pop_torch_function_stack() for _ in range(_len_torch_function_stack())]
     try:
-        yield
+        with torch._C._EnableTorchFunction():
+            yield
     finally:
-        del CheckpointFunction.apply
+        for mode in reversed(stack):
+            torch._C._push_on_torch_function_stack(mode)
 
 
-def _refuse_custom_functions(tensors: Iterable[torch.Tensor]) -> None:
-    """Tracing records the forward of an `autograd.Function`, and would drop its backward."""
-    pending, seen = [tensor.grad_fn for tensor in tensors], set()
-    while pending:
-        if (step := pending.pop()) is not None and step not in seen:
-            if isinstance(step, torch.autograd.function.BackwardCFunction):
-                name = step._forward_cls.__name__  # type: ignore[attr-defined]
-                raise Unsupported(
-                    f"{name} is a custom autograd.Function, whose backward cannot be compiled. "
-                    "Call it outside the compiled function, or write it in ordinary ops."
-                )
-            seen.add(step)
-            pending += [earlier for earlier, _ in step.next_functions]
-
-
-def _users_line(frame: FrameType | None) -> Source | None:
-    while frame and frame.f_code.co_filename.startswith(_TORCH):
-        frame = frame.f_back
-    if frame is None or Path(frame.f_code.co_filename).parent == Path(__file__).parent:
-        return None
-    path, line = frame.f_code.co_filename, frame.f_lineno
-    return Source(path, line, linecache.getline(path, line).strip())
+@contextmanager
+def _modes_kept() -> Iterator[None]:
+    """A function may switch these for good, and tracing it must not."""
+    kept = [(x, torch.is_autocast_enabled(x), torch.get_autocast_dtype(x)) for x in ("cpu", "cuda")]
+    try:
+        with torch.set_grad_enabled(torch.is_grad_enabled()):
+            yield
+    finally:
+        for device, enabled, dtype in kept:
+            torch.set_autocast_enabled(device, enabled)
+            torch.set_autocast_dtype(device, dtype)

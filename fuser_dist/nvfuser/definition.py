@@ -14,6 +14,7 @@ from fuser_dist.dump import dump
 from fuser_dist.errors import FuserError, Unsupported
 from fuser_dist.explain import Explanation
 from fuser_dist.fitting import fit
+from fuser_dist.frontend.trace import modes
 from fuser_dist.launch import lone_team, team_among
 from fuser_dist.nvfuser.domain import sharding_of
 from fuser_dist.nvfuser.enums import CommunicatorBackend, DataType
@@ -22,14 +23,12 @@ from fuser_dist.nvfuser.operators import Number, Operators
 from fuser_dist.nvfuser.pytorch_utils import torch_dtype_to_nvfuser_dtype
 from fuser_dist.nvfuser.replay import replay, views_of
 from fuser_dist.nvfuser.tensor_view import Scalar, TensorView, Val
-from fuser_dist.runtime.bound import machine_of
-from fuser_dist.runtime.compiled import MOST_COMPILATIONS
 from fuser_dist.runtime.executable import Executable, random_key
+from fuser_dist.runtime.executables import MOST_COMPILATIONS, machine_of
 from fuser_dist.runtime.signature import (
     TensorSignature,
     common_device,
     common_mesh,
-    modes,
     signature_of,
 )
 from fuser_dist.runtime.tracing import Options, Traced, plain_placements, pose
@@ -170,9 +169,8 @@ class FusionDefinition:
             else:
                 given.append(torch.tensor(signature, dtype=view.type).item())
         tensors = [x for x in given if isinstance(x, torch.Tensor)]
-        traced = pose(
-            replay(inputs, outputs, given, grid, device), tensors, shardings, grid, Options()
-        )
+        captured = replay(inputs, outputs, given, grid, device)
+        traced = pose(captured, [*tensors, *captured.constants], shardings, grid, Options())
         problem = replace(traced.problem, second_operand_wins=True, returns_dtensors=bool(tiled))
         compilation = fit(problem, machine_of(team))
         dump(compilation, team.ranks[team.communicator.rank])

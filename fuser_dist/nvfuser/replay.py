@@ -10,8 +10,7 @@ import torch
 
 from fuser_dist.frontend.call import Call
 from fuser_dist.frontend.capture import Capture, capture
-from fuser_dist.frontend.surroundings import Surroundings
-from fuser_dist.frontend.trace import pytree
+from fuser_dist.frontend.trace import Trace, pytree
 from fuser_dist.frontend.translations.table import translates
 from fuser_dist.ir.graph import Graph, Value
 from fuser_dist.ir.term import Term
@@ -22,7 +21,7 @@ from fuser_dist.sharding.sharding import Sharding
 from host_ir import Mesh
 
 # An annotation passes through the trace as an op that holds its number.
-_LIBRARY = torch.library.Library("fuser_dist", "DEF")
+_LIBRARY = torch.library.Library("fuser_dist", "FRAGMENT")
 _LIBRARY.define("annotate(Tensor x, int number) -> Tensor")
 _LIBRARY.impl("annotate", lambda x, number: torch.empty_like(x), "Meta")
 
@@ -57,7 +56,7 @@ def replay(
             return value
         return torch.ops.fuser_dist.annotate(value, len(shardings) - 1)
 
-    def call(fakes: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    def call(_: Trace, fakes: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         stand_ins = iter(fakes)
         known = {
             view: annotated(view, next(stand_ins)) if isinstance(view, TensorView) else x
@@ -74,7 +73,7 @@ def replay(
 
     with torch.no_grad(), torch.autocast(device.type, enabled=False):
         names = [f"input{index}" for index in range(len(tensors))]
-        captured = capture(call, tensors, names, Surroundings(()), device)
+        captured = capture(call, tensors, names, device)
     graph = captured.graph
     nodes = tuple(
         replace(node, op=Constrain(shardings[node.op.number]))

@@ -1,118 +1,198 @@
-"""One signature of a compiled function, ready to be called."""
+"""A stretch of Dynamo's graph, compiled for one signature and ready to be called."""
 
 from __future__ import annotations
 
+import re
+import weakref
 import zlib
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import fx
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from fuser_dist.codegen import GeneratedKernel
-from fuser_dist.dump import dump
 from fuser_dist.errors import FuserError, Unsupported
-from fuser_dist.fitting import fit
+from fuser_dist.frontend.outcome import capture_stretch
+from fuser_dist.frontend.stretch import Stretch
 from fuser_dist.launch import Team, lone_team, team_of
-from fuser_dist.lower.kernels import Backend
-from fuser_dist.problem import Machine
 from fuser_dist.runtime.executable import Executable, digest_of, random_key
+from fuser_dist.runtime.executables import executable_for
+from fuser_dist.runtime.invocation import Invocation
 from fuser_dist.runtime.signature import common_device, common_mesh
-from fuser_dist.runtime.tracing import Invocation, Options, plain_placements, pose
+from fuser_dist.runtime.tracing import plain_placements, pose
 from fuser_dist.sharding.placements import from_placements
-
-
-def machine_of(team: Team) -> Machine:
-    communicator = team.communicator
-    deterministic = torch.are_deterministic_algorithms_enabled()
-    target = replace(team.target, deterministic=deterministic)
-    backend = Backend(target, GeneratedKernel if team.device.type == "cuda" else None)
-    return Machine(team.topology, backend, communicator.transport, team.memory)
 
 
 class Bound:
     """Holds none of the call's tensors, so that like modules can share it."""
 
-    def __init__(self, invocation: Invocation, options: Options) -> None:
-        tensors = invocation.tensors
-        # A tensor that the function merely could have seen must not decide where it runs.
-        mesh = common_mesh(invocation.given.tensors)
-        device = torch.device(mesh.device_type) if mesh else common_device(tensors)
-        if device.type not in ("cpu", "cuda"):
-            raise Unsupported(f"tensors on {device} cannot be compiled for: use cpu or cuda")
-        capture = invocation.trace(device)
-        graph, known = capture.graph, [*tensors, *capture.constants]
-        needed = set(graph.cone(graph.outputs).inputs)
-        read = [x for x, value in zip(known, graph.inputs, strict=False) if value in needed]
-        mesh = common_mesh([*invocation.given.tensors, *read])
-        team = team_of(mesh, options.transport == "symmetric") if mesh else lone_team(device)
-
-        placements = {id(x): plain_placements(x) for x in known if isinstance(x, DTensor)}
+    def __init__(self, stretch: Stretch, arguments: Sequence[Any], invocation: Invocation) -> None:
+        device, mesh = _place(stretch, arguments, invocation.mesh)
+        names = _names(stretch, arguments, invocation)
+        self.outcome = outcome = capture_stretch(stretch, arguments, names, device, bool(mesh))
+        capture = outcome.capture
+        self._executable: Executable | None = None
+        if not capture.graph.outputs:
+            return
+        symmetric = invocation.options.transport == "symmetric"
+        team = team_of(mesh, symmetric) if mesh else lone_team(device)
+        constants = range(len(arguments), len(arguments) + len(capture.constants))
+        places = [*outcome.tensors, *constants, *outcome.floats]
+        given = [*arguments, *capture.constants]
+        known = [_float_tensor(x, team.device) if type(x) is float else x for x in given]
         grid = team.communicator.mesh
         shardings = {
-            id(x): from_placements(tuple(x.shape), placements[id(x)], grid)
+            id(x): from_placements(tuple(x.shape), plain_placements(x), grid)
             for x in known
-            if id(x) in placements
+            if isinstance(x, DTensor)
         }
-        self._traced = pose(capture, tensors, shardings, grid, options)
-        problem, used = self._traced.problem, [known[index] for index in self._traced.used]
-        for value, x in zip(problem.graph.inputs, used, strict=False):
-            if x.device != team.device and (x.ndim or x.device.type != "cpu"):
-                raise FuserError(
-                    f"{value.name} is on {x.device}, but the call runs on {team.device}"
-                )
+        traced = pose(capture, [known[i] for i in places], shardings, grid, invocation.options)
+        self._problem, self._used = traced.problem, [places[index] for index in traced.used]
+        used = [given[place] for place in self._used]
         self._converted = [
             index
-            for index, x in enumerate(used)
-            if x.device != team.device
-            or (isinstance(x, DTensor) and x.placements != placements[id(x)])
+            for index, (x, value) in enumerate(zip(used, self._problem.graph.inputs, strict=False))
+            if _needs_conversion(x, value.name, team)
         ]
-        compilation = fit(problem, machine_of(team))
-        dump(compilation, team.ranks[team.communicator.rank])
         tiled = [isinstance(x, DTensor) for x in used] + [False] * capture.random
-        self.executable = Executable(compilation, team, mesh, tiled)
+        self._executable = executable_for(self._problem, team, mesh, tiled)
 
-    def __call__(self, invocation: Invocation, is_first: bool) -> Any:
-        traced, executable, team = self._traced, self.executable, self.executable.team
-        known = [*invocation.tensors, *traced.capture.constants]
-        given = [known[index] for index in traced.used]
-        if len(team.ranks) > 1 and team.agree(
-            executable.digest, lambda: executable.description, is_first
-        ):
-            self._compare_weights(invocation, given)
+    def writes_shared_memory(self, arguments: Sequence[Any]) -> bool:
+        """A graph's inputs are values of their own: a write to one would not show in another."""
+        spans = [_addresses(arguments[place]) for place in self.outcome.tensors]
+        return any(
+            max(spans[index].start, other.start) < min(spans[index].stop, other.stop)
+            for index in self.outcome.capture.mutated
+            if index < len(spans)
+            for other in spans[:index] + spans[index + 1 :]
+        )
+
+    def __call__(self, arguments: Sequence[Any], invocation: Invocation, is_last: bool) -> Any:
+        outcome = self.outcome
+        outputs: Sequence[torch.Tensor] = ()
+        if self._executable:
+            invocation.runs_graph(self._executable, is_last)
+            outputs = self._run(self._executable, arguments, invocation)
+        invocation.made = list(map(id, outputs))
+        if outcome.is_plain:
+            return outputs
+        results, copies = outcome.results_from(arguments, outputs)
+        invocation.copies += [(weakref.ref(copy), weakref.ref(base)) for copy, base in copies]
+        return results
+
+    def _run(
+        self, executable: Executable, arguments: Sequence[Any], invocation: Invocation
+    ) -> Sequence[torch.Tensor]:
+        capture, problem, team = self.outcome.capture, self._problem, executable.team
+        known = [*arguments, *capture.constants] if capture.constants else arguments
+        given = [known[place] for place in self._used]
+        if len(team.ranks) > 1:
+            self._agree(executable, given, invocation)
         inputs = given.copy()
         for index in self._converted:
             inputs[index] = _converted(inputs[index], team.device)
-        if traced.capture.random:
+        if capture.random:
             inputs.append(random_key(team.device))
-        problem = traced.problem
+        if not problem.mutated:
+            return executable(inputs)
         for index in problem.mutated:
-            _refuse_overlap(given, index, problem.graph.inputs[index].name)
+            _refuse_lost_write(given[index], problem.graph.inputs[index].name, invocation)
         outputs = executable(inputs)
         for index, contents in zip(problem.mutated, outputs[problem.returned :], strict=True):
-            target = given[index]
-            with torch.set_grad_enabled(
-                torch.is_grad_enabled() and not (target.is_leaf and target.requires_grad)
-            ):
-                target.copy_(contents)
-        return traced.capture.unflatten(outputs[: problem.returned])
+            _write_back(given[index], contents)
+        return outputs[: problem.returned]
 
-    def _compare_weights(self, invocation: Invocation, given: Sequence[torch.Tensor]) -> None:
-        data = {id(x) for x in invocation.given.tensors if not isinstance(x, torch.nn.Parameter)}
-        sums = "\n".join(
-            f"the checksum {_checksum(x):08x} of {value.name}, which must be the same on all ranks "
-            "(seed them alike, or load one checkpoint)"
-            for value, x in zip(self._traced.problem.graph.inputs, given, strict=False)
-            if id(x) not in data and not isinstance(x, DTensor)
+    def _agree(self, executable: Executable, given: Sequence[Any], invocation: Invocation) -> None:
+        team, values = executable.team, self._problem.graph.inputs
+        floats = "".join(
+            f"{value.name} = {x!r}\n"
+            for value, x in zip(values, given, strict=False)
+            if type(x) is float
         )
-        self.executable.team.agree(digest_of(sums), lambda: sums)
+        digest = executable.digest ^ digest_of(floats) if floats else executable.digest
+        if team.agree(digest, lambda: floats + executable.description, invocation.history.is_new):
+            data = {id(x) for x in invocation.leaves if not isinstance(x, torch.nn.Parameter)}
+            sums = "\n".join(
+                f"the checksum {_checksum(x):08x} of {value.name}, which must be the same on all "
+                "ranks (seed them alike, or load one checkpoint)"
+                for value, x in zip(values, given, strict=False)
+                if id(x) not in data and not isinstance(x, DTensor | float)
+            )
+            team.agree(digest_of(sums), lambda: sums)
 
 
-def _converted(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    if isinstance(tensor, DTensor):
-        return tensor.redistribute(placements=plain_placements(tensor))
-    return tensor.to(device)
+def _place(
+    stretch: Stretch, arguments: Sequence[Any], mesh: DeviceMesh | None
+) -> tuple[torch.device, DeviceMesh | None]:
+    """A graph with no DTensor runs on the call's `mesh`, unless it is for another device."""
+    made = [node.meta.get("example_value") for node in stretch.nodes]
+    device = common_device([*arguments, *made])
+    if device.type not in ("cpu", "cuda"):
+        raise Unsupported(f"tensors on {device} cannot be compiled for: use cpu or cuda")
+    if device.type == "cuda" and device.index is None:
+        device = torch.device("cuda", torch.cuda.current_device())
+    mesh = common_mesh(arguments) or mesh
+    return device, mesh if mesh and mesh.device_type == device.type else None
+
+
+def _names(stretch: Stretch, arguments: Sequence[Any], invocation: Invocation) -> dict[int, str]:
+    """By place among the arguments, and in the order in which the graph is to take them."""
+    places = {id(x): place for place, x in enumerate(arguments)}
+    names: dict[int, str] = {}
+    for name, tensor in invocation.named_tensors():
+        if id(tensor) in places:
+            names.setdefault(places[id(tensor)], name)
+    for place, node in enumerate(stretch.inputs):
+        names.setdefault(place, _plain_name(node))
+    return names
+
+
+def _plain_name(node: fx.Node) -> str:
+    """Dynamo names a value after the whole path by which it was reached."""
+    noise = r"^[lg]_|^(function|self)_|(^|_)(modules|parameters|buffers|closure_\d+|cell_contents)"
+    return re.sub(noise, "", re.sub(r"^[lg]_", "", node.name)).strip("_") or "argument"
+
+
+def _needs_conversion(argument: Any, name: str, team: Team) -> bool:
+    if type(argument) is float:
+        return True
+    if argument.device != team.device and argument.device.type != "cpu":
+        raise FuserError(f"{name} is on {argument.device}, but the call runs on {team.device}")
+    if isinstance(argument, DTensor):
+        return argument.placements != plain_placements(argument)
+    return bool(argument.device != team.device)
+
+
+def _converted(argument: torch.Tensor | float, device: torch.device) -> torch.Tensor:
+    if isinstance(argument, DTensor):
+        return argument.redistribute(placements=plain_placements(argument))
+    if isinstance(argument, float):
+        return _float_tensor(argument, device)
+    return argument.to(device)
+
+
+def _float_tensor(number: float, device: torch.device) -> torch.Tensor:
+    """Filled on the device, since a copy from the host would wait for it."""
+    return torch.full((), number, dtype=torch.float64, device=device)
+
+
+def _write_back(target: torch.Tensor, contents: torch.Tensor) -> None:
+    is_leaf = target.is_leaf and target.requires_grad
+    with torch.set_grad_enabled(torch.is_grad_enabled() and not is_leaf):
+        target.copy_(contents)
+
+
+def _refuse_lost_write(target: torch.Tensor, name: str, invocation: Invocation) -> None:
+    for references in invocation.copies:
+        copy, base = (each() for each in references)
+        if copy is not None and base is not None and (target is copy or target is base):
+            raise Unsupported(
+                f"{name} is updated in place, but it shares memory with another tiled tensor "
+                "across a graph break, and that one would not change. Clone the view, or update it "
+                "before the break; explain shows where that is."
+            )
 
 
 def _checksum(tensor: torch.Tensor) -> int:
@@ -120,17 +200,8 @@ def _checksum(tensor: torch.Tensor) -> int:
     return zlib.crc32(plain.flatten().contiguous().view(torch.uint8).numpy().data)
 
 
-def _refuse_overlap(tensors: Sequence[torch.Tensor], index: int, name: str) -> None:
-    """A graph's inputs are values of their own: a write to one would not show in another."""
-    spans = [_addresses(x.to_local() if isinstance(x, DTensor) else x) for x in tensors]
-    own = spans.pop(index)
-    if any(max(own.start, other.start) < min(own.stop, other.stop) for other in spans):
-        raise Unsupported(
-            f"{name} is updated in place, and shares memory with another argument: pass a clone"
-        )
-
-
 def _addresses(tensor: torch.Tensor) -> range:
+    tensor = tensor.to_local() if isinstance(tensor, DTensor) else tensor
     last = sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))
     size = (last + 1) * tensor.itemsize if tensor.numel() else 0
     return range(tensor.data_ptr(), tensor.data_ptr() + size)

@@ -16,6 +16,7 @@ from fuser_dist.errors import Unsupported
 from fuser_dist.ir.printer import format_node
 from fuser_dist.launch import Team
 from fuser_dist.pipeline import Compilation
+from fuser_dist.runtime.chained import chains_among, linked
 from fuser_dist.sharding.placements import to_placements
 from fuser_dist.sharding.sharding import Sharding
 from host_ir import Evaluator
@@ -60,6 +61,7 @@ class Executable:
         outputs = [True] * problem.returned + [tiled[index] for index in problem.mutated]
         self._inputs = list(map(wrapper, problem.shardings, tiled))
         self._outputs = list(map(wrapper, sharded.outputs, outputs))
+        self._chains = chains_among(problem.graph, self._joint.differentiable)
         self._forward = Evaluator(compilation.forward.program, team.communicator, team.device)
         self._backwards: dict[tuple[bool, ...], tuple[Evaluator, list[int]]] = {}
 
@@ -90,7 +92,7 @@ class Executable:
     def __call__(self, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
         if self._joint.gradients:
             results: Sequence[torch.Tensor] = _Step.apply(self, *tensors)
-            return results
+            return linked(results, self._chains) if self._chains else results
         with torch.no_grad():
             return self.forward(tensors)[0]
 

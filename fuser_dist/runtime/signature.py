@@ -1,15 +1,18 @@
-"""What a call is compiled for: its tensors without their values, and torch's modes."""
+"""What a graph is compiled for: its arguments without their values, and where they are."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import NamedTuple
+import inspect
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 
 from fuser_dist.errors import FuserError
+from fuser_dist.frontend.trace import is_ordinary, pytree
 
 
 class TensorSignature(NamedTuple):
@@ -21,33 +24,58 @@ class TensorSignature(NamedTuple):
     place: torch.device | DeviceMesh
 
 
-def signature_of(tensor: torch.Tensor) -> TensorSignature:
-    if isinstance(tensor, DTensor):
-        layout, mesh = tensor.placements, tensor.device_mesh
-        return TensorSignature(tensor.shape, tensor.dtype, layout, tensor.requires_grad, mesh)
-    strides = tensor.stride() if tensor.layout is torch.strided else None
-    return TensorSignature(tensor.shape, tensor.dtype, strides, tensor.requires_grad, tensor.device)
-
-
-def modes() -> tuple[object, ...]:
-    """The state of torch on which a trace or its kernels depend."""
-    return (
-        torch.is_grad_enabled(),
-        torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda"),
-        torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"),
-        torch.are_deterministic_algorithms_enabled(),
-        torch.get_default_dtype(),
+def signature_of(argument: Any) -> Hashable:
+    """A float's value is left out: most are read when the graph runs."""
+    kind = type(argument)
+    if kind is not torch.Tensor and kind is not nn.Parameter:
+        if not isinstance(argument, torch.Tensor):
+            return kind if kind is float else (kind, argument)
+        if isinstance(argument, DTensor):
+            tiling = argument.placements, argument.requires_grad, argument.device_mesh
+            return TensorSignature(argument.shape, argument.dtype, *tiling)
+        if not is_ordinary(argument):
+            return kind
+    strides = argument.stride() if argument.layout is torch.strided else None
+    return TensorSignature(
+        argument.shape, argument.dtype, strides, argument.requires_grad, argument.device
     )
 
 
-def common_mesh(tensors: Sequence[torch.Tensor]) -> DeviceMesh | None:
-    meshes = list(dict.fromkeys(x.device_mesh for x in tensors if isinstance(x, DTensor)))
+def common_mesh(values: Iterable[Any]) -> DeviceMesh | None:
+    meshes = list(dict.fromkeys(x.device_mesh for x in values if isinstance(x, DTensor)))
     if len(meshes) > 1:
         raise FuserError(f"a call's DTensors must share a mesh, not {meshes[0]} and {meshes[1]}")
     return meshes[0] if meshes else None
 
 
-def common_device(tensors: Sequence[torch.Tensor]) -> torch.device:
-    """That of the first tensor that is not a number on the CPU, which torch lets go anywhere."""
-    found = (x.device for x in tensors if x.ndim or x.device.type != "cpu")
-    return next(found, torch.device("cpu"))
+def common_device(values: Iterable[Any]) -> torch.device:
+    """That of the first tensor that is not on the CPU."""
+    devices = (x.device for x in values if isinstance(x, torch.Tensor))
+    return next((each for each in devices if each.type != "cpu"), torch.device("cpu"))
+
+
+def named_tensors(
+    function: Callable[..., Any], arguments: Sequence[Any], keywords: Mapping[str, Any]
+) -> list[tuple[str, torch.Tensor]]:
+    """A call's tensors as its user knows them: the arguments, and then a module's own."""
+    module = function if isinstance(function, nn.Module) else getattr(function, "__self__", None)
+    called = function.forward if isinstance(function, nn.Module) else function
+    is_python = inspect.isfunction(getattr(called, "__func__", called))
+    parameters = list(inspect.signature(called).parameters) if is_python else []
+    parameters += ["argument"] * (len(arguments) - len(parameters))
+    found = [
+        (name + pytree.keystr(path), leaf)
+        for name, argument in [*zip(parameters, arguments, strict=False), *keywords.items()]
+        for path, leaf in _leaves_with_paths(argument)
+        if isinstance(leaf, torch.Tensor)
+    ]
+    if isinstance(module, nn.Module):
+        for prefix, part in module.named_modules():
+            found += part.named_parameters(prefix, recurse=False)
+            found += part.named_buffers(prefix, recurse=False)
+    return found
+
+
+def _leaves_with_paths(argument: Any) -> Any:
+    """Other containers that torch can flatten may have no names for their items."""
+    return pytree.tree_leaves_with_path(argument, lambda x: type(x) not in (tuple, list, dict))

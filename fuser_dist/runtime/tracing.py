@@ -1,20 +1,14 @@
-"""From a call of a function to the compiler's problem."""
+"""From a captured call to the compiler's problem."""
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
-from torch import nn
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
-from fuser_dist.errors import Unsupported
-from fuser_dist.frontend.capture import Capture, capture
-from fuser_dist.frontend.surroundings import Surroundings
-from fuser_dist.frontend.trace import pytree
+from fuser_dist.frontend.capture import Capture
 from fuser_dist.problem import Problem
 from fuser_dist.sharding.contraction import STRATEGIES
 from fuser_dist.sharding.sharding import Sharding, mesh_axes
@@ -41,50 +35,6 @@ class Options:
             object.__setattr__(self, "memory_limit", int(limit))
 
 
-class Invocation:
-    """A function with its arguments, and the distinct tensors that either refers to."""
-
-    def __init__(
-        self,
-        function: Callable[..., Any],
-        surroundings: Surroundings,
-        arguments: tuple[Any, ...],
-        keywords: dict[str, Any],
-    ) -> None:
-        self.function, self.surroundings = function, surroundings
-        self.arguments, self.keywords = arguments, keywords
-        self.given = Surroundings((arguments, keywords) if keywords else arguments)
-        own = {id(x): index for index, x in enumerate(self.given.tensors)}
-        self.repeats = tuple(own.get(id(x)) for x in surroundings.tensors)
-        self.tensors = self.given.tensors + [x for x in surroundings.tensors if id(x) not in own]
-
-    def trace(self, device: torch.device) -> Capture:
-        def call(fakes: Sequence[torch.Tensor]) -> Any:
-            swapped = dict(zip(map(id, self.tensors), fakes, strict=True))
-            arguments, keywords = pytree.tree_map_only(
-                torch.Tensor, lambda x: swapped.get(id(x), x), (self.arguments, self.keywords)
-            )
-            return self.function(*arguments, **keywords)
-
-        names = self._names()
-        named = [names[id(x)] for x in self.tensors]
-        return capture(call, self.tensors, named, self.surroundings, device)
-
-    def _names(self) -> dict[int, str]:
-        function = self.function.forward if isinstance(self.function, nn.Module) else self.function
-        parameters = (
-            inspect.signature(function).parameters
-            if inspect.isfunction(getattr(function, "__func__", function))
-            else ()
-        )
-        given = Surroundings(dict(zip(parameters, self.arguments, strict=False)) | self.keywords)
-        names = dict.fromkeys(map(id, self.tensors), "argument")
-        for found in (self.surroundings, given):
-            pairs = zip(found.tensors, found.names, strict=True)
-            names |= {id(x): name.strip(".") or "argument" for x, name in pairs}
-        return names
-
-
 @dataclass(frozen=True)
 class Traced:
     """The problem takes the tensors that are `used`, and then a key if the capture is random."""
@@ -92,7 +42,7 @@ class Traced:
     capture: Capture
     problem: Problem
     used: tuple[int, ...]
-    """Among the invocation's tensors, followed by the capture's constants."""
+    """Among the inputs of the capture's graph."""
 
 
 def pose(
@@ -102,15 +52,13 @@ def pose(
     mesh: Mesh,
     options: Options,
 ) -> Traced:
-    """`tiled` holds the shardings of those that are not replicated, by their `id`."""
-    graph, tensors = traced.graph, [*tensors, *traced.constants]
+    """`tensors` are for all the graph's inputs but the key. `tiled` holds the shardings of those
+    that are not replicated, by their `id`."""
+    graph = traced.graph
     read = graph.cone(graph.outputs + graph.assertions).inputs
     needed = {*read, *(graph.inputs[i] for i in traced.mutated)}
     used = tuple(index for index in range(len(tensors)) if graph.inputs[index] in needed)
     inputs, chosen = [graph.inputs[index] for index in used], [tensors[index] for index in used]
-    for value, tensor in zip(inputs, chosen, strict=True):
-        if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
-            raise Unsupported(f"{value.name} is not a dense tensor")
     shardings = [tiled.get(id(x)) or Sharding.replicated(tuple(x.shape)) for x in chosen]
     # One program serves all ranks, so it cannot depend on how one of them lays out its tile.
     strides = [

@@ -12,6 +12,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
+from fuser_dist.alphafold.models.changes import Changes
 from fuser_dist.alphafold.pairformer import PairformerBlock
 from fuser_dist.errors import Unsupported
 from fuser_dist.runtime.compiled import Compiled
@@ -100,6 +101,8 @@ class BlockPatch(Patch):
         if strays := [name for name, x in module.named_parameters() if id(x) not in known]:
             raise Unsupported(f"{type(module).__name__} has an unknown parameter, {strays[0]}")
         self.compiled = Compiled(twin, placer.options)
+        self._changes = Changes(module, twin)
+        self._changes.refuse()
 
     def twin(self) -> PairformerBlock:
         raise NotImplementedError
@@ -113,6 +116,7 @@ class BlockPatch(Patch):
         scales: Sequence[torch.Tensor],
         masks_transitions: bool = False,
     ) -> tuple[Any, torch.Tensor]:
+        self._changes.refuse()
         if self.module.training:
             scales = list(map(self.placer.agreed, scales))
         options = {"scales": scales, "masks_transitions": masks_transitions}

@@ -1,0 +1,104 @@
+"""How Dynamo is to trace our frames: it guards all that it reads, and changes nothing itself."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import nn
+from torch._subclasses import FakeTensorMode
+
+_SETTINGS = {
+    # What Dynamo leaves unguarded by default, for speed.
+    "assume_dunder_attributes_remain_unchanged": False,
+    "skip_guards_on_constant_func_defaults": False,
+    "skip_nnmodule_hook_guards": False,
+    "skip_no_tensor_aliasing_guards_on_parameters": False,
+    "skip_tensor_guards_with_matching_dict_tags": False,
+    "use_recursive_dict_tags_for_guards": False,
+    "use_numpy_random_stream": True,
+    # A number becomes an argument of the graph once it has changed.
+    "allow_unspec_int_on_nn_module": True,
+    "assume_static_by_default": True,
+    "automatic_dynamic_shapes": True,
+    "specialize_float": False,
+    # Reading a value breaks the graph.
+    "capture_dynamic_output_shape_ops": False,
+    "capture_scalar_outputs": False,
+    # No frame is given up.
+    "accumulated_recompile_limit": 1 << 30,
+    "allow_empty_graphs": True,
+    "recompile_limit": 1 << 30,
+}
+
+_is_converting = False
+
+
+def is_ours() -> bool:
+    """In code that Dynamo traces: whether it does so for us, and not for `torch.compile`."""
+    return _is_converting
+
+
+# Dynamo calls it while tracing, and guards nothing that it reads.
+is_ours._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+@contextmanager
+def our_settings() -> Iterator[None]:
+    global _is_converting
+    config, variables = torch._dynamo.config, torch._dynamo.variables
+    static = True, torch._dynamo.utils.TensorStaticReason.PARAMETER
+    patch = mock.patch.object
+    with (
+        config.patch({name: x for name, x in _SETTINGS.items() if hasattr(config, name)}),
+        # Plans compare bytes, so sizes stay concrete. No setting says so and leaves numbers free.
+        patch(variables.builder, "tensor_always_has_static_shape", lambda *_, **__: static),
+        # These two would change the user's objects while tracing.
+        patch(variables.nn_module, "initialize_lazy_module", _break_at_lazy_module),
+        patch(variables.optimizer.OptimizerVariable, "_set_capturable", lambda *_: None),
+    ):
+        _is_converting, cached = True, len(FakeTensorMode.cache)
+        try:
+            yield
+        finally:
+            _is_converting = False
+            # Torch would keep these fake results for every shape, for good.
+            while len(FakeTensorMode.cache) > cached:
+                FakeTensorMode.cache.popitem()
+
+
+@contextmanager
+def writes_noted() -> Iterator[list[object]]:
+    """Collects the objects from before the frame that its new bytecode will change."""
+    effects, variables = torch._dynamo.side_effects.SideEffects, torch._dynamo.variables
+    generate, written = effects.codegen_update_mutated, list[object]()
+    modes = variables.torch_function.TorchFunctionModeStackVariable
+
+    def noting(self: Any, *arguments: Any, **keywords: Any) -> Any:
+        written.extend(
+            x
+            for x in self._get_modified_vars()
+            if "Existing" in type(x.mutation_type).__name__ and not isinstance(x, modes)
+        )
+        return generate(self, *arguments, **keywords)
+
+    with mock.patch.object(effects, "codegen_update_mutated", noting):
+        yield written
+
+
+def guard_global_hooks() -> None:
+    """Dynamo looks at these without guarding them."""
+    guards, source = torch._dynamo.guards, torch._dynamo.source
+    tracer = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
+    module = tracer.import_source("torch.nn.modules.module")
+    for kind in ("forward", "forward_pre", "backward", "backward_pre"):
+        hooks = source.AttrSource(module, f"_global_{kind}_hooks")
+        guards.install_guard(hooks.make_guard(guards.GuardBuilder.SEQUENCE_LENGTH))
+
+
+def _break_at_lazy_module(tracer: object, module: nn.Module, *_: object) -> None:
+    if hasattr(module, "_initialize_hook"):
+        raise torch._dynamo.exc.Unsupported("a lazy module makes its parameters")

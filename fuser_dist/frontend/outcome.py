@@ -1,0 +1,108 @@
+"""A stretch of Dynamo's graph, captured for one signature."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from fuser_dist.frontend.capture import Capture, capture, stand_in
+from fuser_dist.frontend.interpreter import interpret, runtime_floats
+from fuser_dist.frontend.results import Result, arrange
+from fuser_dist.frontend.stretch import Stretch
+from fuser_dist.frontend.trace import NotCaptured, Trace, pytree
+
+
+@dataclass(frozen=True)
+class Outcome:
+    capture: Capture
+    tensors: tuple[int, ...]
+    """The places, among the stretch's arguments, of the tensors that the graph takes."""
+    floats: tuple[int, ...]
+    """Those of the floats that it takes. Any other float is compiled in."""
+    leaves: tuple[Any, ...]
+    """Of the stretch's outputs: a `Result` for each tensor, and all else as it is."""
+    structure: Any
+
+    @cached_property
+    def is_plain(self) -> bool:
+        """Whether the stretch's outputs are just the graph's."""
+        first, count = len(self.tensors), len(self.leaves)
+        is_flat = self.structure == pytree.tree_structure(self.leaves)
+        return is_flat and self.leaves == tuple(map(Result, range(first, first + count)))
+
+    def results_from(
+        self, arguments: Sequence[Any], outputs: Sequence[torch.Tensor]
+    ) -> tuple[Any, list[tuple[torch.Tensor, torch.Tensor]]]:
+        """The stretch's outputs, and each copy that stands for a view, with its base."""
+        known = [*(arguments[place] for place in self.tensors), *outputs]
+        results = [leaf for leaf in self.leaves if isinstance(leaf, Result)]
+        for each in results:
+            if each.view and each.place >= len(self.tensors):
+                known[each.place] = each.view.laid_out(known[each.place])
+        leaves = [leaf.among(known) if isinstance(leaf, Result) else leaf for leaf in self.leaves]
+        copies = [(known[x.place], known[x.copy_of]) for x in results if x.copy_of is not None]
+        return pytree.tree_unflatten(leaves, self.structure), copies
+
+
+def capture_stretch(
+    stretch: Stretch,
+    arguments: Sequence[Any],
+    names: Mapping[int, str],
+    device: torch.device,
+    on_mesh: bool,
+) -> Outcome:
+    """`names` has each argument's by its place. The graph takes the tensors in that order."""
+    floats = runtime_floats(stretch, arguments)
+    while True:
+        outcome = _capture(stretch, arguments, names, device, on_mesh, floats)
+        # Torch may have worked something out from a stand-in, in place of passing it on.
+        passed_on = tuple(
+            place
+            for index, place in enumerate(floats)
+            if all(
+                (user, stand_in(index)) in outcome.capture.floats_read
+                for user in stretch.users_of(stretch.inputs[place])
+            )
+        )
+        if passed_on == floats:
+            return outcome
+        floats = passed_on
+
+
+def _capture(
+    stretch: Stretch,
+    arguments: Sequence[Any],
+    names: Mapping[int, str],
+    device: torch.device,
+    on_mesh: bool,
+    floats: tuple[int, ...],
+) -> Outcome:
+    places = tuple(place for place in names if isinstance(arguments[place], torch.Tensor))
+    tensors, found = [arguments[place] for place in places], list[Any]()
+
+    def is_tiled(place: int) -> bool:
+        return isinstance(tensors[place], DTensor) if place < len(tensors) else on_mesh
+
+    def call(trace: Trace, fakes: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        swapped: dict[int, Any] = dict(zip(places, fakes, strict=True))
+        swapped |= {place: stand_in(index) for index, place in enumerate(floats)}
+        returned = interpret(stretch, trace, [swapped.get(i, x) for i, x in enumerate(arguments)])
+        for node, value in zip(stretch.outputs, returned, strict=True):
+            is_made = isinstance(value, torch.Tensor) and not any(value is x for x in fakes)
+            if is_made and value.device.type != device.type:
+                raise NotCaptured(f"its result is not on {device}", node)
+        leaves, structure = pytree.tree_flatten(tuple(returned))
+        with torch._C.DisableTorchFunction():
+            outputs, results = arrange(list(filter(torch.is_tensor, leaves)), fakes, is_tiled)
+        located = iter(results)
+        found.extend([tuple(next(located) if torch.is_tensor(x) else x for x in leaves), structure])
+        return outputs
+
+    tensor_names, float_names = ([names[place] for place in each] for each in (places, floats))
+    captured = capture(call, tensors, tensor_names, device, float_names)
+    return Outcome(captured, places, floats, *found)

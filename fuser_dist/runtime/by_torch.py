@@ -1,0 +1,93 @@
+"""Runs an op that no graph can hold, such as one that reads values, on whole tensors."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from fuser_dist.frontend.dynamo import Break
+from fuser_dist.frontend.interpreter import ON_THE_OBJECT
+from fuser_dist.frontend.trace import pytree
+from fuser_dist.ir.graph import TensorType
+from fuser_dist.runtime.invocation import Invocation
+from fuser_dist.runtime.signature import common_mesh
+from fuser_dist.units import format_bytes
+
+LARGE = 1 << 20
+"""The bytes from which gathering a tiled tensor is worth a warning."""
+
+_UPDATES = {"setitem", "iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow"}
+_UPDATES |= {"iand", "ior", "ixor", "ilshift", "irshift"}
+
+
+class GatherWarning(UserWarning):
+    """An op between graphs made a large tiled tensor whole on every rank."""
+
+
+def run_by_torch(
+    function: Callable[..., Any],
+    name: str,
+    arguments: Sequence[Any],
+    keywords: Mapping[str, Any],
+    why: Break,
+    invocation: Invocation,
+) -> Any:
+    leaves = pytree.tree_leaves((arguments, keywords))
+    tiled = {id(x): x for x in leaves if isinstance(x, DTensor)}
+    written = _written(name, arguments, keywords)
+    if name in ON_THE_OBJECT and isinstance(arguments[0], DTensor):
+        tiled = {}
+    mesh = common_mesh(tiled.values())
+    gathered = [x for x in tiled.values() if not all(p.is_replicate() for p in x.placements)]
+    if gathered and mesh and mesh.size() > 1:
+        why = _report(why, gathered)
+    is_alone = mesh is None or mesh.size() == 1
+    only_reads = is_alone and not written and name not in ON_THE_OBJECT
+    invocation.runs_in_torch(why, only_reads)
+    if mesh is None:
+        return function(*arguments, **keywords)
+
+    wholes = {key: x.full_tensor() for key, x in tiled.items()}
+    targets = [x for x in written if isinstance(x, DTensor)]
+    wholes |= {id(x): wholes[id(x)].clone() for x in targets}
+    arguments, keywords = pytree.tree_map_only(
+        DTensor, lambda x: wholes[id(x)], (arguments, keywords)
+    )
+    result = function(*arguments, **keywords)
+    for target in targets:
+        new = _replicated(wholes[id(target)], mesh)
+        target.copy_(new.redistribute(placements=target.placements))
+    originals = {id(x): x for x in written} | {id(wholes[id(x)]): x for x in targets}
+    return pytree.tree_map_only(
+        torch.Tensor,
+        lambda x: originals[id(x)] if id(x) in originals else _replicated(x, mesh),
+        result,
+    )
+
+
+def _written(name: str, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> list[Any]:
+    name = name.partition(".")[0]
+    is_in_place = (name.endswith("_") and not name.endswith("__")) or name.strip("_") in _UPDATES
+    targets = [arguments[:1] if is_in_place or keywords.get("inplace") else (), keywords.get("out")]
+    return [x for x in pytree.tree_leaves(targets) if isinstance(x, torch.Tensor)]
+
+
+def _report(why: Break, gathered: Sequence[DTensor]) -> Break:
+    types = [TensorType(tuple(x.shape), x.dtype) for x in gathered]
+    size = sum(each.nbytes for each in types)
+    cost = f"every rank gathers {', '.join(map(str, types))}, {format_bytes(size)}"
+    why = replace(why, reason=f"{why.reason}, so {cost}")
+    if size >= LARGE:
+        warnings.warn(str(why), GatherWarning, stacklevel=1)
+    return why
+
+
+def _replicated(tensor: torch.Tensor, mesh: DeviceMesh) -> torch.Tensor:
+    is_on_mesh = tensor.device.type == mesh.device_type and tensor.layout is torch.strided
+    return DTensor.from_local(tensor, mesh) if is_on_mesh else tensor

@@ -1,0 +1,58 @@
+"""Compiles a problem once, whichever function or module poses it."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+
+from fuser_dist.codegen import GeneratedKernel
+from fuser_dist.dump import dump
+from fuser_dist.fitting import fit
+from fuser_dist.ir.graph import Graph
+from fuser_dist.launch import Team
+from fuser_dist.lower.kernels import Backend
+from fuser_dist.problem import Machine, Problem
+from fuser_dist.runtime.executable import Executable
+
+MOST_COMPILATIONS = 64
+
+_shared: OrderedDict[Hashable, Executable] = OrderedDict()
+
+
+def machine_of(team: Team) -> Machine:
+    communicator = team.communicator
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    target = replace(team.target, deterministic=deterministic)
+    backend = Backend(target, GeneratedKernel if team.device.type == "cuda" else None)
+    return Machine(team.topology, backend, communicator.transport, team.memory)
+
+
+def executable_for(
+    problem: Problem, team: Team, mesh: DeviceMesh | None, tiled: Sequence[bool]
+) -> Executable:
+    """`tiled` says which inputs are DTensors."""
+    settings = [x for name, x in vars(problem).items() if name != "graph"]
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    key = _structure(problem.graph), *settings, team, mesh, tuple(tiled), deterministic
+    if (executable := _shared.pop(key, None)) is None:
+        compilation = fit(problem, machine_of(team))
+        dump(compilation, team.ranks[team.communicator.rank])
+        executable = Executable(compilation, team, mesh, tiled)
+    _shared[key] = executable
+    if len(_shared) > MOST_COMPILATIONS:
+        _shared.popitem(last=False)
+    return executable
+
+
+def _structure(graph: Graph) -> Hashable:
+    """Equal for graphs that were captured alike. A value's name is unique in its graph."""
+    nodes = (
+        (node.op, node.source, *(x.name for x in (*node.operands, *node.results)))
+        for node in graph.nodes
+    )
+    types = ((x.name, x.type) for x in graph.values)
+    return tuple(nodes), tuple(types), tuple(x.name for x in graph.outputs)

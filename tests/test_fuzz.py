@@ -2,6 +2,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from tests import stateful
 from tests.fuzz import fuzz
 from tests.ranks import KERNELS
 
@@ -19,3 +20,15 @@ def test_random_graphs(seed):
 @pytest.mark.parametrize("seed", range(20))
 def test_random_graphs_in_generated_kernels(seed):
     fuzz(seed, KERNELS)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_stateful_programs(seed):
+    stateful.check(seed)
+
+
+@pytest.mark.parametrize("name", ["add", "linalg.svd", "nn.functional.ctc_loss", "unique"])
+def test_the_sweep_of_torchs_ops(name):
+    from tests.op_db import verdict  # Building the table takes seconds.
+
+    assert verdict(name, samples=2) == ("right", "")

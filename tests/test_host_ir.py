@@ -62,3 +62,11 @@ def test_a_backend_finds_no_key_of_ours_in_its_store(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     Network(torch.distributed.HashStore(), 0, 10).group((0,), torch.device("cpu"))
     assert found == [False]
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_the_verifier_refuses_a_half_written_buffer(ranks):
+    program, _ = handwritten("AllReduce", ranks)
+    (row,) = program.results
+    with pytest.raises(InvalidProgram, match="elements of made that are not written"):
+        verify(replace(program, results=(replace(row, shape=(ranks * row.shape[0],)),)))

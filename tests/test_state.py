@@ -332,6 +332,9 @@ def test_bad_input_gives_eagers_error_and_spoils_nothing():
 
 
 class Configured(nn.Sequential):
+    def __init_subclass__(cls, registered_as):
+        raise AssertionError(registered_as)
+
     def __init__(self):
         super().__init__(nn.Linear(3, 3), nn.Dropout(0.5), nn.Tanh())
         self.config, self.note = {"width": 3}, "first"

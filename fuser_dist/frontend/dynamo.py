@@ -5,8 +5,8 @@ We give CPython a frame callback of our own in place of `torch.compile`'s. That 
 to Python for good, and tells nobody, after an error or eight recompilations. Ours reports each such
 frame whenever it runs, and its settings apply to our frames alone.
 
-This file and `dynamo_settings` hold the private names of Dynamo that we need. Torch imports Dynamo
-on first use.
+This file, `dynamo_settings` and `cached_calls` hold the private names of Dynamo that we need. Torch
+imports Dynamo on first use.
 """
 
 from __future__ import annotations
@@ -34,6 +34,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 MOST_TRACES = 256
 """Of one function. Past it they are dropped, and traced again when they are needed."""
 
+_BRANCHES = re.compile(r"generic_jump|Data-dependent branching")
 _READS_A_VALUE = re.compile(
     r"generic_jump|data.dependent|dynamic.shape|\.item\b|tolist|graph_break|builtin.*\bprint\b",
     re.IGNORECASE,
@@ -250,7 +251,7 @@ def _is_harmless(reason: Any) -> bool:
 
 def _break(reason: Any) -> Break:
     source = users_line_among((each.filename, each.lineno) for each in reason.user_stack)
-    text = "a branch on a tensor's value" if "generic_jump" in reason.reason else reason.reason
+    text = "a branch on a tensor's value" if _BRANCHES.search(reason.reason) else reason.reason
     return Break("break", _summary(text), source)
 
 

@@ -11,6 +11,8 @@ import torch
 from torch import nn
 from torch._subclasses import FakeTensorMode
 
+from fuser_dist.frontend.cached_calls import caches_honoured
+
 _SETTINGS = {
     # What Dynamo leaves unguarded by default, for speed.
     "assume_dunder_attributes_remain_unchanged": False,
@@ -59,6 +61,10 @@ def our_settings() -> Iterator[None]:
         # These two would change the user's objects while tracing.
         patch(variables.nn_module, "initialize_lazy_module", _break_at_lazy_module),
         patch(variables.optimizer.OptimizerVariable, "_set_capturable", lambda *_: None),
+        caches_honoured(),
+        # Its advice is for users of `torch.compile`. `explain` tells of each break.
+        patch(variables.tensor.log, "disabled", True),
+        patch(torch._dynamo.utils, "warn_once", lambda *_, **__: None),
     ):
         _is_converting, cached = True, len(FakeTensorMode.cache)
         try:

@@ -33,6 +33,9 @@ class CompiledModule(nn.Module):
         object.__setattr__(self, "__dict__", vars(original))
         vars(object)["__class__"].__set__(self, _derived_from(type(original)))
 
+    def __init_subclass__(cls) -> None:
+        """Hides the original's, which may register the class or want arguments."""
+
     @dynamo.untraced
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
         return self._compiled(*arguments, **keywords)

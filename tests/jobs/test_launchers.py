@@ -92,7 +92,10 @@ def test_one_mpis_launcher_with_anothers_library(tmp_path):
         ("SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=8 SLURM_PTY_PORT=1 SLURM_TASK_PID=-1", None),
         ("SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=8 SLURM_PTY_PORT=1 SLURM_TASK_PID={}", "srun 0 8"),
         ("SLURM_PROCID=3 SLURM_STEP_NUM_TASKS=8 PMI_RANK=3 PMI_SIZE=8", "srun 3 8"),
-        ("SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=2 PMI_RANK=3 PMI_SIZE=4 MPI_LOCALNRANKS=2", "mpirun 3 4"),
+        (
+            "SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=2 PMI_RANK=3 PMI_SIZE=4 MPI_LOCALNRANKS=2",
+            "mpirun 3 4",
+        ),
         ("SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=2 RANK=9 WORLD_SIZE=16", "torchrun 9 16"),
     ],
 )  # fmt: skip

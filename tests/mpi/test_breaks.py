@@ -1,0 +1,68 @@
+"""Branches, masks and users' own gradient rules, on tiled tensors."""
+
+import pytest
+import torch
+
+import fuser_dist
+from tests.mpi.tiles import assert_tiles_near, check, tile
+from tests.ranks import R, S
+from tests.test_breaks import CUSTOM, DYNAMIC
+
+pytestmark = pytest.mark.mpi
+
+
+@pytest.mark.parametrize("name", DYNAMIC | CUSTOM)
+def test_as_on_one_device(meshes, name):
+    mesh = meshes((2, 2))
+    for sign in (1, -1):
+        x = (torch.randn(5, 3, dtype=torch.float64) + sign / 2).requires_grad_()
+        check((DYNAMIC | CUSTOM)[name], [x], [[S(0), S(1)]], mesh)
+
+
+@pytest.mark.filterwarnings("error::fuser_dist.GatherWarning")
+def test_a_value_stays_tiled_across_a_break(meshes):
+    x = torch.rand(600, 600)
+    (out,) = check(DYNAMIC["branch"], [x], [[S(0), S(1)]], meshes((2, 2)))
+    assert out.placements == (S(0), S(1))
+
+
+def test_a_large_gather_between_graphs_is_reported(meshes):
+    x = torch.randn(600, 600).round()
+    compiled, tiled = fuser_dist.compile(lambda x: x.unique() * 2), tile(x, meshes((2,)), [S(0)])
+    with pytest.warns(fuser_dist.GatherWarning, match=r"gathers float32\[600, 600\]"):
+        assert_tiles_near(compiled(tiled), x.unique() * 2)
+    assert "gathers float32[600, 600]" in str(compiled.explain(tiled))
+
+
+def test_a_tiled_result_may_be_stored(meshes):
+    def step(x, cache):
+        cache["sum"] = cache.get("sum", 0) / 2 + x
+        return cache["sum"].square().mean()
+
+    mesh, compiled, caches = meshes((2, 2)), fuser_dist.compile(step), ({}, {})
+    for _ in range(3):
+        x = torch.randn(5, 3)
+        assert_tiles_near(compiled(tile(x, mesh, [S(0), R]), caches[0]), step(x, caches[1]))
+    assert caches[0]["sum"].placements == (S(0), R)
+    assert_tiles_near(caches[0]["sum"], caches[1]["sum"])
+
+
+def test_a_write_that_a_tiled_view_would_miss_is_refused(meshes):
+    def function(x):
+        y = x * 2
+        rows = y[1:]
+        if y.abs().sum() > 0:
+            rows += 1
+        return y
+
+    with pytest.raises(fuser_dist.Unsupported, match="shares memory with another tiled"):
+        fuser_dist.compile(function)(tile(torch.ones(4, 3), meshes((2,)), [S(0)]))
+
+
+def test_floats_that_differ_between_ranks(meshes):
+    mesh, scale = meshes((2,)), fuser_dist.compile(lambda x, t: x * t)
+    x = tile(torch.ones(4), mesh, [S(0)])
+    for t in (0.5, 1.5, 2.5):
+        assert_tiles_near(scale(x, t), torch.full((4,), t))
+    with pytest.raises(fuser_dist.RanksDisagree, match=r"(?s)3\.5.*4\.5"):
+        scale(x, 3.5 + mesh.get_rank())

@@ -1,0 +1,255 @@
+"""Functions that are not one graph, numbers that change, and a user's own gradient rules."""
+
+import functools
+import logging
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import fuser_dist
+from tests.ranks import assert_near
+from tests.test_state import C, agree, placed, randn
+
+
+def branch(x):
+    y = x.sin()
+    if y.sum() > 0:
+        return y * 2
+    return y.cos()
+
+
+def converge(x):
+    while x.norm() > 0.5:
+        x = x.tanh() / 2
+    return x
+
+
+def masked_write(x):
+    y = x * 2
+    y[y > 0] = y[y > 0].sqrt()
+    return y
+
+
+DYNAMIC = {
+    "branch": branch,
+    "loop": converge,
+    "mask": lambda x: x[x > 0].square().sum() * x,
+    "masked_rows": lambda x: x[x[:, 0] > 0].softmax(-1),
+    "masked_write": masked_write,
+    "nonzero": lambda x: x * len((x > 0).nonzero()),
+    "item": lambda x: x[: int(x.argmax()) % 3 + 1] * x.max().item(),
+    "tolist": lambda x: sum(x[i] for i in x[:, 0].argsort().tolist()[:2]),
+    "unique": lambda x: x * x.detach().round().unique().sum(),
+    "repeats": lambda x: x.repeat_interleave((x[:, 0] > 0).long() + 1, 0),
+}
+
+
+def outputs_and_gradients(function, calls=4):
+    def story(wrap):
+        compiled, seen = wrap(function), []
+        for _ in range(calls):
+            x = randn(5, 4, requires_grad=True)
+            out = compiled(x)
+            seen += [out.detach(), torch.autograd.grad(out.sin().sum(), x)]
+        return seen
+
+    return story
+
+
+@pytest.mark.parametrize("name", DYNAMIC)
+def test_values_decide(name):
+    agree(outputs_and_gradients(DYNAMIC[name]))
+
+
+def test_explain_shows_each_graph_and_break():
+    explanation = C(branch).explain(randn(3).abs().clamp(max=1))
+    (found,) = explanation.breaks
+    assert (len(explanation.graphs), explanation.basis) == (2, "complete")
+    assert found.source.text == "if y.sum() > 0:"
+    assert "a branch on a tensor's value" in str(explanation)
+    assert "cos" not in str(explanation)
+
+
+def test_explain_changes_nothing_and_recalls_the_last_call():
+    seen = []
+
+    def function(x):
+        seen.append(x.add_(1).sum().item())
+        return x.cos()
+
+    compiled, x = C(function), torch.zeros(3)
+    assert compiled.explain(x).basis == "partial"
+    assert (seen, x.tolist()) == ([], [0, 0, 0])
+    compiled(x)
+    explanation = compiled.explain(x)
+    assert (explanation.basis, seen, x.tolist()) == ("recalled", [3], [1, 1, 1])
+    assert "cos" in str(explanation)
+
+
+def test_explain_names_a_frame_that_runs_in_python():
+    def halve(x):
+        for _ in range(3):
+            x = x / 2 if x.max() > 1 else x
+        return x
+
+    assert "halve runs in Python, op by op" in str(C(halve).explain(randn(3)))
+
+
+def test_a_break_prints_nothing(caplog, recwarn):
+    @functools.cache
+    def width():
+        return 3
+
+    logger = logging.getLogger("torch._dynamo")
+    caplog.handler.setLevel(logging.WARNING)
+    logger.addHandler(caplog.handler)
+    try:
+        assert C(lambda x: x * x.sum().item() * width())(torch.ones(2)).tolist() == [6, 6]
+    finally:
+        logger.removeHandler(caplog.handler)
+    assert (caplog.text, recwarn.list) == ("", [])
+
+
+def test_a_cached_function_keeps_its_cache():
+    def story(wrap):
+        calls = []
+
+        @functools.cache
+        def table(size):
+            calls.append(size)
+            return torch.rand(size, dtype=torch.float64)
+
+        @functools.cache
+        def count():
+            return len(calls)
+
+        compiled = wrap(lambda x: x + table(len(x)).to(x.device) * count())
+        seen = [compiled(randn(size)) for size in (2, 3, 2)]
+        count.cache_clear()
+        return seen, compiled(randn(3)), calls
+
+    agree(story)
+
+
+FLOATS = {
+    "arithmetic": lambda x, t: (x * t + 1 / (t + 1)) / (t**2 + 1) ** 0.5,
+    "comparison": lambda x, t: x.where(x > t, t).clamp(max=2 * t),
+    "made": lambda x, t: torch.full((4,), t, dtype=x.dtype, device=x.device) + x.lerp(-x, t),
+}
+
+
+@pytest.mark.parametrize("name", FLOATS)
+def test_a_float_that_changes_is_no_new_compilation(name, compilations):
+    compiled, x = C(FLOATS[name]), randn(3, 4)
+    for step in range(1, 30):
+        assert_near(compiled(x, step / 7), FLOATS[name](x, step / 7))
+    assert len(compilations) <= 2
+
+
+def test_a_float_that_decides_is_still_obeyed():
+    def function(x, t):
+        return F.softplus(x, beta=t) if t > 1 else x.roll(int(t * 4))
+
+    agree(lambda wrap: [wrap(function)(randn(4), t) for t in (0.3, 0.6, 0.8, 1.5, 2.5, 3.5)])
+
+
+def test_many_shapes_never_run_in_eager(compilations):
+    compiled = C(lambda x: x * 2)
+    for size in range(2, 14):
+        assert compiled(torch.ones(size)).tolist() == [2] * size
+    assert len(compilations) == 12
+
+
+def test_views_share_memory_across_a_break():
+    def function(x):
+        y = x * 2
+        row, column = y[0], y.T[1]
+        if y.abs().sum() > 0:
+            row += 1
+        return y, row, column
+
+    def story(wrap):
+        y, row, column = wrap(function)(randn(3, 3))
+        y *= 3
+        return y, row, column
+
+    agree(story)
+
+
+class Clipped(torch.autograd.Function):
+    """Its backward is not the derivative of its forward."""
+
+    @staticmethod
+    def forward(ctx, x, weight, limit):
+        ctx.save_for_backward(x, weight)
+        ctx.limit = limit
+        return x.round() * weight
+
+    @staticmethod
+    def backward(ctx, g):
+        x, weight = ctx.saved_tensors
+        return (g * weight).clamp(-ctx.limit, ctx.limit), (g * x).sum(0), None
+
+
+class Pair(torch.autograd.Function):
+    @staticmethod
+    def forward(x):
+        return x.exp(), x.argmax(-1), x * 2
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.save_for_backward(output[0])
+        ctx.mark_non_differentiable(output[1])
+
+    @staticmethod
+    def backward(ctx, first, _, third):
+        return first * ctx.saved_tensors[0] - third
+
+
+class Untraceable(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, g):
+        return g * 3 if g.sum() > 0 else -g
+
+
+CUSTOM = {
+    "clipped": lambda x: Clipped.apply(x * 3, x[0].cos(), 0.25).tanh(),
+    "unused_results": lambda x: Pair.apply(x)[0],
+    "both_results": lambda x: (pair := Pair.apply(x))[0] * pair[2] + pair[1][:, None],
+    "untraceable": lambda x: Untraceable.apply(x.sin()) + x,
+}
+
+
+@pytest.mark.parametrize("name", CUSTOM)
+def test_a_custom_function(name):
+    agree(outputs_and_gradients(CUSTOM[name]))
+
+
+def test_a_custom_backward_is_part_of_the_graph():
+    explanation = C(CUSTOM["clipped"]).explain(randn(5, 4, requires_grad=True))
+    assert "minimum" in {op for kernel in explanation.backward.kernels for op in kernel.ops}
+
+
+def test_the_entry_point_of_torch_compile(compilations):
+    def story(wrap):
+        model = placed(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)))
+        compiled = torch.compile(model, backend="fuser_dist") if wrap is C else model
+        seen = [compiled(randn(rows, 4)) for rows in (3, 3, 5, 7)]
+        seen[-1].sin().sum().backward()
+        return seen, model.state_dict(), model[0].weight.grad
+
+    agree(story)
+    assert len(compilations) == 3
+
+
+def test_torch_compile_calls_a_compiled_function(compilations):
+    inner, x = C(lambda x: x.sin() * 2), randn(3)
+    assert_near(torch.compile(lambda x: inner(x + 1), backend="eager")(x), (x + 1).sin() * 2)
+    assert len(compilations) == 1
+    assert isinstance(inner.explain(x), fuser_dist.explain.Explanation)

@@ -1,11 +1,13 @@
 """Calls every op of torch's `op_db` compiled, twice, and compares with eager.
 
-    python -m tests.op_db [--samples N] [--jobs N] [NAME ...]
+    python -m tests.op_db [--samples N] [--jobs N] [--tiled] [NAME ...]
 
 An op is right, or refused with a `FuserError`. Anything else, a crash too, is a fault.
 """
 
 import argparse
+import copy
+import functools
 import multiprocessing
 import sys
 import traceback
@@ -16,16 +18,20 @@ from concurrent.futures.process import BrokenProcessPool
 from itertools import chain
 
 import torch
+from torch.distributed.tensor import DTensor, Shard
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils import _pytree as pytree
 
 import fuser_dist
+from fuser_dist.frontend.dynamo import Break
 from tests.ranks import DEVICE, cotangent_for
 
 OPS = {op.full_name: op for op in op_db}
 DTYPES = [torch.float64, torch.float32, torch.int64, torch.complex128, torch.bool, torch.float16]
 UNDEFINED = ("empty", "new_empty", "resize_", "resize_as_")
 """Their elements are whatever the memory held."""
+
+lone_mesh = functools.cache(fuser_dist.init_mesh)
 
 
 class Draws(torch.utils._python_dispatch.TorchDispatchMode):
@@ -75,25 +81,51 @@ def dense(tensor):
     return tensor if tensor.layout is torch.strided else tensor.to_dense()
 
 
-def compare(op, dtype, index):
+def on_tiles(compiled, mesh):
+    """Takes and returns whole tensors."""
+
+    def tiled(x):
+        if x.layout is not torch.strided or not x.ndim:
+            return x
+        return DTensor.from_local(x, mesh, [Shard(0)], shape=x.shape, stride=x.stride())
+
+    def call(first, *arguments, **keywords):
+        result = compiled(pytree.tree_map_only(torch.Tensor, tiled, first), *arguments, **keywords)
+        return pytree.tree_map_only(DTensor, DTensor.full_tensor, result)
+
+    return call
+
+
+def as_method(op):
+    def call(first, *arguments, **keywords):
+        return getattr(first, op.name)(*arguments, **keywords)
+
+    op = copy.copy(op)
+    op.op = call if op.method_variant else op.op
+    return op
+
+
+def compare(op, dtype, index, tiled):
     try:
         with Draws() as draws:
             op(*(sample := sample_of(op, dtype, index))[0], **sample[1])
         expected = observed(op, *sample_of(op, dtype, index))
     except Exception:
-        return  # Eager has no answer either.
+        return []  # Eager has no answer either.
     compiled = fuser_dist.compile(lambda *arguments, **keywords: op.op(*arguments, **keywords))
+    called = on_tiles(compiled, lone_mesh()) if tiled else compiled
     for _ in range(2):
-        seen = [observed(compiled, *sample_of(op, dtype, index)), expected]
+        seen = [observed(called, *sample_of(op, dtype, index)), expected]
         if draws.happened or op.name.startswith(UNDEFINED):
             seen = pytree.tree_map_only(torch.Tensor, torch.zeros_like, seen)
         tolerance = {torch.float32: 1e-4, torch.float16: 1e-2}.get(dtype, 1e-6)
         torch.testing.assert_close(*seen, rtol=tolerance, atol=tolerance, equal_nan=True)
+    return compiled._history.trail
 
 
-def verdict(name, samples):
-    """`right`, `refused` or `wrong`, and the message."""
-    op = OPS[name]
+def verdict(name, samples, tiled=False):
+    """The kind of outcome, and its reason."""
+    op = as_method(OPS[name]) if tiled else OPS[name]
     dtype = next((x for x in DTYPES if x in op.supported_dtypes(DEVICE.type)), None)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -104,7 +136,9 @@ def verdict(name, samples):
             {count * (2 * i + 1) // (2 * samples) for i in range(samples) if count}
         ):
             try:
-                compare(op, dtype, index)
+                for step in compare(op, dtype, index, tiled):
+                    if isinstance(step, Break) and found[0] == "right":
+                        found = "right outside a graph", f"sample {index}: {step.reason}"
             except fuser_dist.FuserError as error:
                 found = "refused", f"sample {index}: {error}"
             except Exception:
@@ -112,13 +146,13 @@ def verdict(name, samples):
     return found
 
 
-def sweep(names, samples):
+def sweep(names, samples, tiled):
     """In a process of their own, which is replaced when an op kills it."""
     pool, found = None, []
     for name in names:
         pool = pool or ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
         try:
-            kind, message = pool.submit(verdict, name, samples).result()
+            kind, message = pool.submit(verdict, name, samples, tiled).result()
         except BrokenProcessPool:
             pool, kind, message = None, "crashed", ""
         if kind != "right":
@@ -132,11 +166,14 @@ if __name__ == "__main__":
     parser.add_argument("names", nargs="*", metavar="NAME", default=list(OPS))
     parser.add_argument("--samples", type=int, default=4, help="of each op")
     parser.add_argument("--jobs", type=int, default=1)
+    parser.add_argument("--tiled", action="store_true", help="as methods of a DTensor on one rank")
     options = parser.parse_args()
     shares = [options.names[job :: options.jobs] for job in range(options.jobs)]
     with ThreadPoolExecutor(options.jobs) as threads:
         kinds = Counter(
-            chain.from_iterable(threads.map(lambda x: sweep(x, options.samples), shares))
+            chain.from_iterable(
+                threads.map(lambda x: sweep(x, options.samples, options.tiled), shares)
+            )
         )
     print(", ".join(f"{count} {kind}" for kind, count in kinds.most_common()))
     sys.exit(bool(kinds["wrong"] or kinds["crashed"]))

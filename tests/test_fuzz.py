@@ -27,8 +27,8 @@ def test_random_stateful_programs(seed):
     stateful.check(seed)
 
 
-@pytest.mark.parametrize("name", ["add", "linalg.svd", "nn.functional.ctc_loss", "unique"])
+@pytest.mark.parametrize("name", ["fill", "native_layer_norm", "nn.functional.ctc_loss", "unique"])
 def test_the_sweep_of_torchs_ops(name):
     from tests.op_db import verdict  # Building the table takes seconds.
 
-    assert verdict(name, samples=2) == ("right", "")
+    assert verdict(name, samples=2)[0].startswith("right")

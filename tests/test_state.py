@@ -180,6 +180,8 @@ def test_whatever_is_read_may_change(monkeypatch):
             lambda: setattr(Model.helper, "__defaults__", (3,)),
             lambda: setattr(Model, "helper", lambda self, x: -x),
             lambda: setattr(model, "helper", torch.sin),
+            lambda: setattr(model, "helper", torch.Tensor.cos),
+            lambda: setattr(model, "helper", torch.Tensor.tanh),
             lambda: setattr(model, "forward", lambda x, *_: x * 9),
         ]:
             change()

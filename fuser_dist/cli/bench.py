@@ -75,10 +75,11 @@ def main(options: argparse.Namespace) -> int:
         return one_rank.main(list(_workloads(options)), options)
     if options.mesh not in (None, (1, 1, 1)):
         raise FuserError("bench times one device: add --one-rank, or use run for a whole mesh")
+    workloads = list(_workloads(options))
     table = sys.stderr if options.json else sys.stdout
     print(f"Measured on {measure.device_name(device)}, torch {torch.__version__}", file=table)
     rows = []
-    for workload, which in itertools.product(_workloads(options), options.passes):
+    for workload, which in itertools.product(workloads, options.passes):
         print(f"\n{workload}, {which}\n{_HEADER}", file=table, flush=True)
         group: dict[str, Row] = {}
         for name, row in _measure(workload, which == "step", device, options):

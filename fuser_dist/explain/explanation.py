@@ -9,6 +9,7 @@ from functools import cached_property
 
 from fuser_dist import fitting
 from fuser_dist.explain import timeline
+from fuser_dist.frontend.dynamo import Break
 from fuser_dist.ir.graph import Node
 from fuser_dist.lower.kernels import SegmentKernel
 from fuser_dist.lower.products import ProductKernel
@@ -99,6 +100,14 @@ class Explanation:
     """`str()` gives the report."""
 
     compilation: Compilation
+
+    @property
+    def graphs(self) -> list[Explanation]:
+        return [self]
+
+    @property
+    def breaks(self) -> list[Break]:
+        return []
 
     @cached_property
     def passes(self) -> list[Summary]:

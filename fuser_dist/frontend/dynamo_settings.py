@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import types
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 from unittest import mock
 
 import torch
 from torch import nn
 from torch._subclasses import FakeTensorMode
+from torch.distributed.tensor import DTensor
 
 from fuser_dist.frontend.cached_calls import caches_honoured
 
@@ -62,6 +64,8 @@ def our_settings() -> Iterator[None]:
         patch(variables.nn_module, "initialize_lazy_module", _break_at_lazy_module),
         patch(variables.optimizer.OptimizerVariable, "_set_capturable", lambda *_: None),
         caches_honoured(),
+        _methods_guarded(),
+        _all_functions_overridable(),
         # Its advice is for users of `torch.compile`. `explain` tells of each break.
         patch(variables.tensor.log, "disabled", True),
         patch(torch._dynamo.utils, "warn_once", lambda *_, **__: None),
@@ -103,6 +107,34 @@ def guard_global_hooks() -> None:
     for kind in ("forward", "forward_pre", "backward", "backward_pre"):
         hooks = source.AttrSource(module, f"_global_{kind}_hooks")
         guards.install_guard(hooks.make_guard(guards.GuardBuilder.SEQUENCE_LENGTH))
+
+
+def _methods_guarded() -> AbstractContextManager[Any]:
+    """Dynamo does not guard which built-in method, such as `Tensor.sin`, a variable holds."""
+    builder = torch._dynamo.variables.builder.VariableBuilder
+    wrap = builder._wrap
+
+    def guarding(self: Any, value: Any) -> Any:
+        if isinstance(value, types.MethodDescriptorType | types.WrapperDescriptorType):
+            self.install_guards(torch._dynamo.guards.GuardBuilder.ID_MATCH)
+        return wrap(self, value)
+
+    return mock.patch.object(builder, "_wrap", guarding)
+
+
+def _all_functions_overridable() -> AbstractContextManager[Any]:
+    """Dynamo shows a mode only the functions that torch lists, and not the one behind `F.pad`."""
+    variables = torch._dynamo.variables
+    functions = variables.torch.TorchInGraphFunctionVariable
+    is_listed = functions.torch_function_override_enabled
+
+    def is_overridden(self: Any, tracer: Any, arguments: Any, keywords: Any) -> bool:
+        operands = (x.realize() for x in [*arguments, *keywords.values()])
+        if any(getattr(x, "class_type", None) is DTensor for x in operands):
+            return variables.torch_function.can_dispatch_torch_function(tracer, arguments, keywords)
+        return is_listed(self, tracer, arguments, keywords)
+
+    return mock.patch.object(functions, "torch_function_override_enabled", is_overridden)
 
 
 def _break_at_lazy_module(tracer: object, module: nn.Module, *_: object) -> None:

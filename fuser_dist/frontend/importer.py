@@ -31,8 +31,9 @@ from fuser_dist.frontend.trace import (
 )
 from fuser_dist.frontend.translations import translate, translation_of
 from fuser_dist.ir.builder import Builder
-from fuser_dist.ir.dtypes import widened
+from fuser_dist.ir.dtypes import is_inexact, widened
 from fuser_dist.ir.graph import Graph, TensorType, Value
+from fuser_dist.ops import CustomGradient
 from fuser_dist.ops.aten import checks_values, tensors_in
 
 
@@ -165,6 +166,8 @@ class Importer:
 
     def _compute(self, call: Call, given: Any, detached: bool) -> list[Alias]:
         values, targets = _values(call, given, detached), call.written(given)
+        if not detached and any(x.requires_grad for x in call.results):
+            values[: len(call.results)] = _trained_as_in_eager(call, given, values)
         for target, new in zip(targets, values[len(values) - len(targets) :], strict=True):
             old = target.read()
             if call.has_hidden_writes:
@@ -182,6 +185,31 @@ def _values(call: Call, given: Any, detached: bool) -> list[Value]:
     arguments, keywords = pytree.tree_map_only(Alias, Alias.read, given)
     values = translate(call, arguments, keywords) or leave_to_aten(call, arguments, keywords)
     return list(map(call.build.detach, values)) if detached else values
+
+
+def _trained_as_in_eager(call: Call, given: Any, values: Sequence[Value]) -> list[Value]:
+    """Autograd leaves some results out, such as a norm's statistics. It takes in others that have
+    no slope, such as that of `zero_`."""
+    build = call.build
+    aliases = [x for x in pytree.tree_leaves(given) if isinstance(x, Alias)]
+    operands = {x.read(): None for x in aliases if is_inexact(x.read().dtype)}
+
+    def has_slope(value: Value) -> bool:
+        if value in operands or not is_inexact(value.dtype):
+            return value in operands
+        return value in build.producers and any(map(has_slope, build.producers[value].operands))
+
+    def trained(value: Value) -> Value:
+        if has_slope(value):
+            return value
+        return build.emit(CustomGradient(_zeros), [value, *operands], value.type, value.name)
+
+    pairs = zip(values, call.results, strict=False)
+    return [trained(x) if like.requires_grad else build.detach(x) for x, like in pairs]
+
+
+def _zeros(build: Builder, _: object, operands: Sequence[Value]) -> list[Value]:
+    return [build.full(0, x.dtype, x.shape) for x in operands[1:]]
 
 
 def _like(node: fx.Node) -> Any:

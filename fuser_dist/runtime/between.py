@@ -6,6 +6,7 @@ An op that Python runs between graphs comes here too, and is compiled as a graph
 
 from __future__ import annotations
 
+import inspect
 import sys
 from collections.abc import Callable, Hashable
 from functools import lru_cache
@@ -37,6 +38,9 @@ _READS_NO_ELEMENT = frozenset(
         *("register_post_accumulate_grad_hook", "_has_compatible_shallow_copy_type"),
     }
 )
+_PYTHON_METHODS = frozenset(
+    name for name, x in vars(torch.Tensor).items() if inspect.isfunction(x) and name[0] != "_"
+)
 _VIEW_PROPERTIES = ("T", "mT", "H", "mH", "real", "imag")
 _READS_VALUES = frozenset(
     {
@@ -55,9 +59,13 @@ class Between(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         if torch.compiler.is_dynamo_compiling():
-            if getattr(function, "__name__", "") in ON_THE_OBJECT:
-                return function(*args, **kwargs)
-            return function(*_wholes(args), **_wholes(kwargs))
+            name = getattr(function, "__name__", "")
+            if name not in ON_THE_OBJECT:
+                args, kwargs = _wholes(args), _wholes(kwargs)
+            if name in _PYTHON_METHODS and function is getattr(torch.Tensor, name):
+                # As a function Dynamo would inline it, down to a `super()` that it cannot follow.
+                return getattr(args[0], name)(*args[1:], **kwargs)
+            return function(*args, **kwargs)
         callback = dynamo.set_callback(None)
         try:
             # `types` leaves a DTensor out in some versions of torch.

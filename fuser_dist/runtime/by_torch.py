@@ -11,6 +11,7 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
+from fuser_dist.errors import Unsupported
 from fuser_dist.frontend.dynamo import Break
 from fuser_dist.frontend.interpreter import ON_THE_OBJECT
 from fuser_dist.frontend.trace import pytree
@@ -42,6 +43,8 @@ def run_by_torch(
     tiled = {id(x): x for x in leaves if isinstance(x, DTensor)}
     written = _written(name, arguments, keywords)
     if name in ON_THE_OBJECT and isinstance(arguments[0], DTensor):
+        if name in ("resize_", "resize_as_", "set_"):
+            raise Unsupported(f"{name} cannot change a tiled tensor's memory, at {why.source}")
         tiled = {}
     mesh = common_mesh(tiled.values())
     gathered = [x for x in tiled.values() if not all(p.is_replicate() for p in x.placements)]

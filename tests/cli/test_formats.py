@@ -120,13 +120,14 @@ class Schedule(list):
 
 @pytest.mark.parametrize("save", [torch.save, save_legacy])
 def test_hyper_parameters_are_passed_over(update, save):
-    """Lightning's are a subclass of dict."""
+    """Lightning's are a subclass of dict. The older format holds a module's source, too."""
+    activation = torch.nn.ReLU() if save is torch.save else torch.relu
     settings = Config(
         rate=np.float32(0.1),
         milestones=Schedule([10, 20]),
         recent=collections.deque([1.0]),
         counts=collections.defaultdict(int, steps=1),
-        trunk=Config(data=Path("data"), activation=torch.nn.ReLU()),
+        trunk=Config(data=Path("data"), activation=activation),
         options=argparse.Namespace(names=np.array(["a", None]), seeds={1}),
         code=Trap(),
     )

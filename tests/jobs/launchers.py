@@ -52,10 +52,12 @@ def with_slurm(*command):
 
 def run(command, folder, seconds=240, **variables):
     """The finished process, with all that it printed in `stdout`."""
+    # An earlier test may have called `init_mesh` in this process.
+    inherited = {name: x for name, x in os.environ.items() if not name.endswith("_SOCKET_IFNAME")}
     with subprocess.Popen(
         command,
         cwd=folder,
-        env=os.environ | _OPEN_MPI | variables,
+        env=inherited | _OPEN_MPI | variables,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import fuser_dist
 from tests.mpi.tiles import assert_tiles_near, check, tile
@@ -66,3 +67,12 @@ def test_floats_that_differ_between_ranks(meshes):
         assert_tiles_near(scale(x, t), torch.full((4,), t))
     with pytest.raises(fuser_dist.RanksDisagree, match=r"(?s)3\.5.*4\.5"):
         scale(x, 3.5 + mesh.get_rank())
+
+
+def test_methods_and_functions_that_torch_writes_in_python_are_no_break(meshes):
+    def function(x):
+        return F.pad(x.unflatten(1, (2, 2)), (1, 1), "circular").split(2, -1)[0].norm()
+
+    x, mesh = torch.randn(5, 4, dtype=torch.float64, requires_grad=True), meshes((2,))
+    check(function, [x], [[S(0)]], mesh)
+    assert not fuser_dist.compile(function).explain(tile(x, mesh, [S(0)])).breaks

@@ -179,10 +179,7 @@ def _from_the_start(index: Term, extent: int) -> Term:
 def _indexed(x: Term, indices: Sequence[Term | None]) -> Places:
     given = {dim: index for dim, index in enumerate(indices) if index}
     if any(index.dtype in (torch.bool, torch.uint8) for index in given.values()):
-        raise Unsupported(
-            f"a boolean mask selects a number of elements that depends on data, at "
-            f"{x.build.source}. Use torch.where or masked_fill."
-        )
+        raise Unsupported("a boolean mask decides how many elements are meant")
     return Places.at(x, {dim: _from_the_start(index, x.shape[dim]) for dim, index in given.items()})
 
 

@@ -191,25 +191,31 @@ def _trained_as_in_eager(call: Call, given: Any, values: Sequence[Value]) -> lis
     """Autograd leaves some results out, such as a norm's statistics. It takes in others that have
     no slope, such as that of `zero_`."""
     build = call.build
-    aliases = [x for x in pytree.tree_leaves(given) if isinstance(x, Alias)]
-    operands = {x.read(): None for x in aliases if is_inexact(x.read().dtype)}
+    given = zip(pytree.tree_leaves(given), pytree.tree_leaves(call.likes), strict=True)
+    operands = {
+        x.read(): getattr(like, "requires_grad", False) for x, like in given if isinstance(x, Alias)
+    }
 
     def has_slope(value: Value) -> bool:
         if value in operands or not is_inexact(value.dtype):
-            return value in operands
+            return operands.get(value, False)
         return value in build.producers and any(map(has_slope, build.producers[value].operands))
 
     def trained(value: Value) -> Value:
         if has_slope(value):
             return value
-        return build.emit(CustomGradient(_zeros), [value, *operands], value.type, value.name)
+        flat = filter(operands.get, operands)
+        return build.emit(CustomGradient(_flat), [value, value, *flat], value.type, value.name)
 
     pairs = zip(values, call.results, strict=False)
     return [trained(x) if like.requires_grad else build.detach(x) for x, like in pairs]
 
 
-def _zeros(build: Builder, _: object, operands: Sequence[Value]) -> list[Value]:
-    return [build.full(0, x.dtype, x.shape) for x in operands[1:]]
+def _flat(
+    build: Builder, cotangents: Sequence[Value | None], operands: Sequence[Value]
+) -> list[Value | None]:
+    """The value keeps its own cotangent, and the other operands get zeros."""
+    return [*cotangents, *(build.full(0, x.dtype, x.shape) for x in operands[2:])]
 
 
 def _like(node: fx.Node) -> Any:
@@ -217,4 +223,9 @@ def _like(node: fx.Node) -> Any:
     like, described = node.meta.get("val"), node.meta.get("tensor_meta")
     if isinstance(like, torch.Tensor) and getattr(described, "requires_grad", False):
         like.requires_grad_()
+    elif isinstance(like, tuple | list):
+        items = {
+            user.args[1]: _like(user) for user in node.users if user.target is operator.getitem
+        }
+        return [items.get(index, x) for index, x in enumerate(like)]
     return like

@@ -24,13 +24,13 @@ from fuser_dist.frontend.sources import users_line
 from fuser_dist.frontend.stretch import whole_graph
 from fuser_dist.frontend.trace import pytree
 from fuser_dist.ir.graph import Source
-from fuser_dist.runtime.by_torch import run_by_torch
+from fuser_dist.runtime.by_torch import CHANGES_MEMORY, run_by_torch
 from fuser_dist.runtime.graphs import Piece
 from fuser_dist.runtime.invocation import Invocation, current
 
 _READS_NO_ELEMENT = frozenset(
     {
-        *ON_THE_OBJECT,
+        *(ON_THE_OBJECT - CHANGES_MEMORY),
         *("__get__", "__set__", "__delete__", "__len__", "__hash__", "__repr__", "__deepcopy__"),
         *("size", "dim", "ndimension", "numel", "nelement", "stride", "storage_offset"),
         *("element_size", "get_device", "untyped_storage", "detach", "_is_view", "__reduce_ex__"),

@@ -23,6 +23,7 @@ from fuser_dist.units import format_bytes
 LARGE = 1 << 20
 """The bytes from which gathering a tiled tensor is worth a warning."""
 
+CHANGES_MEMORY = {"resize_", "resize_as_", "set_"}
 _UPDATES = {"setitem", "iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow"}
 _UPDATES |= {"iand", "ior", "ixor", "ilshift", "irshift"}
 
@@ -43,7 +44,7 @@ def run_by_torch(
     tiled = {id(x): x for x in leaves if isinstance(x, DTensor)}
     written = _written(name, arguments, keywords)
     if name in ON_THE_OBJECT and isinstance(arguments[0], DTensor):
-        if name in ("resize_", "resize_as_", "set_"):
+        if name in CHANGES_MEMORY:
             raise Unsupported(f"{name} cannot change a tiled tensor's memory, at {why.source}")
         tiled = {}
     mesh = common_mesh(tiled.values())

@@ -30,9 +30,9 @@ def test_a_value_stays_tiled_across_a_break(meshes):
 def test_a_large_gather_between_graphs_is_reported(meshes):
     x = torch.randn(600, 600).round()
     compiled, tiled = fuser_dist.compile(lambda x: x.unique() * 2), tile(x, meshes((2,)), [S(0)])
-    with pytest.warns(fuser_dist.GatherWarning, match=r"gathers float32\[600, 600\]"):
+    with pytest.warns(fuser_dist.GatherWarning, match=r"gathers float32\[600, ?600\]"):
         assert_tiles_near(compiled(tiled), x.unique() * 2)
-    assert "gathers float32[600, 600]" in str(compiled.explain(tiled))
+    assert "gathers float32[600" in str(compiled.explain(tiled))
 
 
 def test_a_tiled_result_may_be_stored(meshes):

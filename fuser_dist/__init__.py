@@ -9,7 +9,7 @@ from fuser_dist.nvfuser.definition import FusionDefinition, execute_with_dtensor
 from fuser_dist.nvfuser.enums import CommunicatorBackend, DataType, MemoryType, ParallelType
 from fuser_dist.nvfuser.tensor_view import Scalar, TensorView
 from fuser_dist.runtime.by_torch import GatherWarning
-from fuser_dist.runtime.compiled import compile
+from fuser_dist.runtime.compiled import compile, shard
 
 __all__ = [
     "CommunicatorBackend",
@@ -29,6 +29,7 @@ __all__ = [
     "init_mesh",
     "multidevice",
     "pytorch_utils",
+    "shard",
 ]
 
 # nvFuser's users import from these as modules of the package.

@@ -19,6 +19,7 @@ from fuser_dist.segment.addends import fold_addends
 from fuser_dist.segment.chunks import stream_rows
 from fuser_dist.segment.one_pass import in_one_pass
 from fuser_dist.segment.segmenter import segment
+from fuser_dist.sharding.constrain import constrain_placed
 from fuser_dist.sharding.placements import expressible
 from fuser_dist.sharding.plan import Planned, Planner
 from fuser_dist.sharding.propagate import Shardings
@@ -44,7 +45,8 @@ class Sharded:
 
 
 def shard(problem: Problem, machine: Machine) -> Sharded:
-    joint = differentiate(_checked(simplify(problem.graph)), problem.trained)
+    graph = constrain_placed(problem.graph, machine.mesh)
+    joint = differentiate(_checked(simplify(graph)), problem.trained)
     graph = _checked(add_biases_unrounded(simplify(joint.graph)))
     results = graph.outputs[: len(problem.graph.outputs)]
 

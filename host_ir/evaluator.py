@@ -53,6 +53,11 @@ class Evaluator:
                 action(frame)
         return self.leave(frame)
 
+    @property
+    def shapes(self) -> list[tuple[int, ...]]:
+        """Of this rank's arguments."""
+        return [view.shape for view in self._arguments]
+
     def conform(self, arguments: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """The arguments, each copied if its memory is not as the program reads it."""
         return list(map(_conformed, arguments, self._arguments, self._sizes, self._is_padded))

@@ -5,8 +5,8 @@ We give CPython a frame callback of our own in place of `torch.compile`'s. That 
 to Python for good, and tells nobody, after an error or eight recompilations. Ours reports each such
 frame whenever it runs, and its settings apply to our frames alone.
 
-This file, `dynamo_settings` and `cached_calls` hold the private names of Dynamo that we need. Torch
-imports Dynamo on first use.
+This file, `dynamo_settings`, `cached_calls` and `wholes` hold the private names of Dynamo that we
+need. Torch imports Dynamo on first use.
 """
 
 from __future__ import annotations
@@ -27,6 +27,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from fuser_dist.frontend.dynamo_settings import guard_global_hooks, our_settings, writes_noted
 from fuser_dist.frontend.sources import is_torchs, users_line_among
+from fuser_dist.frontend.wholes import whole
 from fuser_dist.ir.graph import Source
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -191,17 +192,6 @@ def break_after(module: fx.GraphModule) -> Break | None:
 def is_wrapped_number(node: fx.Node) -> bool:
     """Dynamo passes a float that changes as a tensor, and takes its `item` in the graph."""
     return bool(getattr(node.meta.get("grapharg"), "pass_arg_as_tensor", False))
-
-
-def whole(tensor: torch.Tensor) -> torch.Tensor:
-    """What Dynamo sees of a DTensor, since DTensor's own propagation refuses much that we shard.
-
-    Only Dynamo's fake tensors get here: the backend takes this call out of the graph.
-    """
-    shape, strides = tensor.shape, tensor.stride()
-    plain = torch.empty_strided(shape, strides, dtype=tensor.dtype, device=tensor.device)
-    # Not a leaf, so that it may be updated in place.
-    return plain.requires_grad_().clone() if tensor.requires_grad else plain
 
 
 @cache

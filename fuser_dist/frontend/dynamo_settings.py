@@ -10,10 +10,11 @@ from unittest import mock
 
 import torch
 from torch import nn
-from torch._subclasses import FakeTensorMode
-from torch.distributed.tensor import DTensor
+from torch._subclasses import FakeTensorMode, fake_tensor
 
 from fuser_dist.frontend.cached_calls import caches_honoured
+from fuser_dist.frontend.placing import redistribution_as_placing
+from fuser_dist.frontend.wholes import dtensors_to_the_mode
 
 _SETTINGS = {
     # What Dynamo leaves unguarded by default, for speed.
@@ -65,8 +66,11 @@ def our_settings() -> Iterator[None]:
         patch(variables.optimizer.OptimizerVariable, "_set_capturable", lambda *_: None),
         caches_honoured(),
         _methods_guarded(),
-        _all_functions_overridable(),
-        # Its advice is for users of `torch.compile`. `explain` tells of each break.
+        dtensors_to_the_mode(),
+        redistribution_as_placing(),
+        # Its advice is for users of `torch.compile`. `explain` tells of each break, and an op that
+        # fails on fake tensors raises eager's error when it runs.
+        patch(fake_tensor.log, "disabled", True),
         patch(variables.tensor.log, "disabled", True),
         patch(torch._dynamo.utils, "warn_once", lambda *_, **__: None),
     ):
@@ -120,21 +124,6 @@ def _methods_guarded() -> AbstractContextManager[Any]:
         return wrap(self, value)
 
     return mock.patch.object(builder, "_wrap", guarding)
-
-
-def _all_functions_overridable() -> AbstractContextManager[Any]:
-    """Dynamo shows a mode only the functions that torch lists, and not the one behind `F.pad`."""
-    variables = torch._dynamo.variables
-    functions = variables.torch.TorchInGraphFunctionVariable
-    is_listed = functions.torch_function_override_enabled
-
-    def is_overridden(self: Any, tracer: Any, arguments: Any, keywords: Any) -> bool:
-        operands = (x.realize() for x in [*arguments, *keywords.values()])
-        if any(getattr(x, "class_type", None) is DTensor for x in operands):
-            return variables.torch_function.can_dispatch_torch_function(tracer, arguments, keywords)
-        return is_listed(self, tracer, arguments, keywords)
-
-    return mock.patch.object(functions, "torch_function_override_enabled", is_overridden)
 
 
 def _break_at_lazy_module(tracer: object, module: nn.Module, *_: object) -> None:

@@ -30,13 +30,8 @@ from fuser_dist.frontend.trace import (
     modes,
     pytree,
 )
+from fuser_dist.frontend.wholes import ON_THE_OBJECT
 
-# These concern a tensor as an object, or its place in autograd's graph, and not its elements.
-ON_THE_OBJECT = {
-    *("set_", "_lower_version_count_by_1", "resize_", "resize_as_", "data_ptr", "record_stream"),
-    *("requires_grad_", "detach_", "retain_grad", "register_hook"),
-    *("grad", "backward", "accumulate_grad_.default"),
-}
 # In these a float is only computed with, so it may be unknown until the graph runs.
 _TAKES_RUNTIME_FLOATS = {
     *("add", "sub", "rsub", "mul", "div", "truediv", "rtruediv", "rdiv", "pow", "rpow"),

@@ -15,10 +15,11 @@ from torch import fx
 from fuser_dist.errors import Unsupported
 from fuser_dist.frontend import dynamo
 from fuser_dist.frontend.sources import users_line_of
+from fuser_dist.frontend.wholes import whole
 
 _SWITCH = re.compile(r"^_?(set|enter|exit)_[a-z]|^(clear_)?autocast_|_hooks_(dis|en)able$")
 _TRANSFORM = re.compile(r"_(vmap|grad|jvp)_increment_nesting|enter_dual_level")
-_PLACES_TILES = re.compile(r"^(prim )?(to_local|from_local|redistribute|full_tensor)$")
+_PLACES_TILES = re.compile(r"^(prim )?(to_local|from_local|full_tensor)$")
 _NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
@@ -79,7 +80,7 @@ def tidy(module: fx.GraphModule) -> None:
     for part in module.modules():
         if isinstance(part, fx.GraphModule):
             for node in list(part.graph.nodes):
-                if node.target is dynamo.whole:
+                if node.target is whole:
                     node.replace_all_uses_with(node.args[0])
                     part.graph.erase_node(node)
                 elif _unpacks(node) and node.args[0].op != "placeholder":

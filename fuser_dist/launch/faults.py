@@ -23,7 +23,7 @@ _GRACE = 3.0
 
 
 def watch(network: Network, store: dist.Store) -> None:
-    def end_job(kind: type[BaseException], error: BaseException, _: TracebackType | None) -> None:
+    def on_error(kind: type[BaseException], error: BaseException, _: TracebackType | None) -> None:
         if issubclass(kind, KeyboardInterrupt):
             os._exit(130)
         # Behind a link that is cut, a call to the store never returns.
@@ -35,8 +35,13 @@ def watch(network: Network, store: dist.Store) -> None:
             report = ""
         _leave(report)
 
-    sys.excepthook = end_job
+    sys.excepthook = on_error
     threading.Thread(target=_post_waits, args=(network, store), daemon=True).start()
+
+
+def end_job(error: BaseException) -> None:
+    """For an error that is found when the program has ended, and can no longer be raised."""
+    sys.excepthook(type(error), error, error.__traceback__)
 
 
 def _leave(report: str) -> None:

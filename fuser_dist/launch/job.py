@@ -60,12 +60,23 @@ def init_mesh(
 @cache
 def network() -> Network:
     """The connections that compiled programs use. The default process group has been started."""
-    store = dist.PrefixStore("fuser_dist", dist.distributed_c10d._get_default_store())
-    connections = Network(store, dist.get_rank(), environment.timeout())
+    connections, store = _connect("fuser_dist")
     if dist.get_world_size() > 1:
         faults.watch(connections, store)
-    atexit.register(connections.close)
     return connections
+
+
+@cache
+def side_network() -> Network:
+    """For another thread."""
+    return _connect("fuser_dist_side")[0]
+
+
+def _connect(name: str) -> tuple[Network, dist.Store]:
+    store = dist.PrefixStore(name, dist.distributed_c10d._get_default_store())
+    connections = Network(store, dist.get_rank(), environment.timeout())
+    atexit.register(connections.close)
+    return connections, store
 
 
 def _available(device: torch.device) -> torch.device:

@@ -12,7 +12,9 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from fuser_dist.codegen import current_target
 from fuser_dist.errors import FuserError, RanksDisagree
+from fuser_dist.launch.inspector import Inspector
 from fuser_dist.launch.job import network
+from fuser_dist.launch.maxima import maxima
 from fuser_dist.launch.seats import Seat, common_target, islands, least_memory, memory_of, seats_of
 from fuser_dist.problem import mesh_of
 from fuser_dist.schedulers.scheduler import Target
@@ -41,30 +43,24 @@ class Team:
     def topology(self) -> Topology:
         return Topology(self.communicator.mesh, self.communicator.hosts, islands(self.seats))
 
-    def agree(self, digest: int, describe: Callable[[], str], flag: bool = False) -> bool:
-        """Raises on every rank unless all give one `digest`. Returns whether any gave `flag`.
+    @cached_property
+    def inspector(self) -> Inspector:
+        return Inspector(self.communicator.mesh, self.ranks, self.communicator.rank, self.device)
+
+    def agree(self, digest: int, describe: Callable[[], str]) -> None:
+        """Raises on every rank unless all give one `digest`.
 
         The digests travel between hosts' CPUs, so no device is waited for.
         """
         if len(self.ranks) == 1:
-            return flag
-        highest, lowest, any_flag = self._maxima([digest, -digest, flag])
+            return
+        signed = torch.tensor([digest, -digest], device=_CPU)
+        highest, lowest = maxima(network(), self.ranks, signed).tolist()
         if highest != -lowest:
             name = f"quarrel/{hash(self.ranks)}/{self.device.type}/{next(self._quarrels)}"
             raise RanksDisagree(
                 _difference(self.ranks, network().share(name, describe(), self.ranks))
             )
-        return bool(any_flag)
-
-    def _maxima(self, numbers: Sequence[int]) -> list[int]:
-        """In each round a rank hears from one twice as far away."""
-        here, size = self.communicator.rank, len(self.ranks)
-        known, heard = torch.tensor(numbers, device=_CPU), torch.tensor(numbers, device=_CPU)
-        for distance in (1 << power for power in range((size - 1).bit_length())):
-            sends, receives = {(here + distance) % size: known}, {(here - distance) % size: heard}
-            network().exchange(self.ranks, _CPU, sends, receives)
-            known = torch.maximum(known, heard)
-        return known.tolist()
 
 
 @cache

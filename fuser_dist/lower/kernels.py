@@ -26,6 +26,10 @@ class Backend:
     generated: type[GeneratedKernel] | None = GeneratedKernel
     """None has ATen evaluate every segment."""
 
+    @property
+    def uses_atomics(self) -> bool:
+        return self.generated is not None and not self.target.deterministic
+
 
 @dataclass(frozen=True, eq=False)
 class SegmentKernel:

@@ -109,12 +109,13 @@ class FusionDefinition:
         """Takes and returns this rank's shards. The options tune nvFuser, and change no result."""
         traced, executable = self._bind(inputs, device)
         team = executable.team
-        team.agree(executable.digest, lambda: executable.description)
         known = [*(x for x in inputs if isinstance(x, torch.Tensor)), *traced.capture.constants]
         given = [
             x if isinstance(x, DTensor) else x.to(team.device)
             for x in map(known.__getitem__, traced.used)
         ]
+        if len(team.ranks) > 1:
+            executable.agree(given)
         results = executable(
             given + [random_key(team.device) for _ in range(traced.capture.random)]
         )

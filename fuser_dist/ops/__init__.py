@@ -6,6 +6,7 @@ from fuser_dist.ops.elementwise import Elementwise
 from fuser_dist.ops.generators import Full, Iota
 from fuser_dist.ops.indexing import Accumulate, Put, Take
 from fuser_dist.ops.markers import CustomGradient, Detach
+from fuser_dist.ops.placing import Identity, Place
 from fuser_dist.ops.reduce import Reduce
 from fuser_dist.ops.summary import Summarize
 from fuser_dist.ops.views import Concat, Rearrange, Reshape, Slice
@@ -21,7 +22,9 @@ __all__ = [
     "Detach",
     "Elementwise",
     "Full",
+    "Identity",
     "Iota",
+    "Place",
     "Put",
     "Rearrange",
     "Reduce",

@@ -6,7 +6,6 @@ An op that Python runs between graphs comes here too, and is compiled as a graph
 
 from __future__ import annotations
 
-import inspect
 import sys
 from collections.abc import Callable, Hashable
 from functools import lru_cache
@@ -15,14 +14,13 @@ from typing import Any
 import torch
 from torch import fx
 from torch.distributed.tensor import DTensor
-from torch.overrides import TorchFunctionMode
 
 from fuser_dist.errors import FuserError
 from fuser_dist.frontend import dynamo
-from fuser_dist.frontend.interpreter import ON_THE_OBJECT
 from fuser_dist.frontend.sources import users_line
 from fuser_dist.frontend.stretch import whole_graph
 from fuser_dist.frontend.trace import pytree
+from fuser_dist.frontend.wholes import ON_THE_OBJECT, OnWholes, call_on_wholes
 from fuser_dist.ir.graph import Source
 from fuser_dist.runtime.by_torch import CHANGES_MEMORY, run_by_torch
 from fuser_dist.runtime.graphs import Piece
@@ -38,9 +36,6 @@ _READS_NO_ELEMENT = frozenset(
         *("register_post_accumulate_grad_hook", "_has_compatible_shallow_copy_type"),
     }
 )
-_PYTHON_METHODS = frozenset(
-    name for name, x in vars(torch.Tensor).items() if inspect.isfunction(x) and name[0] != "_"
-)
 _VIEW_PROPERTIES = ("T", "mT", "H", "mH", "real", "imag")
 _READS_VALUES = frozenset(
     {
@@ -52,20 +47,14 @@ _CONSTANTS = (type(None), type(...), bool, int, complex, str, torch.dtype, torch
 _CONSTANTS += (torch.layout, torch.memory_format)
 
 
-class Between(TorchFunctionMode):
+class Between(OnWholes):
     @dynamo.untraced
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
         if torch.compiler.is_dynamo_compiling():
-            name = getattr(function, "__name__", "")
-            if name not in ON_THE_OBJECT:
-                args, kwargs = _wholes(args), _wholes(kwargs)
-            if name in _PYTHON_METHODS and function is getattr(torch.Tensor, name):
-                # As a function Dynamo would inline it, down to a `super()` that it cannot follow.
-                return getattr(args[0], name)(*args[1:], **kwargs)
-            return function(*args, **kwargs)
+            return call_on_wholes(function, args, kwargs)
         callback = dynamo.set_callback(None)
         try:
             # `types` leaves a DTensor out in some versions of torch.
@@ -74,16 +63,6 @@ class Between(TorchFunctionMode):
             return _run(function, args, kwargs, users_line(sys._getframe(1)))
         finally:
             dynamo.set_callback(callback)
-
-
-def _wholes(operand: Any) -> Any:
-    if isinstance(operand, torch.Tensor):
-        return dynamo.whole(operand) if isinstance(operand, DTensor) else operand
-    if type(operand) in (tuple, list):
-        return type(operand)([_wholes(item) for item in operand])
-    if type(operand) is dict:
-        return {name: _wholes(item) for name, item in operand.items()}
-    return operand
 
 
 def _run(function: Any, arguments: Any, keywords: Any, source: Source | None) -> Any:

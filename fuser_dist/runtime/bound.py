@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 import weakref
-import zlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,9 +14,10 @@ from torch.distributed.tensor import DTensor
 
 from fuser_dist.errors import FuserError, Unsupported
 from fuser_dist.frontend.outcome import capture_stretch
+from fuser_dist.frontend.placing import meshes_named
 from fuser_dist.frontend.stretch import Stretch
 from fuser_dist.launch import Team, lone_team, team_of
-from fuser_dist.runtime.executable import Executable, digest_of, random_key
+from fuser_dist.runtime.executable import Executable, random_key
 from fuser_dist.runtime.executables import executable_for
 from fuser_dist.runtime.invocation import Invocation
 from fuser_dist.runtime.signature import common_device, common_mesh
@@ -89,7 +89,7 @@ class Bound:
         known = [*arguments, *capture.constants] if capture.constants else arguments
         given = [known[place] for place in self._used]
         if len(team.ranks) > 1:
-            self._agree(executable, given, invocation)
+            executable.agree(given)
         inputs = given.copy()
         for index in self._converted:
             inputs[index] = _converted(inputs[index], team.device)
@@ -104,36 +104,20 @@ class Bound:
             _write_back(given[index], contents)
         return outputs[: problem.returned]
 
-    def _agree(self, executable: Executable, given: Sequence[Any], invocation: Invocation) -> None:
-        team, values = executable.team, self._problem.graph.inputs
-        floats = "".join(
-            f"{value.name} = {x!r}\n"
-            for value, x in zip(values, given, strict=False)
-            if type(x) is float
-        )
-        digest = executable.digest ^ digest_of(floats) if floats else executable.digest
-        if team.agree(digest, lambda: floats + executable.description, invocation.history.is_new):
-            data = {id(x) for x in invocation.leaves if not isinstance(x, torch.nn.Parameter)}
-            sums = "\n".join(
-                f"the checksum {_checksum(x):08x} of {value.name}, which must be the same on all "
-                "ranks (seed them alike, or load one checkpoint)"
-                for value, x in zip(values, given, strict=False)
-                if id(x) not in data and not isinstance(x, DTensor | float)
-            )
-            team.agree(digest_of(sums), lambda: sums)
-
 
 def _place(
     stretch: Stretch, arguments: Sequence[Any], mesh: DeviceMesh | None
 ) -> tuple[torch.device, DeviceMesh | None]:
     """A graph with no DTensor runs on the call's `mesh`, unless it is for another device."""
     made = [node.meta.get("example_value") for node in stretch.nodes]
-    device = common_device([*arguments, *made])
+    device, named = common_device([*arguments, *made]), meshes_named(stretch.nodes)
+    if named and named[0].device_type != device.type:
+        raise FuserError(f"a tensor on {device} cannot be sharded over {named[0]}: move it first")
     if device.type not in ("cpu", "cuda"):
         raise Unsupported(f"tensors on {device} cannot be compiled for: use cpu or cuda")
     if device.type == "cuda" and device.index is None:
         device = torch.device("cuda", torch.cuda.current_device())
-    mesh = common_mesh(arguments) or mesh
+    mesh = common_mesh([*arguments, *named]) or mesh
     return device, mesh if mesh and mesh.device_type == device.type else None
 
 
@@ -193,11 +177,6 @@ def _refuse_lost_write(target: torch.Tensor, name: str, invocation: Invocation) 
                 "across a graph break, and that one would not change. Clone the view, or update it "
                 "before the break; explain shows where that is."
             )
-
-
-def _checksum(tensor: torch.Tensor) -> int:
-    plain = tensor.detach().resolve_conj().resolve_neg().cpu()
-    return zlib.crc32(plain.flatten().contiguous().view(torch.uint8).numpy().data)
 
 
 def _addresses(tensor: torch.Tensor) -> range:

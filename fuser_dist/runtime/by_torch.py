@@ -13,8 +13,8 @@ from torch.distributed.tensor import DTensor
 
 from fuser_dist.errors import Unsupported
 from fuser_dist.frontend.dynamo import Break
-from fuser_dist.frontend.interpreter import ON_THE_OBJECT
 from fuser_dist.frontend.trace import pytree
+from fuser_dist.frontend.wholes import ON_THE_OBJECT
 from fuser_dist.ir.graph import TensorType
 from fuser_dist.runtime.invocation import Invocation
 from fuser_dist.runtime.signature import common_mesh

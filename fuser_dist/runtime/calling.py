@@ -48,7 +48,7 @@ def call(
             # A frame that failed on bad input deserves another trace.
             history.left_to_python.clear()
             raise
-        history.trail, history.is_new = invocation.trail, False
+        history.trail = invocation.trail
         if dynamo.surplus and not _under_way:
             dynamo.drop_surplus_traces()
         return result

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import functools
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, overload
 
 import torch
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import Placement
 
 from fuser_dist.explain import CallExplanation, Explanation
 from fuser_dist.frontend import dynamo
 from fuser_dist.frontend.dynamo_settings import is_ours
+from fuser_dist.frontend.placing import place
 from fuser_dist.runtime import calling
 from fuser_dist.runtime.invocation import History
 from fuser_dist.runtime.module import CompiledModule
@@ -93,3 +96,17 @@ def compile(
     if isinstance(f, nn.Module):
         return CompiledModule(Compiled(f, options))
     return functools.update_wrapper(Compiled(f, options), f, updated=())  # type: ignore[return-value]
+
+
+_placed = Compiled(place, Options())
+
+
+@dynamo.untraced
+def shard(x: torch.Tensor, mesh: DeviceMesh, placements: Sequence[Placement]) -> torch.Tensor:
+    """`x` with these placements. A plain tensor counts as replicated.
+
+    Outside a compiled function it returns a DTensor. Inside one it pins a value's sharding, and
+    what is made from replicated inputs for that value alone is computed tile by tile.
+    """
+    placed: torch.Tensor = _placed(x, mesh, placements)
+    return placed

@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 
-from fuser_dist.errors import Unsupported
+from fuser_dist.errors import FuserError, Unsupported
 from fuser_dist.ir.printer import format_node
 from fuser_dist.launch import Team
 from fuser_dist.pipeline import Compilation
 from fuser_dist.runtime.chained import chains_among, linked
+from fuser_dist.runtime.copies import Copies, spread_by_atomics, take_first
 from fuser_dist.sharding.placements import to_placements
 from fuser_dist.sharding.sharding import Sharding
 from host_ir import Evaluator
@@ -43,6 +45,13 @@ class _Tiled:
         return gradient.to_local()
 
 
+class _Backward(NamedTuple):
+    evaluator: Evaluator
+    kept: list[int]
+    """Which of the joint graph's gradients it returns."""
+    copies: Copies | None
+
+
 class Executable:
     def __init__(
         self, compilation: Compilation, team: Team, mesh: DeviceMesh | None, tiled: Sequence[bool]
@@ -63,7 +72,14 @@ class Executable:
         self._outputs = list(map(wrapper, sharded.outputs, outputs))
         self._chains = chains_among(problem.graph, self._joint.differentiable)
         self._forward = Evaluator(compilation.forward.program, team.communicator, team.device)
-        self._backwards: dict[tuple[bool, ...], tuple[Evaluator, list[int]]] = {}
+        self._backwards: dict[tuple[bool, ...], _Backward] = {}
+        self._shapes = self._forward.shapes
+        self._copies = self._copies_of_inputs() if len(team.ranks) > 1 else None
+        self._spread: dict[int, tuple[int, ...]] = {}
+        """By place among the outputs and then the gradients: see `spread_by_atomics`."""
+        if self._copies and sharded.machine.backend.uses_atomics:
+            spread = spread_by_atomics(compilation.planned.graph, sharded.machine.mesh)
+            self._spread = {place: axes for place, axes in enumerate(spread) if axes}
 
     @cached_property
     def description(self) -> str:
@@ -89,6 +105,25 @@ class Executable:
     def digest(self) -> int:
         return digest_of(self.description)
 
+    def agree(self, given: Sequence[torch.Tensor | float]) -> None:
+        """Raises on every rank unless all are here, with the same floats and tiles that fit."""
+        floats = misfits = ""
+        inputs = self.compilation.sharded.problem.graph.inputs
+        for value, x, shape in zip(inputs, given, self._shapes, strict=False):
+            if isinstance(x, float):
+                floats += f"{value.name} = {x!r}\n"
+            elif (own := (x._local_tensor if isinstance(x, DTensor) else x).shape) != shape:
+                misfits += (
+                    f"a tile of {value.name} of shape {list(own)}, where its share of "
+                    f"{list(value.shape)} is {list(shape)}: split it as torch.chunk does\n"
+                )
+        digest = self.digest ^ digest_of(misfits + floats) if misfits or floats else self.digest
+        self.team.agree(
+            digest, lambda: f"{misfits or 'tiles that fit'}\n{floats}{self.description}"
+        )
+        if misfits:
+            raise FuserError(f"every rank has {misfits.strip()}")
+
     def __call__(self, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
         if self._joint.gradients:
             results: Sequence[torch.Tensor] = _Step.apply(self, *tensors)
@@ -103,7 +138,11 @@ class Executable:
         tiles = self._forward.conform(
             [x.to_local() if isinstance(x, DTensor) else x for x in tensors]
         )
+        if self._copies:
+            self._copies.check(tiles, tensors)
         results = self._forward(tiles.copy())
+        if self._spread:
+            self._unify(results, range(len(self._outputs)))
         known = tiles + results
         outputs = map(_wrap, self._outputs, results)
         return tuple(outputs), [known[index] for index in self.compilation.saved]
@@ -113,25 +152,54 @@ class Executable:
     ) -> list[torch.Tensor | None]:
         """Each input's gradient. Empties `saved`, so that each can be freed at its last use."""
         present = tuple(cotangents[index] is not None for index in self._joint.differentiable)
+        digest = self.digest ^ hash(present) % (1 << 62) if self._copies else 0
         self.team.agree(
-            self.digest ^ hash(present) % (1 << 62),
-            lambda: f"a backward call with gradients for {present}\n{self.description}",
+            digest, lambda: f"a backward call with gradients for {present}\n{self.description}"
         )
         if present not in self._backwards:
-            lowered, kept = self.compilation.backward(present)
-            evaluator = Evaluator(lowered.program, self.team.communicator, self.team.device)
-            inputs = [i for i, is_kept in zip(self._joint.gradients, kept, strict=True) if is_kept]
-            self._backwards[present] = evaluator, inputs
-        evaluator, inputs = self._backwards[present]
+            self._backwards[present] = self._prepare_backward(present, digest)
+        evaluator, kept, copies = self._backwards[present]
         for index in self._joint.differentiable:
             if (cotangent := cotangents[index]) is not None:
                 tiled = self._outputs[index]
                 saved.append(tiled.unwrap(cotangent) if tiled else cotangent)
         saved[:] = evaluator.conform(saved)
+        if copies:
+            copies.check(saved, saved)
+        tiles = evaluator(saved)
+        if self._spread:
+            self._unify(tiles, [len(self._outputs) + place for place in kept])
         gradients: list[torch.Tensor | None] = [None] * len(self._inputs)
-        for index, tile in zip(inputs, evaluator(saved), strict=True):
+        for place, tile in zip(kept, tiles, strict=True):
+            index = self._joint.gradients[place]
             gradients[index] = _wrap(self._inputs[index], tile)
         return gradients
+
+    def _copies_of_inputs(self) -> Copies:
+        problem = self.compilation.sharded.problem
+        graph = problem.graph
+        read = set(graph.cone(graph.outputs + graph.assertions).inputs)
+        pairs = zip(graph.inputs, problem.shardings, strict=True)
+        shardings = [sharding if x in read else None for x, sharding in pairs]
+        return Copies(self.team, self.digest, [x.name for x in graph.inputs], shardings)
+
+    def _prepare_backward(self, present: tuple[bool, ...], digest: int) -> _Backward:
+        lowered, is_kept = self.compilation.backward(present)
+        evaluator = Evaluator(lowered.program, self.team.communicator, self.team.device)
+        kept = list(itertools.compress(range(len(is_kept)), is_kept))
+        if not self._copies:
+            return _Backward(evaluator, kept, None)
+        outputs = list(itertools.compress(self._joint.differentiable, present))
+        saved = len(self.compilation.saved)
+        names = [""] * saved + [f"the gradient of result {index}" for index in outputs]
+        shardings = [None] * saved + [self.compilation.sharded.outputs[i] for i in outputs]
+        return _Backward(evaluator, kept, Copies(self.team, digest, names, shardings))
+
+    def _unify(self, tiles: list[torch.Tensor], places: Sequence[int]) -> None:
+        for index, place in enumerate(places):
+            if place in self._spread:
+                tiles[index] = tiles[index].contiguous()
+                take_first(tiles[index], self._spread[place], self.team)
 
 
 def random_key(device: torch.device) -> torch.Tensor:

@@ -49,9 +49,7 @@ def backend(
     graph, chosen, history = Graph(module), Options(**(options or {})), History()
 
     def run(*arguments: Any) -> Any:
-        results = graph.run(arguments, Invocation(module, (), {}, chosen, history))
-        history.is_new = False
-        return results
+        return graph.run(arguments, Invocation(module, (), {}, chosen, history))
 
     return run
 

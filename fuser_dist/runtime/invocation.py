@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
 
 from fuser_dist.errors import FuserError
 from fuser_dist.frontend.dynamo import Break, Conversion
@@ -26,7 +27,6 @@ Trail = dict[Executable | Break, int]
 class History:
     """What a compiled function keeps from call to call."""
 
-    is_new: bool = True
     trail: Trail = field(default_factory=dict)
     """Of the last call."""
     other_breaks: dict[Break, None] = field(default_factory=dict)
@@ -56,7 +56,7 @@ class Invocation:
         """Weak references to each copy that stands for a view of a tiled tensor, and its base."""
 
     def find_mesh(self) -> None:
-        self.mesh = common_mesh(self.leaves)
+        self.mesh = common_mesh(x for x in self.leaves if isinstance(x, DTensor))
 
     @cached_property
     def leaves(self) -> list[Any]:

@@ -42,7 +42,9 @@ def signature_of(argument: Any) -> Hashable:
 
 
 def common_mesh(values: Iterable[Any]) -> DeviceMesh | None:
-    meshes = list(dict.fromkeys(x.device_mesh for x in values if isinstance(x, DTensor)))
+    """Of the DTensors and meshes among the values."""
+    found = (x.device_mesh if isinstance(x, DTensor) else x for x in values)
+    meshes = list(dict.fromkeys(x for x in found if isinstance(x, DeviceMesh)))
     if len(meshes) > 1:
         raise FuserError(f"a call's DTensors must share a mesh, not {meshes[0]} and {meshes[1]}")
     return meshes[0] if meshes else None

@@ -1,43 +1,44 @@
-"""The op by which a front end pins a value's sharding."""
+"""The op that pins a value's sharding."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-import torch
+from torch.distributed.tensor import Replicate, Shard
 
-from fuser_dist.errors import require
-from fuser_dist.ir.builder import Builder
-from fuser_dist.ir.factors import FactorRule
-from fuser_dist.ir.graph import Node, TensorType, Value
-from fuser_dist.ir.op import Op
-from fuser_dist.ops.rules import aligned
+from fuser_dist.errors import FuserError, require
+from fuser_dist.ir.graph import Graph, Node
+from fuser_dist.ops import Identity, Place
+from fuser_dist.sharding.placements import from_placements
 from fuser_dist.sharding.sharding import Sharding
+from host_ir import Mesh
 
 
 @dataclass(frozen=True)
-class Constrain(Op):
-    """The identity, whose result has exactly this sharding. Planning removes it."""
+class Constrain(Identity):
+    """Its result has exactly this sharding. Planning removes it."""
 
     sharding: Sharding
 
     def check(self, node: Node) -> None:
-        require(node.result.type == node.operands[0].type, "the type is kept")
+        super().check(node)
         require(node.result.shape == self.sharding.shape, "the sharding has the value's shape")
-
-    def factors(self, node: Node) -> FactorRule:
-        return aligned(node)
-
-    def evaluate(
-        self, operands: Sequence[torch.Tensor], types: Sequence[TensorType], device: torch.device
-    ) -> Sequence[torch.Tensor]:
-        return operands
-
-    def gradient(
-        self, build: Builder, node: Node, cotangents: Sequence[Value | None]
-    ) -> Sequence[Value | None]:
-        return cotangents
 
     def __str__(self) -> str:
         return f"constrain{self.sharding}"
+
+
+def constrain_placed(graph: Graph, mesh: Mesh) -> Graph:
+    """With each `Place` as the sharding that it means on this mesh."""
+
+    def constrained(node: Node) -> Node:
+        if not isinstance(node.op, Place):
+            return node
+        if len(node.op.dims) != len(mesh.shape):
+            raise FuserError(
+                f"a mesh of {len(mesh.shape)} axes needs as many placements, at {node.source}"
+            )
+        placements = [Replicate() if dim is None else Shard(dim) for dim in node.op.dims]
+        return replace(node, op=Constrain(from_placements(node.result.shape, placements, mesh)))
+
+    return replace(graph, nodes=tuple(map(constrained, graph.nodes)))

@@ -9,6 +9,7 @@ import torch
 from torch.distributed.tensor import DTensor, Shard
 
 import fuser_dist
+from fuser_dist.launch import inspector
 
 fault, culprit = sys.argv[1], int(sys.argv[2])
 mesh = fuser_dist.init_mesh(device="cpu")
@@ -28,6 +29,13 @@ if mesh.get_rank() == culprit:
             sys.exit(0)
         case "stalls":
             time.sleep(600)
+if fault == "differs":
+    # As on a GPU, the verdict on the last call comes after it.
+    inspector.LAGS["cpu"] = 2
+    scale = fuser_dist.compile(lambda x, factor: x * factor)
+    for factor in (1, 1, 1 + (mesh.get_rank() == culprit)):
+        scale(x, torch.full((1,), factor))
+    sys.exit(0)
 while fault != "none":
     total(x)
     time.sleep(0.05)

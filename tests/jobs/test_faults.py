@@ -68,6 +68,8 @@ def is_running(process_id):
         ("torchrun", "killed", 1, r"rank\s*:? 1\b"),
         ("mpirun", "leaves", 0, "rank 0 left"),
         ("torchrun", "leaves", 1, "rank 1 left"),
+        ("mpirun", "differs", 1, "different copies of factor"),
+        ("torchrun", "differs", 0, "different copies of factor"),
     ],
 )
 def test_one_ranks_fault_ends_the_job(launcher, fault, culprit, report):

@@ -207,7 +207,8 @@ def test_the_lightning_example_under_srun(slow, tmp_path):
 
 @pytest.mark.parametrize("tasks", [1, 4])
 def test_doctor_in_an_interactive_slurm_shell(slow, tasks, tmp_path):
-    (tmp_path / "typed").write_text(f"{' '.join(CLI)} doctor; exit $?")
+    # Only the first task has the terminal.
+    (tmp_path / "typed").write_text(f"[ $SLURM_PROCID != 0 ] || {' '.join(CLI)} doctor; exit $?")
     shell = f"srun --ntasks {tasks} --pty bash --norc -i typed"
     done = run(with_slurm("script", "--quiet", "--return", "--command", shell), tmp_path)
     assert done.returncode == 0, done.stdout

@@ -135,7 +135,7 @@ def test_weights_that_differ_are_refused_every_time(meshes):
     torch.manual_seed(dist.get_rank())
     compiled = fuser_dist.compile(randomized(nn.Linear(3, 3), torch.float32).to(DEVICE))
     for _ in range(2):
-        with pytest.raises(fuser_dist.RanksDisagree, match=r"checksum .* of weight"):
+        with pytest.raises(fuser_dist.RanksDisagree, match="different copies of weight, bias"):
             compiled(x)
 
 

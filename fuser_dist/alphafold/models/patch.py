@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 from fuser_dist.alphafold.models.changes import Changes
 from fuser_dist.alphafold.pairformer import PairformerBlock
 from fuser_dist.errors import Unsupported
-from fuser_dist.runtime.compiled import Compiled
+from fuser_dist.runtime.compiled import Compiled, shard
 from fuser_dist.runtime.tracing import Options
 
 
@@ -34,7 +34,7 @@ class Placer:
         rows, columns = Shard(z.ndim - 3), Shard(z.ndim - 2)
         batch = Shard(0) if z.ndim > 3 else Replicate()
         placements = [batch, rows, columns][self.mesh.ndim < 3 :][: self.mesh.ndim]
-        return DTensor.from_local(z, self.mesh).redistribute(placements=placements)
+        return shard(z, self.mesh, placements)
 
     def agreed(self, drawn: torch.Tensor) -> torch.Tensor:
         """The first rank's, in case the ranks were seeded apart."""

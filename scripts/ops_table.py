@@ -25,7 +25,7 @@ neighbours. ATen evaluates any other op on replicated operands, as it does arith
 - An assignment scatter is a plain store of any dtype. With duplicate indices one whole candidate
   wins.
 - Only reducing scatters use atomics, and not under `torch.use_deterministic_algorithms`.
-- Indexing by a boolean mask is refused, since the result's size depends on the data."""
+- Indexing by a boolean mask is a graph break, at which only the mask is gathered."""
 
 kinds: dict[str, set[str]] = defaultdict(set)
 for name, translation in TRANSLATIONS.items():

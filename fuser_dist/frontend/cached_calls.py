@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import random
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 from unittest import mock
@@ -31,7 +31,7 @@ def caches_honoured() -> Iterator[None]:
     trace_through = wrappers.call_function
     drawn: States = {}
 
-    def call(self: Any, tracer: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+    def call(self: Any, tracer: Any, arguments: list[Any], keywords: dict[str, Any]) -> Any:
         function = self.wrapper_obj
         if not hasattr(function, "cache_info") or f"{function.__module__}.".startswith("torch."):
             return trace_through(self, tracer, arguments, keywords)

@@ -159,7 +159,8 @@ def untraced(function: Function) -> Function:
 def entry_for(function: Callable[..., Any]) -> Callable[..., Any]:
     """The frame with which a call starts. Functions of one code, or modules of one class, share it
     and so its traces."""
-    return _entry(getattr(function, "__code__", type(function)))
+    kind: Any = type(function)
+    return _entry(getattr(function, "__code__", kind))
 
 
 @cache
@@ -227,8 +228,8 @@ def _has_tensors(frame: Any) -> bool:
 
 def _kind_of(frame: Any) -> Hashable:
     """A frame that could not be traced is tried again when its switches differ."""
-    values = frame.f_locals.values()
-    return frame.f_code, *(x if type(x) is bool else type(x) for x in values)
+    kinds: list[Any] = [x if type(x) is bool else type(x) for x in frame.f_locals.values()]
+    return frame.f_code, *kinds
 
 
 def _is_harmless(reason: Any) -> bool:

@@ -55,7 +55,7 @@ def meshes_named(nodes: Iterable[fx.Node]) -> list[DeviceMesh]:
 
 def redistribution_as_placing() -> AbstractContextManager[Any]:
     """Within a graph Dynamo sees no DTensors, whose method this would be."""
-    variables = torch._dynamo.variables
+    variables: Any = torch._dynamo.variables
     call_method = variables.TensorVariable.call_method
 
     def call(self: Any, tracer: Any, name: str, arguments: Any, keywords: Any) -> Any:

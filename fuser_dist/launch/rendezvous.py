@@ -47,7 +47,8 @@ def _through_mpi(launcher: environment.Launcher, timeout: timedelta) -> dist.Sto
     world = mpi.world(launcher)
     everywhere = world.gather(hosts.this_host())
     if world.rank:
-        return dist.TCPStore(*world.bcast(None), timeout=timeout)
+        host, port = world.bcast(None)
+        return dist.TCPStore(host, port, timeout=timeout)
     host = LOOPBACK if len(set(everywhere)) == 1 else hosts.address_for(everywhere)
     server = _serve(host, 0, timeout)
     world.bcast((host, server.port))

@@ -43,8 +43,10 @@ _READS_VALUES = frozenset(
         *("__bool__", "__int__", "__float__", "__complex__", "__index__", "__contains__"),
     }
 )
-_CONSTANTS = (type(None), type(...), bool, int, complex, str, torch.dtype, torch.device)
-_CONSTANTS += (torch.layout, torch.memory_format)
+_CONSTANTS = (
+    *(type(None), type(...), bool, int, complex, str),
+    *(torch.dtype, torch.device, torch.layout, torch.memory_format),
+)
 
 
 class Between(OnWholes):

@@ -65,7 +65,7 @@ def run_by_torch(
     )
     result = function(*arguments, **keywords)
     for target in targets:
-        new = _replicated(wholes[id(target)], mesh)
+        new = DTensor.from_local(wholes[id(target)], mesh)
         target.copy_(new.redistribute(placements=target.placements))
     originals = {id(x): x for x in written} | {id(wholes[id(x)]): x for x in targets}
     return pytree.tree_map_only(

@@ -121,7 +121,7 @@ class Piece:
 
     def _key(self, arguments: Sequence[Any], invocation: Invocation) -> Hashable:
         # As text, since 0.0 equals -0.0 and a NaN equals nothing.
-        fixed = self._fixed and tuple(repr(arguments[place]) for place in self._fixed)
+        fixed = tuple(repr(arguments[place]) for place in self._fixed) if self._fixed else ()
         return *map(signature_of, arguments), fixed, modes(), invocation.options, invocation.mesh
 
     def _plan(self, arguments: Sequence[Any], invocation: Invocation) -> Bound | Steps:

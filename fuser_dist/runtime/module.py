@@ -25,13 +25,14 @@ class CompiledModule(nn.Module):
     """
 
     __slots__ = ("_compiled",)
-    _compiled: Compiled
+    _compiled: Any
+    """A `Compiled`, which mypy would bind as a method."""
 
     def __init__(self, compiled: Compiled) -> None:
-        original = compiled.function
+        original: Any = compiled.function
         object.__setattr__(self, "_compiled", compiled)
         object.__setattr__(self, "__dict__", vars(original))
-        vars(object)["__class__"].__set__(self, _derived_from(type(original)))
+        vars(object)["__class__"].__set__(self, _derived_from(original.__class__))
 
     def __init_subclass__(cls) -> None:
         """Hides the original's, which may register the class or want arguments."""
@@ -43,7 +44,7 @@ class CompiledModule(nn.Module):
     @property
     def forward(self) -> Any:  # type: ignore[override]
         """Compiled too. As in eager, calling it runs none of this module's own hooks."""
-        forward = self._compiled.function.forward  # type: ignore[attr-defined]
+        forward = self._compiled.function.forward
         return forward if torch.compiler.is_dynamo_compiling() else self._compiled.rebound(forward)
 
     def explain(self, /, *arguments: Any, **keywords: Any) -> Explanation | CallExplanation:

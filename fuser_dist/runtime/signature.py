@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -24,7 +24,7 @@ class TensorSignature(NamedTuple):
     place: torch.device | DeviceMesh
 
 
-def signature_of(argument: Any) -> Hashable:
+def signature_of(argument: Any) -> Any:
     """A float's value is left out: most are read when the graph runs."""
     kind = type(argument)
     if kind is not torch.Tensor and kind is not nn.Parameter:

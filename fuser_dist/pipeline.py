@@ -102,7 +102,8 @@ class Compilation:
     def halves(self) -> Cut:
         problem = self.sharded.problem
         joint = _checked(stream_contractions(self.planned.graph, self.planned.plans))
-        return cut(joint, len(problem.shardings), len(problem.graph.outputs), problem.mutated)
+        inputs, outputs = len(problem.shardings), len(problem.graph.outputs)
+        return cut(joint, inputs, outputs, problem.mutated, problem.state)
 
     @cached_property
     def forward(self) -> Lowered:

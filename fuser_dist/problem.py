@@ -38,6 +38,8 @@ class Problem:
     """Whether a contraction settles a tie between its operands' shardings as nvFuser does."""
     returns_dtensors: bool = True
     """Whether the outputs need shardings that a DTensor can have."""
+    state: tuple[int, ...] = ()
+    """The inputs, such as buffers, that may be updated in place between forward and backward."""
 
     def __post_init__(self) -> None:
         for value in self.graph.values:

@@ -144,6 +144,7 @@ CHANGES = [
     *("<flag> = not <flag>", "<tensor> = vector()", "<tensor>.add_(1)", "<tensor> = <tensor>"),
     *("<tensor>.data = vector()", "self.history.append(vector())", "self.queue.append(4)"),
     *('cache["extra"] = 2.5', "self.extra = 0.75", "self.factor = 3.0", 'self.names.add("b")'),
+    *("cache = TABLE | cache", "TABLE.update(cache); cache = TABLE"),
     *("array += 1", "array = array * 2", "bump(2)", "self.train(not self.training)"),
     *("handles.append(<part>.<hook>)", "handles and handles.pop().remove()"),
     "handles.append(nn.modules.module.register_module_forward_pre_hook(count_call))",

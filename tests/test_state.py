@@ -1,5 +1,6 @@
 """Python's state: a compiled function reads and writes what eager does."""
 
+import collections
 import copy
 import dataclasses
 import gc
@@ -22,7 +23,7 @@ import fuser_dist
 from tests.ranks import DEVICE, assert_near
 
 C = fuser_dist.compile
-SCALE = 2
+SCALE, SHARED = 2, None
 
 
 def randn(*shape, **options):
@@ -104,6 +105,16 @@ def test_training_a_layer_with_state(make):
     agree(story)
 
 
+def test_a_buffer_that_eager_does_not_save_may_change_before_backward():
+    def story(wrap):
+        x, shift = randn(3, requires_grad=True), randn(3)
+        out = wrap(lambda x: (x + shift).sin() * 2)(x)
+        shift += 1
+        return torch.autograd.grad(out.sum(), x)
+
+    agree(story)
+
+
 def test_side_effects():
     def step(x, cache, state):
         cache["k"] = torch.cat([cache["k"], x * 2])
@@ -118,6 +129,38 @@ def test_side_effects():
                 cache, state.position = {"k": randn(0)}, 0
             seen += [compiled(randn(2), cache, state), state.position, cache["k"]]
         return seen
+
+    agree(story)
+
+
+@pytest.mark.parametrize("make", [list, dict, types.SimpleNamespace, nn.Identity])
+@pytest.mark.parametrize("order", [(True, False, True), (False, True, False)], ids=str)
+def test_two_objects_that_become_one(make, order, monkeypatch):
+    def function(x, own):
+        if isinstance(own, list | dict):
+            own.append(1) if make is list else own.update(seen=1)
+            return x * len(SHARED)
+        own.seen = 1
+        return x * hasattr(SHARED, "seen")
+
+    def story(wrap):
+        compiled, seen = wrap(function), []
+        for is_shared in order:
+            monkeypatch.setitem(globals(), "SHARED", make())
+            seen.append(compiled(randn(2), SHARED if is_shared else make()))
+        return seen
+
+    agree(story)
+
+
+def test_a_deque_keeps_its_greatest_length():
+    def function(x, recent):
+        recent.append(1)
+        return x * sum(recent)
+
+    def story(wrap):
+        queues = [collections.deque([3, 2], length) for length in (2, 3, None)]
+        return [wrap(function)(randn(2), recent) for recent in queues * 3]
 
     agree(story)
 

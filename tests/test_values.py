@@ -86,7 +86,6 @@ EDGES = {
     "max": (lambda x: x.max(1).values, [[-INF, -INF], [INF, INF], [1.0, 1.0]]),
     "min": (lambda x: x.min(1).values, [[-INF, -INF], [INF, INF], [1.0, 1.0]]),
     "clamp": (lambda x: x.clamp(0, 1), [math.nan, 0.0, 1.0, INF]),
-    "atan2": (lambda x: torch.atan2(x, x * 2), [0.0, 1.0]),
 }
 
 

@@ -30,9 +30,12 @@ class Cut:
     saved: tuple[Value, ...]
 
 
-def cut(joint: Graph, inputs: int, outputs: int, overwritten: Collection[int]) -> Cut:
+def cut(
+    joint: Graph, inputs: int, outputs: int, overwritten: Collection[int], state: Collection[int]
+) -> Cut:
     """`inputs` and `outputs` count the joint graph's primal ones. The caller will change the
-    inputs at the indices `overwritten` after forward, so those are saved as copies."""
+    inputs at the indices `overwritten` after forward, so those are saved as copies. It may
+    change those at `state`, unless a gradient rule reads them: then eager forbids it too."""
     primals, cotangents = joint.inputs[:inputs], joint.inputs[inputs:]
     results, gradients = joint.outputs[:outputs], joint.outputs[outputs:]
     # Forward can also keep, whole, what passes through one of its loops in chunks.
@@ -43,6 +46,7 @@ def cut(joint: Graph, inputs: int, outputs: int, overwritten: Collection[int]) -
     known = set(forward.values)
     needed = [value for value in joint.cone(gradients, known).inputs if value in known]
     intact = {value for index, value in enumerate(primals) if index not in overwritten}
+    intact -= {primals[index] for index in state} - {_origin(x, forward) for x in needed}
     unrepeatable = set(_unrepeatable(forward))
 
     def keep(value: Value) -> int | None:
@@ -66,6 +70,15 @@ def cut(joint: Graph, inputs: int, outputs: int, overwritten: Collection[int]) -
         Graph(saved + cotangents, _just_in_time(backward, cotangents), gradients),
         saved,
     )
+
+
+def _origin(value: Value, graph: Graph) -> Value:
+    """What a value is a view, a cast or a reshard of."""
+    while (node := graph.producers.get(value)) and (
+        is_view(node) or isinstance(node.op, Reshard) or node.op == Elementwise("cast")
+    ):
+        value = node.operands[0]
+    return value
 
 
 def _unrepeatable(forward: Graph) -> Iterator[Node]:

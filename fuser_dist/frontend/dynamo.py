@@ -5,8 +5,8 @@ We give CPython a frame callback of our own in place of `torch.compile`'s. That 
 to Python for good, and tells nobody, after an error or eight recompilations. Ours reports each such
 frame whenever it runs, and its settings apply to our frames alone.
 
-This file, `dynamo_settings`, `cached_calls` and `wholes` hold the private names of Dynamo that we
-need. Torch imports Dynamo on first use.
+Only this file and those that it reaches through `dynamo_settings` and `guards` use Dynamo's private
+names. Torch imports Dynamo on first use.
 """
 
 from __future__ import annotations
@@ -25,7 +25,8 @@ from torch import fx, nn
 from torch._C._dynamo import eval_frame
 from torch.utils._python_dispatch import _disable_current_modes
 
-from fuser_dist.frontend.dynamo_settings import guard_global_hooks, our_settings, writes_noted
+from fuser_dist.frontend.dynamo_settings import our_settings
+from fuser_dist.frontend.guards import all_guarded, guard_global_hooks
 from fuser_dist.frontend.sources import is_torchs, users_line_among
 from fuser_dist.frontend.wholes import whole
 from fuser_dist.ir.graph import Source
@@ -122,7 +123,7 @@ class Callback:
     def _trace(self, frame: Any, cache_entry: Any, frame_state: Any) -> tuple[Any, Conversion]:
         reasons = torch._dynamo.utils.graph_break_reasons
         earlier, self._has_graph = len(reasons), False
-        with our_settings(), writes_noted() as writes:
+        with our_settings(), all_guarded() as writes:
             result = self._convert(frame, cache_entry, torch._dynamo.hooks.Hooks(), frame_state)
         found = reasons[earlier:][-1:]
         del reasons[earlier:]

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import types
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from contextlib import contextmanager
 from unittest import mock
 
 import torch
@@ -65,7 +63,6 @@ def our_settings() -> Iterator[None]:
         patch(variables.nn_module, "initialize_lazy_module", _break_at_lazy_module),
         patch(variables.optimizer.OptimizerVariable, "_set_capturable", lambda *_: None),
         caches_honoured(),
-        _methods_guarded(),
         dtensors_to_the_mode(),
         redistribution_as_placing(),
         # Its advice is for users of `torch.compile`. `explain` tells of each break, and an op that
@@ -82,48 +79,6 @@ def our_settings() -> Iterator[None]:
             # Torch would keep these fake results for every shape, for good.
             while len(FakeTensorMode.cache) > cached:
                 FakeTensorMode.cache.popitem()
-
-
-@contextmanager
-def writes_noted() -> Iterator[list[object]]:
-    """Collects the objects from before the frame that its new bytecode will change."""
-    effects, variables = torch._dynamo.side_effects.SideEffects, torch._dynamo.variables
-    generate, written = effects.codegen_update_mutated, list[object]()
-    modes = variables.torch_function.TorchFunctionModeStackVariable
-
-    def noting(self: Any, *arguments: Any, **keywords: Any) -> Any:
-        written.extend(
-            x
-            for x in self._get_modified_vars()
-            if "Existing" in type(x.mutation_type).__name__ and not isinstance(x, modes)
-        )
-        return generate(self, *arguments, **keywords)
-
-    with mock.patch.object(effects, "codegen_update_mutated", noting):
-        yield written
-
-
-def guard_global_hooks() -> None:
-    """Dynamo looks at these without guarding them."""
-    guards, source = torch._dynamo.guards, torch._dynamo.source
-    tracer = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
-    module = tracer.import_source("torch.nn.modules.module")
-    for kind in ("forward", "forward_pre", "backward", "backward_pre"):
-        hooks = source.AttrSource(module, f"_global_{kind}_hooks")
-        guards.install_guard(hooks.make_guard(guards.GuardBuilder.SEQUENCE_LENGTH))
-
-
-def _methods_guarded() -> AbstractContextManager[Any]:
-    """Dynamo does not guard which built-in method, such as `Tensor.sin`, a variable holds."""
-    builder = torch._dynamo.variables.builder.VariableBuilder
-    wrap = builder._wrap
-
-    def guarding(self: Any, value: Any) -> Any:
-        if isinstance(value, types.MethodDescriptorType | types.WrapperDescriptorType):
-            self.install_guards(torch._dynamo.guards.GuardBuilder.ID_MATCH)
-        return wrap(self, value)
-
-    return mock.patch.object(builder, "_wrap", guarding)
 
 
 def _break_at_lazy_module(tracer: object, module: nn.Module, *_: object) -> None:

@@ -72,7 +72,8 @@ def whole_graph(graph: fx.Graph) -> Stretch:
     inputs = tuple(node for node in graph.nodes if node.op == "placeholder")
     nodes = tuple(node for node in graph.nodes if node.op not in ("placeholder", "output"))
     (output,) = graph.find_nodes(op="output")
-    return Stretch(inputs, nodes, tuple(output.args[0]))
+    (returned,) = output.args
+    return Stretch(inputs, nodes, (returned,) if isinstance(returned, fx.Node) else tuple(returned))
 
 
 def tidy(module: fx.GraphModule) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import weakref
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -49,8 +50,10 @@ class Bound:
             if isinstance(x, DTensor)
         }
         traced = pose(capture, [known[i] for i in places], shardings, grid, invocation.options)
-        self._problem, self._used = traced.problem, [places[index] for index in traced.used]
+        self._used = [places[index] for index in traced.used]
         used = [given[place] for place in self._used]
+        state = _state_among(used, invocation) if traced.problem.trained else ()
+        self._problem = replace(traced.problem, state=state)
         self._converted = [
             index
             for index, (x, value) in enumerate(zip(used, self._problem.graph.inputs, strict=False))
@@ -137,6 +140,16 @@ def _plain_name(node: fx.Node) -> str:
     """Dynamo names a value after the whole path by which it was reached."""
     noise = r"^[lg]_|^(function|self)_|(^|_)(modules|parameters|buffers|closure_\d+|cell_contents)"
     return re.sub(noise, "", re.sub(r"^[lg]_", "", node.name)).strip("_") or "argument"
+
+
+def _state_among(inputs: Sequence[Any], invocation: Invocation) -> tuple[int, ...]:
+    """The tensors that are neither weights nor the call's own arguments."""
+    passed = {id(x) for x in (*invocation.arguments, *invocation.keywords.values())}
+    return tuple(
+        index
+        for index, x in enumerate(inputs)
+        if type(x) in (torch.Tensor, DTensor) and not x.requires_grad and id(x) not in passed
+    )
 
 
 def _needs_conversion(argument: Any, name: str, team: Team) -> bool:

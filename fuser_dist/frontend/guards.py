@@ -1,0 +1,106 @@
+"""The guards that Dynamo leaves out, each of which would let a trace run where it does not hold."""
+
+from __future__ import annotations
+
+import types
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+from unittest import mock
+
+import torch
+
+
+@contextmanager
+def all_guarded() -> Iterator[list[Any]]:
+    """Yields a list for the objects from before the frame that its new bytecode will change."""
+    builder, effects = torch._dynamo.variables.builder, torch._dynamo.side_effects.SideEffects
+    wrap, generate = builder.VariableBuilder._wrap, effects.codegen_update_mutated
+    objects = torch._dynamo.variables.UserDefinedObjectVariable
+    get, written = objects.var_getattr, list[Any]()
+
+    def wrapping(self: Any, value: Any) -> Any:
+        return _read_in_full(self, value, wrap(self, value))
+
+    def generating(self: Any, *arguments: Any, **keywords: Any) -> Any:
+        written.extend(filter(_was_there, self._get_modified_vars()))
+        _guard_distinct(self, written)
+        return generate(self, *arguments, **keywords)
+
+    def getting(self: Any, tracer: Any, name: str) -> Any:
+        _guard_not_shadowed(self, name)
+        return get(self, tracer, name)
+
+    with (
+        mock.patch.object(objects, "var_getattr", getting),
+        mock.patch.object(builder.VariableBuilder, "_wrap", wrapping),
+        mock.patch.object(builder, "make_dupe_guard", _same_object),
+        mock.patch.object(effects, "codegen_update_mutated", generating),
+    ):
+        yield written
+
+
+def guard_global_hooks() -> None:
+    guards, source = torch._dynamo.guards, torch._dynamo.source
+    tracer = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
+    module = tracer.import_source("torch.nn.modules.module")
+    for kind in ("forward", "forward_pre", "backward", "backward_pre"):
+        hooks = source.AttrSource(module, f"_global_{kind}_hooks")
+        guards.install_guard(hooks.make_guard(guards.GuardBuilder.SEQUENCE_LENGTH))
+
+
+def _read_in_full(builder: Any, value: Any, variable: Any) -> Any:
+    """Which built-in method, such as `Tensor.sin`, a variable holds, and a deque's `maxlen`."""
+    if isinstance(value, types.MethodDescriptorType | types.WrapperDescriptorType):
+        builder.install_guards(torch._dynamo.guards.GuardBuilder.ID_MATCH)
+    elif type(value) is deque:
+        source = torch._dynamo.source.AttrSource(builder.source, "maxlen")
+        variable.maxlen = type(builder)(builder.tx, source)(value.maxlen).realize()
+    return variable
+
+
+def _guard_not_shadowed(variable: Any, name: str) -> None:
+    """That an object has not been given an attribute in place of a method, for torch 2.7."""
+    guards, owner = torch._dynamo.guards, variable.value
+    is_method = isinstance(getattr(type(owner), name, None), types.FunctionType)
+    if variable.source and is_method and name not in getattr(owner, "__dict__", [name]):
+        is_absent = partial(guards.GuardBuilder.NOT_PRESENT_IN_GENERIC_DICT, attr=name)
+        guards.install_guard(variable.source.make_guard(is_absent))
+
+
+def _same_object(source: Any, earlier: Any) -> Any:
+    """That two paths still lead to one object, also if one starts at a global and one does not."""
+    if not earlier or earlier == source:
+        return None
+    return partial(torch._dynamo.guards.GuardBuilder.DUPLICATE_INPUT, source_b=earlier)
+
+
+def _guard_distinct(effects: Any, written: Sequence[Any]) -> None:
+    """That no object which is written has become one with another of its type.
+
+    Dynamo checks that of tensors alone, with a guard that takes any object.
+    """
+    known = [(type(x), effects.id_to_variable.get(id(x))) for x in effects.keepalive]
+    kinds = {kind for kind, variable in known if any(variable is x for x in written)}
+    kinds = {kind for kind in kinds if not issubclass(kind, torch.Tensor | types.CellType)}
+    found = (variable for kind, variable in known if kind in kinds and _was_there(variable))
+    sources = list(dict.fromkeys(variable.source for variable in found if variable.source))
+    if len(sources) < 2:
+        return
+
+    def install(builder: Any, guard: Any) -> None:
+        managers = list(map(builder.get_guard_manager_from_source, sources))
+        add: Any = torch._dynamo.guards.install_no_tensor_aliasing_guard
+        arguments = [managers, [""] * len(sources), ["objects that were distinct"]]
+        # Later versions of torch take the user's stack as well.
+        add(*arguments, None) if "arg3" in add.__doc__ else add(*arguments)
+
+    torch._dynamo.guards.install_guard(sources[0].make_guard(install))
+
+
+def _was_there(variable: Any) -> bool:
+    modes = torch._dynamo.variables.torch_function.TorchFunctionModeStackVariable
+    is_old = "Existing" in type(getattr(variable, "mutation_type", None)).__name__
+    return is_old and not isinstance(variable, modes)

@@ -17,6 +17,10 @@ class RanksDisagree(FuserError):
     """The ranks of a mesh were not all asked for the same thing."""
 
 
+class GatherWarning(UserWarning):
+    """A large tensor that should be tiled is whole on every rank."""
+
+
 class InvalidGraph(AssertionError):
     """A pass built a graph that breaks the IR's rules: a fault in the compiler."""
 

@@ -48,7 +48,7 @@ def memory_limit(sharded: Sharded) -> int:
     problem = sharded.problem
     if problem.memory_limit is not None:
         return problem.memory_limit
-    return sharded.machine.memory * MEMORY_PERCENT // 100 - argument_bytes(problem)
+    return sharded.machine.memory * MEMORY_PERCENT // 100 - argument_bytes(problem) - problem.held
 
 
 def peak_memory(compilation: Compilation) -> int:

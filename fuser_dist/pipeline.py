@@ -9,7 +9,6 @@ from functools import cached_property
 from fuser_dist.cut.bucket import bucket_gradients
 from fuser_dist.cut.saving import Cut, cut
 from fuser_dist.cut.unused import without_cotangents
-from fuser_dist.differentiate import Joint, differentiate
 from fuser_dist.ir.graph import Graph
 from fuser_dist.ir.verify import verify
 from fuser_dist.lower import views
@@ -25,7 +24,10 @@ from fuser_dist.sharding.plan import Planned, Planner
 from fuser_dist.sharding.propagate import Shardings
 from fuser_dist.sharding.sharding import Sharding
 from fuser_dist.sharding.stream import stream_contractions
-from fuser_dist.simplify import add_biases_unrounded, simplify
+from fuser_dist.transforms.attention import recognize_attention
+from fuser_dist.transforms.differentiate import Joint, differentiate
+from fuser_dist.transforms.simplify import add_biases_unrounded, simplify
+from fuser_dist.transforms.tiling import tile_long_values
 from host_ir import Program, View
 from host_ir import verify as verify_program
 
@@ -45,8 +47,11 @@ class Sharded:
 
 
 def shard(problem: Problem, machine: Machine) -> Sharded:
-    graph = constrain_placed(problem.graph, machine.mesh)
-    joint = differentiate(_checked(simplify(graph)), problem.trained)
+    graph = _checked(recognize_attention(simplify(problem.graph)))
+    if problem.tiling:
+        axes = len(machine.mesh.shape)
+        graph = tile_long_values(graph, problem.long_dims, problem.returned, problem.tiling, axes)
+    joint = differentiate(_checked(constrain_placed(graph, machine.mesh)), problem.trained)
     graph = _checked(add_biases_unrounded(simplify(joint.graph)))
     results = graph.outputs[: len(problem.graph.outputs)]
 

@@ -10,6 +10,7 @@ from fuser_dist.lower.kernels import Backend
 from fuser_dist.sharding.cost import Topology
 from fuser_dist.sharding.placements import from_placements, to_placements
 from fuser_dist.sharding.sharding import Sharding, mesh_axes
+from fuser_dist.transforms.tiling import Tiling
 from host_ir import Mesh, Transport
 
 AXIS_NAMES = {1: ("ranks",), 2: ("rows", "columns"), 3: ("data", "rows", "columns")}
@@ -40,6 +41,11 @@ class Problem:
     """Whether the outputs need shardings that a DTensor can have."""
     state: tuple[int, ...] = ()
     """The inputs, such as buffers, that may be updated in place between forward and backward."""
+    tiling: Tiling | None = None
+    long_dims: tuple[tuple[int, ...], ...] = ()
+    """Of each input, for the `tiling`."""
+    held: int = 0
+    """The bytes that a rank holds beside the arguments, which the default limit leaves out."""
 
     def __post_init__(self) -> None:
         for value in self.graph.values:

@@ -8,7 +8,7 @@ from tests.docs import ROOT
 # Each may import from those before it. `ir` and `ops` are one layer: the builder makes ops.
 LAYERS = re.findall(
     r"\w+",
-    """host_ir errors units environment packages ir frontend simplify differentiate sharding cut
+    """host_ir errors units environment packages ir frontend transforms sharding cut
     kernel schedulers segment codegen lower problem pipeline fitting dump explain launch runtime
     nvfuser __init__ alphafold cli""",
 )

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import fx
 
+from fuser_dist.frontend.draws import Draw
 from fuser_dist.frontend.importer import Importer
 from fuser_dist.frontend.trace import Trace
 from fuser_dist.ir.graph import Graph
@@ -24,6 +25,8 @@ class Capture:
     graph: Graph
     constants: tuple[torch.Tensor, ...]
     random: bool
+    draws: Mapping[int, Draw]
+    """The constants that are drawn anew for each call, by their places and in their order."""
     mutated: tuple[int, ...]
     writers: frozenset[fx.Node]
     """The nodes of Dynamo's graph that update a tensor in place."""
@@ -42,16 +45,19 @@ def capture(
     names: Sequence[str],
     device: torch.device,
     float_names: Sequence[str] = (),
+    draws_by_torch: bool = False,
 ) -> Capture:
     """`call` is given fakes for `tensors`. It uses `stand_in` for each of the floats."""
     trace = Trace(device)
     module = trace.record(lambda fakes: call(trace, fakes), tensors)
-    importer = Importer(trace, {stand_in(i): name for i, name in enumerate(float_names)})
+    floats = {stand_in(index): name for index, name in enumerate(float_names)}
+    importer = Importer(trace, floats, draws_by_torch)
     graph = importer.translate(module, names)
     return Capture(
         graph,
         tuple(importer.constants),
         importer.random,
+        importer.draws,
         importer.mutated,
         frozenset(importer.writers),
         frozenset(importer.floats_read),

@@ -18,6 +18,7 @@ from torch import fx
 from fuser_dist.errors import Unsupported
 from fuser_dist.frontend.aliases import Alias, Storage, unseen_by_autograd
 from fuser_dist.frontend.call import Call, Randomness
+from fuser_dist.frontend.draws import Draw, draw_for, is_dropout
 from fuser_dist.frontend.fallback import leave_to_aten
 from fuser_dist.frontend.trace import (
     Context,
@@ -38,9 +39,11 @@ from fuser_dist.ops.aten import checks_values, tensors_in
 
 
 class Importer:
-    def __init__(self, trace: Trace, floats: Mapping[float, str]) -> None:
+    def __init__(self, trace: Trace, floats: Mapping[float, str], draws_by_torch: bool) -> None:
         """`floats` has the stand-in and the name of each run-time float."""
         self.constants: list[torch.Tensor] = []
+        self.draws: dict[int, Draw] = {}
+        self._draws_by_torch = draws_by_torch
         self.mutated: tuple[int, ...] = ()
         self.writers: set[fx.Node] = set()
         self.floats_read: set[tuple[fx.Node | None, float]] = set()
@@ -128,6 +131,8 @@ class Importer:
         """`given` holds the arguments and keywords, and so does what is returned, with aliases."""
         if not call.results and not call.written(given) and not checks_values(call.overload):
             return None
+        if self._draws_by_torch and (draw := draw_for(call)):
+            return self._drawn(call, given, draw, context)
         if not translation_of(call) and not call.has_hidden_writes:
             with (
                 torch.autocast(self._trace.device.type, context.autocast, bool(context.autocast)),
@@ -144,6 +149,14 @@ class Importer:
         detached = self._differentiated and not context.grad
         results = iter((self._view if call.is_view else self._compute)(call, given, detached))
         return pytree.tree_map_only(torch.Tensor, lambda _: next(results), call.returned)
+
+    def _drawn(self, call: Call, given: Any, draw: Draw, context: Context) -> Alias:
+        self.draws[len(self.constants)] = draw
+        self.constants.append(torch.empty(call.shape, dtype=call.dtype, device="meta"))
+        drawn = self._input("drawn", call.results[0]).read()
+        if is_dropout(call):
+            drawn = self._build.elementwise("mul", given[0][0].read(), drawn)
+        return Alias(Storage(drawn if context.grad else self._build.detach(drawn)))
 
     def _float(self, call: Call, context: Context, number: float) -> float | Alias:
         """A run-time float comes in the dtype in which torch would compute with it."""

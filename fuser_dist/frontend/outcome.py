@@ -55,11 +55,12 @@ def capture_stretch(
     names: Mapping[int, str],
     device: torch.device,
     on_mesh: bool,
+    draws_by_torch: bool,
 ) -> Outcome:
     """`names` has each argument's by its place. The graph takes the tensors in that order."""
     floats = runtime_floats(stretch, arguments)
     while True:
-        outcome = _capture(stretch, arguments, names, device, on_mesh, floats)
+        outcome = _capture(stretch, arguments, names, device, on_mesh, draws_by_torch, floats)
         # Torch may have worked something out from a stand-in, in place of passing it on.
         passed_on = tuple(
             place
@@ -80,6 +81,7 @@ def _capture(
     names: Mapping[int, str],
     device: torch.device,
     on_mesh: bool,
+    draws_by_torch: bool,
     floats: tuple[int, ...],
 ) -> Outcome:
     places = tuple(place for place in names if isinstance(arguments[place], torch.Tensor))
@@ -104,5 +106,5 @@ def _capture(
         return outputs
 
     tensor_names, float_names = ([names[place] for place in each] for each in (places, floats))
-    captured = capture(call, tensors, tensor_names, device, float_names)
+    captured = capture(call, tensors, tensor_names, device, float_names, draws_by_torch)
     return Outcome(captured, places, floats, *found)

@@ -163,13 +163,13 @@ def scaled_dot_product_attention(
     if bias is not None:
         logits = build.broadcast(bias, (*batch, query.shape[-2], key.shape[-2]))
         logits = build.unsqueeze(logits, missing)
-        terms = _terms(build, logits, range(-logits.ndim, 0), math.prod(logits.shape))
+        terms = bias_terms(build, logits, range(-logits.ndim, 0), math.prod(logits.shape))
     op = Attention(scale, tuple(labels for _, labels in terms))
     type = TensorType((*operands[0].shape[:-1], value.shape[-1]), query.dtype)
     return build.squeeze(build.emit(op, operands + [x for x, _ in terms], type), missing)
 
 
-def _terms(
+def bias_terms(
     build: Builder, bias: Value, labels: Sequence[int | None], logits: int
 ) -> list[tuple[Value, Labels]]:
     """Values that add up to `bias`, free of broadcasts, with their labels.
@@ -181,12 +181,12 @@ def _terms(
     match node and (node.op, node.operands):
         case Rearrange(dims), (x,):
             inner = [labels[dims.index(dim)] if dim in dims else None for dim in range(x.ndim)]
-            return _terms(build, x, inner, logits)
+            return bias_terms(build, x, inner, logits)
         case Elementwise("cast"), (x,) if x.dtype.is_floating_point:
-            terms = _terms(build, x, labels, logits)
+            terms = bias_terms(build, x, labels, logits)
             return [(build.cast(term, bias.dtype), own) for term, own in terms]
         case Elementwise("add"), addends if math.prod(bias.shape) == logits:
-            terms = [term for x in addends for term in _terms(build, x, labels, logits)]
+            terms = [term for x in addends for term in bias_terms(build, x, labels, logits)]
             if all(math.prod(term.shape) < logits for term, _ in terms):
                 return terms
     ordered = tuple(sorted(label for label in labels if label is not None))

@@ -25,6 +25,7 @@ from fuser_dist.ir.graph import Source
 from fuser_dist.runtime.by_torch import CHANGES_MEMORY, run_by_torch
 from fuser_dist.runtime.graphs import Piece
 from fuser_dist.runtime.invocation import Invocation, current
+from fuser_dist.runtime.long_tensors import gives_quadratic
 
 _READS_NO_ELEMENT = frozenset(
     {
@@ -59,12 +60,22 @@ class Between(OnWholes):
             return call_on_wholes(function, args, kwargs)
         callback = dynamo.set_callback(None)
         try:
-            # `types` leaves a DTensor out in some versions of torch.
-            if not any(isinstance(x, DTensor) for x in pytree.arg_tree_leaves(*args, **kwargs)):
+            if not _concerns_tiles(function, args, kwargs):
                 return function(*args, **kwargs)
             return _run(function, args, kwargs, users_line(sys._getframe(1)))
         finally:
             dynamo.set_callback(callback)
+
+
+def _concerns_tiles(function: Any, arguments: Any, keywords: Any) -> bool:
+    # The `types` that the mode is given leave a DTensor out in some versions of torch.
+    if any(isinstance(x, DTensor) for x in pytree.arg_tree_leaves(*arguments, **keywords)):
+        return True
+    tiling = (invocation := current.get()) and invocation.options.tiling
+    if tiling and getattr(function, "__name__", "") not in _READS_NO_ELEMENT:
+        is_quadratic = gives_quadratic(function, arguments, keywords, tiling.least)
+        return is_quadratic or function is torch.ops.fuser_dist.place
+    return function is torch.ops.fuser_dist.place
 
 
 def _run(function: Any, arguments: Any, keywords: Any, source: Source | None) -> Any:

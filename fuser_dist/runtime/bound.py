@@ -18,9 +18,11 @@ from fuser_dist.frontend.outcome import capture_stretch
 from fuser_dist.frontend.placing import meshes_named
 from fuser_dist.frontend.stretch import Stretch
 from fuser_dist.launch import Team, lone_team, team_of
+from fuser_dist.runtime.copies import take_first
 from fuser_dist.runtime.executable import Executable, random_key
 from fuser_dist.runtime.executables import executable_for
 from fuser_dist.runtime.invocation import Invocation
+from fuser_dist.runtime.long_tensors import note_alive
 from fuser_dist.runtime.signature import common_device, common_mesh
 from fuser_dist.runtime.tracing import plain_placements, pose
 from fuser_dist.sharding.placements import from_placements
@@ -32,7 +34,9 @@ class Bound:
     def __init__(self, stretch: Stretch, arguments: Sequence[Any], invocation: Invocation) -> None:
         device, mesh = _place(stretch, arguments, invocation.mesh)
         names = _names(stretch, arguments, invocation)
-        self.outcome = outcome = capture_stretch(stretch, arguments, names, device, bool(mesh))
+        by_torch = invocation.options.draws_by_torch
+        outcome = capture_stretch(stretch, arguments, names, device, bool(mesh), by_torch)
+        self.outcome = outcome
         capture = outcome.capture
         self._executable: Executable | None = None
         if not capture.graph.outputs:
@@ -59,6 +63,8 @@ class Bound:
             for index, (x, value) in enumerate(zip(used, self._problem.graph.inputs, strict=False))
             if _needs_conversion(x, value.name, team)
         ]
+        drawn = {len(arguments) + index for index in capture.draws if len(team.ranks) > 1}
+        self._drawn = [index for index, place in enumerate(self._used) if place in drawn]
         tiled = [isinstance(x, DTensor) for x in used] + [False] * capture.random
         self._executable = executable_for(self._problem, team, mesh, tiled)
 
@@ -77,7 +83,11 @@ class Bound:
         outputs: Sequence[torch.Tensor] = ()
         if self._executable:
             invocation.runs_graph(self._executable, is_last)
-            outputs = self._run(self._executable, arguments, invocation)
+        known = self._with_constants(arguments) if outcome.capture.constants else arguments
+        if self._executable:
+            outputs = self._run(self._executable, known, invocation)
+            if invocation.options.tiling:
+                note_alive(outputs)
         invocation.made = list(map(id, outputs))
         if outcome.is_plain:
             return outputs
@@ -85,15 +95,26 @@ class Bound:
         invocation.copies += [(weakref.ref(copy), weakref.ref(base)) for copy, base in copies]
         return results
 
+    def _with_constants(self, arguments: Sequence[Any]) -> list[Any]:
+        """Numbers are drawn even if nothing reads them, so that later ones are eager's too."""
+        capture = self.outcome.capture
+        known = [*arguments, *capture.constants]
+        for index, draw in capture.draws.items():
+            known[len(arguments) + index] = draw()
+        return known
+
     def _run(
-        self, executable: Executable, arguments: Sequence[Any], invocation: Invocation
+        self, executable: Executable, known: Sequence[Any], invocation: Invocation
     ) -> Sequence[torch.Tensor]:
         capture, problem, team = self.outcome.capture, self._problem, executable.team
-        known = [*arguments, *capture.constants] if capture.constants else arguments
         given = [known[place] for place in self._used]
         if len(team.ranks) > 1:
             executable.agree(given)
         inputs = given.copy()
+        for index in self._drawn:
+            # In case the ranks were seeded apart.
+            inputs[index] = inputs[index].to(team.device).contiguous()
+            take_first(inputs[index], range(len(team.communicator.mesh.shape)), team)
         for index in self._converted:
             inputs[index] = _converted(inputs[index], team.device)
         if capture.random:
@@ -155,7 +176,7 @@ def _state_among(inputs: Sequence[Any], invocation: Invocation) -> tuple[int, ..
 def _needs_conversion(argument: Any, name: str, team: Team) -> bool:
     if type(argument) is float:
         return True
-    if argument.device != team.device and argument.device.type != "cpu":
+    if argument.device != team.device and argument.device.type not in ("cpu", "meta"):
         raise FuserError(f"{name} is on {argument.device}, but the call runs on {team.device}")
     if isinstance(argument, DTensor):
         return argument.placements != plain_placements(argument)

@@ -11,7 +11,7 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from fuser_dist.errors import Unsupported
+from fuser_dist.errors import GatherWarning, Unsupported
 from fuser_dist.frontend.dynamo import Break
 from fuser_dist.frontend.trace import pytree
 from fuser_dist.frontend.wholes import ON_THE_OBJECT
@@ -26,10 +26,6 @@ LARGE = 1 << 20
 CHANGES_MEMORY = {"resize_", "resize_as_", "set_"}
 _UPDATES = {"setitem", "iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow"}
 _UPDATES |= {"iand", "ior", "ixor", "ilshift", "irshift"}
-
-
-class GatherWarning(UserWarning):
-    """An op between graphs made a large tiled tensor whole on every rank."""
 
 
 def run_by_torch(
@@ -68,11 +64,13 @@ def run_by_torch(
         new = DTensor.from_local(wholes[id(target)], mesh)
         target.copy_(new.redistribute(placements=target.placements))
     originals = {id(x): x for x in written} | {id(wholes[id(x)]): x for x in targets}
-    return pytree.tree_map_only(
-        torch.Tensor,
-        lambda x: originals[id(x)] if id(x) in originals else _replicated(x, mesh),
-        result,
-    )
+
+    def returned(x: torch.Tensor) -> torch.Tensor:
+        if id(x) in originals:
+            return originals[id(x)]
+        return x if invocation.options.tiling else _replicated(x, mesh)
+
+    return pytree.tree_map_only(torch.Tensor, returned, result)
 
 
 def _written(name: str, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> list[Any]:

@@ -38,13 +38,20 @@ def call(
     keywords: Mapping[str, Any],
     options: Options,
     history: History,
+    is_traced: bool = True,
 ) -> Any:
-    outer = dynamo.set_callback(None)
+    """A function that is not traced runs in Python, and only its ops on tiles are compiled."""
+    outer, caller = dynamo.set_callback(None), current.get()
     try:
         invocation = Invocation(function, arguments, keywords, options, history)
         try:
-            result = _apart_from_arguments(_run(invocation, _callback()), invocation)
+            if is_traced:
+                result = _apart_from_arguments(_run(invocation, _callback()), invocation)
+            else:
+                result = _run(invocation, None)
         except BaseException:
+            if caller and invocation.refusal:
+                caller.refusal = invocation.refusal
             # A frame that failed on bad input deserves another trace.
             history.left_to_python.clear()
             raise
@@ -81,13 +88,15 @@ def _callback() -> dynamo.Callback:
     return dynamo.Callback(Graph, current.get)
 
 
-def _run(invocation: Invocation, callback: dynamo.Callback) -> Any:
+def _run(invocation: Invocation, callback: dynamo.Callback | None) -> Any:
     function = invocation.function
     enter = dynamo.entry_for(function)
     # There are no DTensors without a process group.
     is_distributed = dist.GroupMember.WORLD is not None
     if is_distributed:
         invocation.find_mesh()
+    needs_mode = is_distributed and current.get() is None
+    if needs_mode:
         torch._C._push_on_torch_function_stack(_BETWEEN)
     token = current.set(invocation)
     _under_way.add(invocation)
@@ -98,7 +107,7 @@ def _run(invocation: Invocation, callback: dynamo.Callback) -> Any:
         dynamo.set_callback(outer)
         _under_way.remove(invocation)
         current.reset(token)
-        if is_distributed:
+        if needs_mode:
             torch._C._pop_torch_function_stack()
     if invocation.refusal:
         raise invocation.refusal

@@ -67,7 +67,8 @@ class Executable:
             whole = torch.empty(sharding.shape, device="meta")
             return _Tiled(mesh, to_placements(sharding, sharded.machine.mesh), whole)
 
-        outputs = [True] * problem.returned + [tiled[index] for index in problem.mutated]
+        outputs = [bool(x.axes) or not problem.tiling for x in sharded.outputs[: problem.returned]]
+        outputs += [tiled[index] for index in problem.mutated]
         self._inputs = list(map(wrapper, problem.shardings, tiled))
         self._outputs = list(map(wrapper, sharded.outputs, outputs))
         self._chains = chains_among(problem.graph, self._joint.differentiable)

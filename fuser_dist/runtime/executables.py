@@ -17,6 +17,7 @@ from fuser_dist.launch import Team
 from fuser_dist.lower.kernels import Backend
 from fuser_dist.problem import Machine, Problem
 from fuser_dist.runtime.executable import Executable
+from fuser_dist.runtime.long_tensors import warn_of_wholes
 
 MOST_COMPILATIONS = 64
 
@@ -41,6 +42,7 @@ def executable_for(
     if (executable := _shared.pop(key, None)) is None:
         compilation = fit(problem, machine_of(team))
         dump(compilation, team.ranks[team.communicator.rank])
+        warn_of_wholes(compilation)
         executable = Executable(compilation, team, mesh, tiled)
     _shared[key] = executable
     if len(_shared) > MOST_COMPILATIONS:

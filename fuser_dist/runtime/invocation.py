@@ -47,7 +47,7 @@ class Invocation:
         self.options, self.history = options, history
         self.left_to_python = history.left_to_python
         self.trail: Trail = {}
-        self.mesh: DeviceMesh | None = None
+        self.mesh: DeviceMesh | None = options.mesh
         self.refusal: FuserError | None = None
         """Raised again when the call ends, in case the user's code has caught it."""
         self.made: Sequence[int] = ()
@@ -56,7 +56,7 @@ class Invocation:
         """Weak references to each copy that stands for a view of a tiled tensor, and its base."""
 
     def find_mesh(self) -> None:
-        self.mesh = common_mesh(x for x in self.leaves if isinstance(x, DTensor))
+        self.mesh = common_mesh(x for x in self.leaves if isinstance(x, DTensor)) or self.mesh
 
     @cached_property
     def leaves(self) -> list[Any]:

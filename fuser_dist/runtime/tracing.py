@@ -6,12 +6,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from fuser_dist.frontend.capture import Capture
 from fuser_dist.problem import Problem
+from fuser_dist.runtime.long_tensors import long_dims_of
 from fuser_dist.sharding.contraction import STRATEGIES
 from fuser_dist.sharding.sharding import Sharding, mesh_axes
+from fuser_dist.transforms.tiling import Tiling
 from host_ir import Mesh
 
 TRANSPORTS = ("auto", "symmetric")
@@ -22,6 +25,14 @@ class Options:
     strategy: str = "auto"
     memory_limit: int | None = None
     transport: str = "auto"
+    # The rest is for a model that is compiled in parts.
+    draws_by_torch: bool = False
+    """Whether random numbers are eager's, drawn whole on every rank."""
+    mesh: DeviceMesh | None = None
+    """The call's, if it has no DTensor."""
+    tiling: Tiling | None = None
+    """With one, results that are not tiled are plain tensors."""
+    held: int = 0
 
     def __post_init__(self) -> None:
         for name, choices in (("strategy", STRATEGIES), ("transport", TRANSPORTS)):
@@ -77,7 +88,11 @@ def pose(
         tuple(map(used.index, traced.mutated)),
         options.strategy,
         options.memory_limit,
+        held=options.held,
     )
+    if tiling := options.tiling:
+        long_dims = tuple(long_dims_of(x, tiling.least) for x in chosen) + ((),) * traced.random
+        problem = replace(problem, tiling=tiling, long_dims=long_dims)
     return Traced(traced, problem, used)
 
 

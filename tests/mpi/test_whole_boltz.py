@@ -87,11 +87,15 @@ def test_a_whole_forward_on_four_ranks(meshes):
     mesh, original, given = meshes((1, 2, 2)), small_boltz(), features()
     patched = copy.deepcopy(original)
     report = parallelize(patched, mesh)
-    assert report.stacks == ("pairformer_module", "confidence_module.pairformer_stack")
-    assert "msa_module.layers.0.pairformer_layer" in report.blocks
+    assert report.stacks == (
+        "msa_module",
+        "pairformer_module",
+        "confidence_module.pairformer_stack",
+    )
+    assert "structure_module.score_model" in report.parts
     results = []
     for model in (patched, original):
         torch.manual_seed(1)
         results.append(model(copy.deepcopy(given), recycling_steps=1, num_sampling_steps=2))
-    for name in ("s", "z", "pdistogram", "sample_atom_coords", "plddt", "pde"):
+    for name in ("s", "z", "pdistogram", "sample_atom_coords", "plddt", "pde", "pae", "ptm"):
         assert_near(results[0][name], results[1][name], 2e-3, name)

@@ -1,20 +1,22 @@
-"""Patches the pair blocks and stacks of Boltz-2, OpenFold3 and Protenix."""
+"""Compiles and shards Boltz, OpenFold3 and Protenix, from their own code.
+
+A module that holds blocks, or runs a loop, stays in Python. Each of its other parts, and each
+block, is compiled whole. Between those, every op that reads or makes a quadratic tensor is compiled
+by itself, so no such tensor is ever whole.
+"""
 
 from __future__ import annotations
 
-import importlib.metadata
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from fuser_dist.alphafold.models import boltz, openfold3, protenix
-from fuser_dist.alphafold.models.patch import Patch, Placer
+from fuser_dist.alphafold.models.families import Family, family_of, is_among
+from fuser_dist.alphafold.models.patch import Answer, Patch, Shared
 from fuser_dist.errors import Unsupported
 from fuser_dist.runtime.tracing import Options
-
-_PACKAGES = {"boltz": boltz, "openfold3": openfold3, "protenix": protenix}
-_ON_PAIRS = ("Triangle", "OuterProduct", "PairWeighted", "PairAveraging", "PairBias", "Pairwise")
 
 
 @dataclass(frozen=True)
@@ -23,24 +25,23 @@ class Report:
 
     stacks: tuple[str, ...]
     blocks: tuple[str, ...]
+    parts: tuple[str, ...]
+    """The other modules that are compiled whole."""
     whole: tuple[str, ...]
-    """The layers outside those that read or write a whole pair tensor."""
+    """The layers that belong to no model that we know, and run on whole tensors."""
 
     def __str__(self) -> str:
         def within(stack: str) -> list[str]:
-            return [name for name in self.blocks if _is_within(name, stack)]
+            return [name for name in self.blocks if _parent(name, 2) == stack]
 
-        lone = [name for name in self.blocks if not any(name in within(s) for s in self.stacks)]
-        parts = sorted({name.partition(".")[0] for name in self.whole})
+        lone = [name for name in self.blocks if not name or _parent(name, 2) not in self.stacks]
         return "\n".join(
             [
-                *(
-                    f"tiled: {name or 'the model'}, {len(within(name))} blocks"
-                    for name in self.stacks
-                ),
+                *(f"tiled: {x or 'the model'}, {len(within(x))} blocks" for x in self.stacks),
                 *(f"tiled: {name or 'the model'}, one block" for name in lone),
-                *(f"whole: the pair layers of {name} that are in no block" for name in parts),
-                "whole: the weights, s, and z between the stacks",
+                *(f"tiled: {name}" for name in self.parts),
+                *(f"whole: {name}" for name in self.whole),
+                "whole: the weights, and what is linear in tokens and atoms",
             ]
         )
 
@@ -49,48 +50,74 @@ def parallelize(
     model: nn.Module,
     mesh: DeviceMesh | None,
     *,
+    gather: bool = True,
     strategy: str = "auto",
     memory_limit: int | None = None,
 ) -> Report:
-    """Patches, in place, every pair block and stack in `model`. Without a `mesh` they are only
-    compiled. Raises `Unsupported`, and changes nothing, if it meets one that it does not know."""
-    placer = Placer(mesh, Options(strategy, memory_limit))
-    modules = dict(model.named_modules())
-    patches = {name: kind(x, placer) for name, x in modules.items() if (kind := _patch_for(x))}
-    if not patches:
+    """Patches `model` in place. Without a `mesh` it is only compiled.
+
+    Whole inputs give whole results, unless `gather` is false: then results with two token axes stay
+    DTensors. So they do if an input is one.
+    """
+    shared = Shared(Options(strategy, memory_limit, draws_by_torch=True, mesh=mesh), gather)
+    roles = list(_roles("", model, None))
+    if not any(role == "block" for *_, role in roles):
         raise Unsupported(
             f"{type(model).__name__} has no pair block of Boltz, OpenFold3 or Protenix"
         )
-    for patch in patches.values():
-        patch.install()
-    blocks = [name for name, patch in patches.items() if not patch.is_stack]
-    blocks = [a for a in blocks if not any(a != b and _is_within(a, b) for b in blocks)]
-    whole = (
-        name
-        for name, module in modules.items()
-        if any(word in type(module).__name__ for word in _ON_PAIRS)
-        and not any(_is_within(name, block) for block in blocks)
+    for _, module, family, role in roles:
+        if family:
+            _install(module, family, shared, is_traced=role != "outer")
+    blocks, parts, whole = (
+        tuple(name for name, *_, role in roles if role == wanted)
+        for wanted in ("block", "part", "whole")
     )
-    stacks = (name for name, patch in patches.items() if patch.is_stack)
-    return Report(tuple(stacks), tuple(blocks), tuple(whole))
+    listed = (name for name in blocks if name.rpartition(".")[2].isdigit())
+    return Report(tuple(dict.fromkeys(_parent(name, 2) for name in listed)), blocks, parts, whole)
 
 
-def _patch_for(module: nn.Module) -> type[Patch] | None:
-    for kind in type(module).__mro__:
-        package = kind.__module__.partition(".")[0]
-        if package in _PACKAGES and kind.__name__ in _PACKAGES[package].PATCHES:
-            known, found = _PACKAGES[package].VERSION, importlib.metadata.version(package)
-            if found != known:
-                raise Unsupported(f"{package} {found} is installed, and only {known} is known")
-            replaced = vars(module).get("forward")
-            if kind is not type(module) or not isinstance(replaced, Patch | None):
-                raise Unsupported(
-                    f"{type(module).__name__} changes {kind.__name__} in unknown ways"
-                )
-            patch: type[Patch] = _PACKAGES[package].PATCHES[kind.__name__]
-            return patch
-    return None
+def _roles(
+    name: str, module: nn.Module, outer: Family | None
+) -> Iterator[tuple[str, nn.Module, Family | None, str]]:
+    """`outer` is the family of the nearest module around this one that has any."""
+    family = family_of(module) or outer
+    if _is_block(module):
+        yield name, module, family, "block"
+    elif any(map(_stays_in_python, module.modules())) or _is_container(module):
+        if family and not _is_container(module):
+            yield name, module, family, "outer"
+        for key, child in module.named_children():
+            yield from _roles(f"{name}.{key}".lstrip("."), child, family)
+    elif not outer and not family_of(module):
+        yield name, module, None, "whole"
+    elif any(module.children()) and any(x.numel() for x in module.parameters()):
+        yield name, module, family, "part"
 
 
-def _is_within(name: str, outer: str) -> bool:
-    return not outer or f"{name}.".startswith(f"{outer}.")
+def _is_block(module: nn.Module) -> bool:
+    family = family_of(module)
+    return family is not None and is_among(module, family.blocks)
+
+
+def _stays_in_python(module: nn.Module) -> bool:
+    family = family_of(module)
+    return family is not None and is_among(module, family.blocks + family.loops)
+
+
+def _is_container(module: nn.Module) -> bool:
+    return isinstance(module, nn.ModuleList | nn.ModuleDict)
+
+
+def _install(module: nn.Module, family: Family, shared: Shared, is_traced: bool) -> None:
+    divides = is_among(module, family.denoisers)
+    vars(module)["forward"] = Patch(module, "forward", family, shared, is_traced, divides)
+    for name in family.steps:
+        if hasattr(module, name) and not is_traced:
+            vars(module)[name] = Patch(module, name, family, shared, is_traced=False)
+    for name, value in family.answers.items():
+        if hasattr(module, name):
+            vars(module)[name] = Answer(value)
+
+
+def _parent(name: str, generations: int) -> str:
+    return ".".join(name.split(".")[:-generations])

@@ -1,135 +1,194 @@
-"""What stands in for the `forward` of a model's block or stack."""
+"""What stands in for a method of one of a model's modules, and calls the model's own."""
 
 from __future__ import annotations
 
+import gc
 import inspect
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor
 
-from fuser_dist.alphafold.models.changes import Changes
-from fuser_dist.alphafold.pairformer import PairformerBlock
-from fuser_dist.errors import Unsupported
-from fuser_dist.runtime.compiled import Compiled, shard
+from fuser_dist.alphafold.models import inputs
+from fuser_dist.alphafold.models.families import Family
+from fuser_dist.frontend import dynamo
+from fuser_dist.frontend.trace import pytree
+from fuser_dist.launch import team_of
+from fuser_dist.runtime import calling
+from fuser_dist.runtime.compiled import shard
+from fuser_dist.runtime.invocation import History, current
+from fuser_dist.runtime.long_tensors import bytes_alive
 from fuser_dist.runtime.tracing import Options
+from fuser_dist.transforms.tiling import Tiling
+
+_ALWAYS_LONG = 1024
+"""No model has a tensor of tokens with so many channels before them."""
+_STEPS_OF_MEMORY = 20
+"""What a rank holds is counted in so many parts of its memory, as each count is a new plan."""
 
 
-@dataclass(frozen=True)
-class Placer:
-    mesh: DeviceMesh | None
+@dataclass
+class Shared:
+    """By the patches of one model."""
+
     options: Options
+    gathers: bool
+    tokens: int = _ALWAYS_LONG
+    """Of the last input."""
+    held: dict[tuple[type, int], int] = field(default_factory=dict)
+    """By class and tokens, the most that a rank has held when such a module was called."""
 
-    def __deepcopy__(self, memo: object) -> Placer:
-        return self
-
-    def tiled(self, z: torch.Tensor) -> torch.Tensor:
-        """One axis takes the rows, two the rows and columns, and three the batch as well."""
-        if self.mesh is None or isinstance(z, DTensor):
-            return z
-        rows, columns = Shard(z.ndim - 3), Shard(z.ndim - 2)
-        batch = Shard(0) if z.ndim > 3 else Replicate()
-        placements = [batch, rows, columns][self.mesh.ndim < 3 :][: self.mesh.ndim]
-        return shard(z, self.mesh, placements)
-
-    def agreed(self, drawn: torch.Tensor) -> torch.Tensor:
-        """The first rank's, in case the ranks were seeded apart."""
-        if self.mesh is None:
-            return drawn
-        return distribute_tensor(drawn.contiguous(), self.mesh).to_local()
-
-
-def like(result: Any, given: Any) -> Any:
-    """`result`, whole unless the caller gave a DTensor."""
-    is_gathered = isinstance(result, DTensor) and not isinstance(given, DTensor)
-    return result.full_tensor() if is_gathered else result
+    def __deepcopy__(self, memo: object) -> Shared:
+        return replace(self, held={})
 
 
 class Patch:
-    is_stack: ClassVar[bool] = False
+    """A traced method is compiled whole. Any other runs in Python, with its ops on tiles compiled
+    one by one."""
 
-    def __init__(self, module: nn.Module, placer: Placer) -> None:
-        self.module: Any = module
-        self.placer = placer
-
-    def install(self) -> None:
-        self.module.forward = self
-
-    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        forward = inspect.signature(type(self.module).forward)
-        bound = forward.bind(self.module, *arguments, **keywords)
-        bound.apply_defaults()
-        return self.run({name: x for name, x in bound.arguments.items() if name != "self"})
-
-    def run(self, given: dict[str, Any]) -> Any:
-        """`given` has every argument of the model's own `forward`, by name."""
-        raise NotImplementedError
-
-
-class StackPatch(Patch):
-    """The model's own loop, checkpoints and all, on a z that is tiled once."""
-
-    is_stack = True
-    pairs: ClassVar[str] = "z"
-
-    def run(self, given: dict[str, Any]) -> Any:
-        z = given[self.pairs]
-        given[self.pairs] = self.placer.tiled(z)
-        if "chunk_size" in given:
-            # Otherwise the stack would time its first block at several sizes, which it ignores.
-            given["chunk_size"] = None
-        result = type(self.module).forward(self.module, **given)
-        return (result[0], like(result[1], z)) if isinstance(result, tuple) else like(result, z)
-
-
-class BlockPatch(Patch):
-    """Our block, compiled, on the model's own linear layers and the parameters of its norms."""
-
-    def __init__(self, module: nn.Module, placer: Placer) -> None:
-        super().__init__(module, placer)
-        try:
-            twin = self.twin()
-        except AttributeError as error:
-            raise Unsupported(
-                f"{type(module).__name__} is not built as expected: {error}"
-            ) from None
-        known = set(map(id, twin.parameters()))
-        if strays := [name for name, x in module.named_parameters() if id(x) not in known]:
-            raise Unsupported(f"{type(module).__name__} has an unknown parameter, {strays[0]}")
-        self.compiled = Compiled(twin, placer.options)
-        self._changes = Changes(module, twin)
-        self._changes.refuse()
-
-    def twin(self) -> PairformerBlock:
-        raise NotImplementedError
-
-    def update(
+    def __init__(
         self,
-        s: torch.Tensor | None,
-        z: torch.Tensor,
-        mask: torch.Tensor | None,
-        pair_mask: torch.Tensor | None,
-        scales: Sequence[torch.Tensor],
-        masks_transitions: bool = False,
-    ) -> tuple[Any, torch.Tensor]:
-        self._changes.refuse()
-        if self.module.training:
-            scales = list(map(self.placer.agreed, scales))
-        options = {"scales": scales, "masks_transitions": masks_transitions}
-        new_s, new_z = self.compiled(s, self.placer.tiled(z), mask, pair_mask, **options)
-        return like(new_s, s), like(new_z, z)
+        module: nn.Module,
+        name: str,
+        family: Family,
+        shared: Shared,
+        is_traced: bool,
+        divides: bool = False,
+    ) -> None:
+        self._module, self._name, self._family, self._shared = module, name, family, shared
+        self._is_traced, self._divides = is_traced, divides
+        earlier = vars(module).get(name)
+        self._replaced: Any = earlier._replaced if isinstance(earlier, Patch) else earlier
+        self._parameters = list(inspect.signature(self._method).parameters)
+        self._switches = {
+            name: value
+            for name in self._parameters
+            for pattern, value in family.switches.items()
+            if re.fullmatch(pattern, name)
+        }
+        self._history = History()
+
+    @property
+    def _method(self) -> Callable[..., Any]:
+        return self._replaced or getattr(type(self._module), self._name).__get__(self._module)
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """Lightning reads the signatures of its steps."""
+        return self._method
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_history": History()}
+
+    @dynamo.untraced
+    def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
+        names = self._parameters[: len(arguments)]
+        given = [self._switches.get(name, x) for name, x in zip(names, arguments, strict=False)]
+        given += arguments[len(names) :]
+        keywords |= {name: x for name, x in self._switches.items() if name not in names}
+        if torch.compiler.is_dynamo_compiling():
+            return self._method(*given, **keywords)
+        callback = dynamo.set_callback(None)
+        try:
+            if self._shared.options.mesh is None or self._is_within_model():
+                return self._call(given, keywords)
+            return self._enter(given, keywords)
+        finally:
+            dynamo.set_callback(callback)
+
+    def _is_within_model(self) -> bool:
+        invocation = current.get()
+        return invocation is not None and invocation.options.tiling is not None
+
+    def _enter(self, arguments: list[Any], keywords: dict[str, Any]) -> Any:
+        """Tiles what the user has given, and returns whole results for whole arguments."""
+        shared = self._shared
+        is_given_tiles = any(
+            isinstance(x, DTensor) for x in pytree.tree_leaves((arguments, keywords))
+        )
+        gathers = shared.gathers and not is_given_tiles
+        named = [*zip(self._parameters, arguments, strict=False), *keywords.items()]
+        features = next((x for _, x in named if inputs.are_features(x, self._family)), {})
+        dims = {name: found for name, x in named if (found := inputs.dims_of_argument(name, x))}
+        if features:
+            shared.tokens = features[self._family.tokens].shape[-1]
+        elif dims:
+            shared.tokens = next(x.shape[dims[name][1]] for name, x in named if name in dims)
+        tiled = {name: self._tiled(x, dims[name]) for name, x in named if name in dims}
+        count = min(len(arguments), len(self._parameters))
+        arguments[:count] = map(tiled.get, self._parameters, arguments[:count])
+        keywords = {name: tiled.get(name, x) for name, x in keywords.items()}
+        with self._tiled_in_place(features, gathers):
+            result = self._call(arguments, keywords)
+        return pytree.tree_map_only(DTensor, whole_of, result) if gathers else result
+
+    @contextmanager
+    def _tiled_in_place(self, features: dict[str, Any], gathers: bool) -> Iterator[None]:
+        """The models write to their features, and their callers read what they wrote."""
+        dims = inputs.dims_of_features(features, self._family) if features else {}
+        wholes = {name: features[name] for name in dims}
+        tiled = {name: self._tiled(features[name], dims[name]) for name in dims}
+        features.update(tiled)
+        try:
+            yield
+        finally:
+            features.update(
+                {name: wholes[name] for name in dims if features.get(name) is tiled[name]}
+            )
+        if gathers:
+            features.update(
+                {name: whole_of(x) for name, x in features.items() if isinstance(x, DTensor)}
+            )
+
+    def _tiled(self, x: torch.Tensor, dims: inputs.Dims) -> torch.Tensor:
+        mesh = self._shared.options.mesh
+        assert mesh is not None
+        if isinstance(x, DTensor):
+            return x
+        return shard(x, mesh, inputs.placements_for(dims, mesh.ndim))
+
+    def _call(self, arguments: list[Any], keywords: dict[str, Any]) -> Any:
+        options = self._shared.options
+        if options.mesh is not None:
+            tiling = Tiling(min(self._shared.tokens, _ALWAYS_LONG), self._divides)
+            held = self._held([*arguments, *keywords.values()]) if self._is_traced else 0
+            options = replace(options, tiling=tiling, held=held)
+        elif not self._is_traced:
+            return self._method(*arguments, **keywords)
+        history = self._history
+        return calling.call(self._method, arguments, keywords, options, history, self._is_traced)
+
+    def _held(self, arguments: list[Any]) -> int:
+        """The bytes of the model's other tiles, which must count alike on all ranks.
+
+        Garbage that one rank has not collected yet could only raise its count.
+        """
+        mesh, shared = self._shared.options.mesh, self._shared
+        assert mesh is not None
+        step, own = team_of(mesh).memory // _STEPS_OF_MEMORY, set(map(id, arguments))
+        key = type(self._module), shared.tokens
+        if bytes_alive(but=own) // step > shared.held.setdefault(key, 0):
+            gc.collect()
+            shared.held[key] = max(shared.held[key], bytes_alive(but=own) // step)
+        return shared.held[key] * step
 
 
-def row_dropout(z: torch.Tensor, rate: float, attention_first: bool = False) -> list[torch.Tensor]:
-    """A block's four masks as OpenFold3 and Protenix draw them: one row, shared by all."""
-    device = z.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else z.dtype
-    ones = torch.ones(*z.shape[:-3], 1, *z.shape[-2:], dtype=dtype, device=z.device)
-    masks = [nn.functional.dropout(ones, rate) for _ in range(4)]
-    ending = 1 if attention_first else 3
-    masks[ending] = masks[ending].transpose(-2, -3)
-    return masks
+def whole_of(x: DTensor) -> torch.Tensor:
+    mesh = x.device_mesh
+    replicated: Any = shard(x, mesh, inputs.placements_for((), mesh.ndim))
+    return replicated.to_local()  # type: ignore[no-any-return]
+
+
+@dataclass(frozen=True)
+class Answer:
+    """Stands in for a method, and returns this."""
+
+    value: object
+
+    def __call__(self, /, *arguments: Any, **keywords: Any) -> object:
+        return self.value

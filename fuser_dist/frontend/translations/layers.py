@@ -58,7 +58,9 @@ class _NormGradient(_RowGradient):
         return (centered - y * (g * y).mean(self.dims)) * kept[0]
 
 
-class _SoftmaxGradient(_RowGradient):
+class SoftmaxGradient(_RowGradient):
+    """It also marks a softmax in a graph."""
+
     def of(self, g: Term, y: Term, *kept: Term) -> Term:
         return y * (g - (g * y).reduce("sum", self.dims))
 
@@ -124,7 +126,7 @@ def _shifted(x: Term, dtype: torch.dtype, dim: int) -> tuple[Term, Term, tuple[i
 def _softmax(x: Term, dtype: torch.dtype, dim: int) -> Term:
     x, shifted, dims = _shifted(x, dtype, dim)
     powers = shifted.apply("exp")
-    return _SoftmaxGradient(dims).attach(powers * powers.reduce("sum", dims).apply("reciprocal"), x)
+    return SoftmaxGradient(dims).attach(powers * powers.reduce("sum", dims).apply("reciprocal"), x)
 
 
 @translates("softmax _softmax special_softmax")

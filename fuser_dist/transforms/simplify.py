@@ -14,14 +14,26 @@ from dataclasses import replace
 import torch
 
 from fuser_dist.ir.builder import Builder
-from fuser_dist.ir.dtypes import HALVES
+from fuser_dist.ir.dtypes import HALVES, widened
 from fuser_dist.ir.graph import Graph, Node, Shape, TensorType, Value
-from fuser_dist.ops import Concat, Contract, Elementwise, Full, Rearrange, Reshape, Slice, Take
+from fuser_dist.ops import (
+    Concat,
+    Contract,
+    Elementwise,
+    Full,
+    Rearrange,
+    Reduce,
+    Reshape,
+    Slice,
+    Take,
+)
 from fuser_dist.ops.rules import Labels
 from fuser_dist.ops.views import resized
 
 _DEPTH = 8
 """How many nodes a view or a lookup is moved past."""
+_LONG_SUM = 64
+"""From this many terms a sum of products is better as a matrix product."""
 
 
 def simplify(graph: Graph) -> Graph:
@@ -90,6 +102,8 @@ class _Simplifier(Builder):
                 return self.contract(
                     operands[0], left, operands[1], right, result, node.result.dtype
                 )
+            case Reduce("sum", dims):
+                return self._summed_product(operands[0], dims)
             case Slice() if self._is_divided(operands[0]):
                 return self._sliced(operands[0], node.op, _DEPTH)
             case Take(lookup) if math.prod(node.result.shape) < math.prod(operands[0].shape):
@@ -137,6 +151,34 @@ class _Simplifier(Builder):
             case Full(0 | 1 as number), ():
                 return self.full(number, dtype)
         return super().cast(x, dtype)
+
+    def _summed_product(self, x: Value, summed: Sequence[int]) -> Value | None:
+        """A sum over an outer product, such as `(a[:, None] * b[:, :, None]).sum(0)`."""
+        product = self._made_by(x)
+        if (
+            product
+            and product[0] == Elementwise("cast")
+            and _is_exact(product[1][0].dtype, x.dtype)
+        ):
+            product = self._made_by(product[1][0])
+        if not product or product[0] != Elementwise("mul") or not x.dtype.is_floating_point:
+            return None
+        (a, left), (b, right) = map(self._unbroadcast, product[1])
+        is_outer = set(left) - set(right) and set(right) - set(left)
+        is_whole = {*left, *right} == set(range(x.ndim)) and set(summed) <= {*left} & {*right}
+        is_long = math.prod(x.shape[dim] for dim in summed) >= _LONG_SUM
+        if not (is_outer and is_whole and is_long and widened(a.dtype) == widened(x.dtype)):
+            return None
+        kept = [dim for dim in range(x.ndim) if dim not in summed]
+        return self.contract(a, left, b, right, kept, x.dtype)
+
+    def _unbroadcast(self, x: Value) -> tuple[Value, list[int]]:
+        """Without the dimensions along which it repeats, and which it has left."""
+        match self._made_by(x):
+            case Rearrange(dims), (y,):
+                kept = [i for i, dim in enumerate(dims) if dim is not None or x.shape[i] == 1]
+                return self.rearrange(y, [dims[i] for i in kept]), kept
+        return x, list(range(x.ndim))
 
     def _without(self, neutral: int, a: Value, b: Value) -> Value | None:
         return a if self._is_filled(b, neutral) else b if self._is_filled(a, neutral) else None

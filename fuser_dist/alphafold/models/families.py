@@ -1,0 +1,79 @@
+"""All that we know of each model: names, and none of its arithmetic."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from torch import nn
+
+
+@dataclass(frozen=True)
+class Family:
+    """Classes are named without their modules, and a name that a version lacks does no harm."""
+
+    blocks: tuple[str, ...]
+    """The repeated layers. Each is compiled by itself, so that a stack shares one compilation."""
+    loops: tuple[str, ...]
+    """Modules that stay in Python, beside those that hold blocks."""
+    denoisers: tuple[str, ...]
+    """Modules whose work on single tokens and atoms is divided among the ranks too."""
+    switches: Mapping[str, object]
+    """Patterns of arguments, with the values that turn a model's own chunks and kernels off."""
+    tokens: str
+    """A feature whose last dimension counts the tokens."""
+    msa: str
+    """A feature whose last two dimensions are the MSA's rows and the tokens."""
+    steps: tuple[str, ...] = ()
+    """Methods of a model that go on with the results of its `forward`."""
+    answers: Mapping[str, object] = field(default_factory=dict)
+    """Methods that are to return a fixed value."""
+
+
+FAMILIES = {
+    "boltz": Family(
+        blocks=("PairformerLayer", "PairformerNoSeqLayer", "MSALayer"),
+        loops=("AtomDiffusion",),
+        denoisers=("DiffusionModule",),
+        switches={"chunk_size.*": None, "chunk_heads.*|use_kernels|use_cuequiv.*": False},
+        tokens="token_index",
+        msa="has_deletion",
+        steps=("training_step", "predict_step"),
+    ),
+    "openfold3": Family(
+        blocks=("PairBlock", "PairFormerBlock", "TemplatePairBlock", "MSAModuleBlock"),
+        loops=("SampleDiffusion", "MSAModuleEmbedder"),
+        denoisers=("DiffusionModule",),
+        switches={
+            ".*chunk_size": None,
+            "inplace_safe|offload_inference|use_lma|use_(deepspeed|cueq|triton).*": False,
+        },
+        tokens="token_index",
+        msa="has_deletion",
+        steps=("predict_step",),
+        answers={"_do_inference_offload": False},
+    ),
+    "protenix": Family(
+        blocks=("PairformerBlock", "MSABlock"),
+        loops=(),
+        denoisers=("DiffusionModule",),
+        switches={
+            "chunk_size": None,
+            "inplace_safe": False,
+            "disable_inplace": True,
+            "triangle_(attention|multiplicative)": "torch",
+        },
+        tokens="token_index",
+        msa="has_deletion",
+    ),
+}
+
+
+def family_of(module: nn.Module) -> Family | None:
+    """A user's subclass has that of its base."""
+    packages = (kind.__module__.partition(".")[0] for kind in type(module).__mro__)
+    return next((FAMILIES[package] for package in packages if package in FAMILIES), None)
+
+
+def is_among(module: nn.Module, names: tuple[str, ...]) -> bool:
+    return any(kind.__name__ in names for kind in type(module).__mro__)

@@ -1,0 +1,50 @@
+"""Which of a model's inputs are quadratic, and along which dimensions."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.distributed.tensor import Placement, Replicate, Shard
+
+from fuser_dist.alphafold.models.families import Family
+from fuser_dist.transforms.tiling import placement_of
+
+Dims = tuple[int, int]
+
+_WITH_CHANNELS = ("z", "t", "m", "z_trunk", "zij_trunk", "relative_position_encoding")
+_WITHOUT_CHANNELS = ("pair_mask", "msa_mask")
+
+
+def dims_of_argument(name: str, x: Any) -> Dims | None:
+    """The second counts the tokens."""
+    if not isinstance(x, torch.Tensor) or name not in _WITH_CHANNELS + _WITHOUT_CHANNELS:
+        return None
+    columns = x.ndim - 1 - (name in _WITH_CHANNELS)
+    return (columns - 1, columns) if columns > 0 else None
+
+
+def are_features(x: Any, family: Family) -> bool:
+    return isinstance(x, dict) and family.tokens in x
+
+
+def dims_of_features(features: Mapping[str, Any], family: Family) -> dict[str, Dims]:
+    """By their shapes, so that a feature which a later version adds is tiled too."""
+    tokens, first = features[family.tokens].shape[-1], features[family.tokens].ndim - 1
+    atoms = features["ref_pos"].shape[-2] if "ref_pos" in features else tokens
+    pairs = {(rows, columns) for rows in (tokens, atoms) for columns in (tokens, atoms)}
+    msa = features[family.msa].shape[-2:] if family.msa in features else None
+
+    def dims_of(x: torch.Tensor) -> Dims | None:
+        for dim in range(first, x.ndim - 1):
+            if x.shape[dim : dim + 2] in pairs or (dim == first and x.shape[dim : dim + 2] == msa):
+                return dim, dim + 1
+        return None
+
+    found = {name: dims_of(x) for name, x in features.items() if isinstance(x, torch.Tensor)}
+    return {name: dims for name, dims in found.items() if dims}
+
+
+def placements_for(dims: tuple[int, ...], axes: int) -> list[Placement]:
+    return [Replicate() if dim is None else Shard(dim) for dim in placement_of(dims, axes)]

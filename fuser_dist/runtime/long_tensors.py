@@ -1,0 +1,136 @@
+"""What a call knows of the long dimensions of its tensors: see `transforms.tiling`."""
+
+from __future__ import annotations
+
+import warnings
+import weakref
+from collections.abc import Callable, Collection, Hashable, Iterable
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from fuser_dist.errors import GatherWarning
+from fuser_dist.frontend.trace import pytree
+from fuser_dist.pipeline import Compilation
+from fuser_dist.sharding.tiles import is_view, sharding_of
+from fuser_dist.units import format_bytes
+
+LARGEST_WEIGHT = 64 << 20
+"""Bytes. A smaller value with two large extents may just be a cast of a weight."""
+
+_alive: weakref.WeakValueDictionary[int, DTensor] = weakref.WeakValueDictionary()
+
+
+def long_dims_of(argument: Any, least: int) -> tuple[int, ...]:
+    """A weight has none. A plain tensor has one at most, or it would have been tiled."""
+    if not isinstance(argument, torch.Tensor) or isinstance(argument, nn.Parameter):
+        return ()
+    long = [dim for dim, extent in enumerate(argument.shape) if extent >= least]
+    if not isinstance(argument, DTensor):
+        return tuple(long[:1])
+    split = [each.dim for each in argument.placements[-2:] if hasattr(each, "dim")]
+    others = [dim for dim in long if dim > min(split, default=-1)]
+    return tuple(sorted(list(dict.fromkeys(split + others))[:2]))
+
+
+def gives_quadratic(
+    function: Callable[..., Any], arguments: Any, keywords: Any, least: int
+) -> bool:
+    """Whether an op on plain tensors makes a larger one, with two long dimensions."""
+    leaves, structure = pytree.tree_flatten((arguments, keywords))
+    extents = (n for x in leaves for n in (x.shape if torch.is_tensor(x) else [x]))
+    if not any(type(extent) is int and extent >= least for extent in extents):
+        return False
+    return _gives_quadratic(function, tuple(map(_described, leaves)), _Structure(structure), least)
+
+
+def warn_of_wholes(compilation: Compilation) -> None:
+    """Of the largest quadratic value that a rank holds whole."""
+    tiling, machine = compilation.sharded.problem.tiling, compilation.sharded.machine
+    if not tiling or machine.mesh.size == 1:
+        return
+    made = (node for node in compilation.forward.segments.nodes if not is_view(node))
+    wholes = [
+        (x.type.nbytes, str(x.type), node.source)
+        for node in made
+        for x in node.results
+        if not sharding_of(x).axes and sum(extent >= tiling.least for extent in x.shape) >= 2
+    ]
+    size, type, source = max(wholes, key=lambda each: each[0], default=(0, "", None))
+    if size >= LARGEST_WEIGHT:
+        message = f"every rank holds the whole of a {type}, {format_bytes(size)}, at {source}"
+        warnings.warn(message, GatherWarning, stacklevel=1)
+
+
+def note_alive(tensors: Iterable[torch.Tensor]) -> None:
+    _alive.update({id(x): x for x in tensors if isinstance(x, DTensor)})
+
+
+def bytes_alive(but: Collection[int] = ()) -> int:
+    """An even share of the tiled tensors that were noted, and so the same on every rank."""
+    return sum(_share_of(x) for key, x in list(_alive.items()) if key not in but)
+
+
+def _share_of(tensor: DTensor) -> int:
+    with torch._C.DisableTorchFunction():
+        share = tensor.numel() * tensor.dtype.itemsize
+    for placement, extent in zip(tensor.placements, tensor.device_mesh.shape, strict=True):
+        share //= extent if placement.is_shard() else 1
+    return share
+
+
+class _Blank(tuple[torch.Size, torch.dtype]):
+    """A tensor without its values."""
+
+
+class _Slice(tuple[Any, Any, Any]):
+    """Slices have no hash before Python 3.12."""
+
+
+class _Structure:
+    def __init__(self, structure: Any) -> None:
+        self.structure, self._text = structure, repr(structure)
+
+    def __hash__(self) -> int:
+        return hash(self._text)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Structure) and self._text == other._text
+
+
+def _described(leaf: Any) -> Hashable:
+    """Without what cannot bear on a shape, or cannot be told by its hash."""
+    if isinstance(leaf, torch.Tensor):
+        return _Blank((leaf.shape, leaf.dtype))
+    if isinstance(leaf, slice):
+        return _Slice(map(_described, (leaf.start, leaf.stop, leaf.step)))
+    if isinstance(leaf, torch.device):
+        return torch.device("meta")
+    is_plain = isinstance(leaf, int | str | torch.dtype | None | type(...))
+    return leaf if is_plain else 1.0 if isinstance(leaf, float) else object
+
+
+@lru_cache(4096)
+def _gives_quadratic(
+    function: Callable[..., Any], leaves: tuple[Any, ...], structure: _Structure, least: int
+) -> bool:
+    def restored(leaf: Any) -> Any:
+        if isinstance(leaf, _Blank):
+            return torch.empty(leaf[0], dtype=leaf[1], device="meta")
+        return slice(*map(restored, leaf)) if isinstance(leaf, _Slice) else leaf
+
+    if object in leaves:
+        return False
+    arguments, keywords = pytree.tree_unflatten(map(restored, leaves), structure.structure)
+    keywords |= {"device": "meta"} if "device" in keywords else {}
+    try:
+        with torch.device("meta"):
+            results = pytree.tree_leaves(function(*arguments, **keywords))
+    except Exception:
+        return False  # It needs values, or is about to raise eager's error.
+    largest = max((leaf[0].numel() for leaf in leaves if isinstance(leaf, _Blank)), default=0)
+    made = (x for x in results if isinstance(x, torch.Tensor) and x.numel() > largest)
+    return any(sum(extent >= least for extent in x.shape) >= 2 for x in made)

@@ -1,0 +1,1 @@
+"""Rewrites of the fusion IR that come before sharding."""

@@ -234,6 +234,35 @@ def test_whatever_is_read_may_change(monkeypatch):
     agree(story)
 
 
+USES = {
+    "method": (lambda f: f, lambda self, x: self.used(x)),
+    "static": (lambda f: staticmethod(lambda x: f(None, x)), lambda self, x: self.used(x)),
+    "class": (classmethod, lambda self, x: self.used(x)),
+    "property": (lambda f: property(lambda self: f(self, 2)), lambda self, x: x * self.used),
+    "super": (lambda f: f, lambda self, x: super(type(self), self).used(x)),
+    "__call__": (lambda f: f, lambda self, x: self(x)),
+    "__getitem__": (lambda f: f, lambda self, x: self[x]),
+    "forward": (lambda f: f, lambda self, x: self(x)),
+}
+
+
+@pytest.mark.parametrize("base", [object, nn.Module])
+@pytest.mark.parametrize("use", USES)
+def test_a_method_that_is_replaced_on_its_class(use, base):
+    described, function = USES[use]
+    name = use if use in ("__call__", "__getitem__", "forward") else "used"
+
+    def story(wrap):
+        kind = type("Base", (nn.Module if use == "forward" else base,), {})
+        owner, compiled, seen = type("Derived", (kind,), {})(), wrap(function), []
+        for method in (lambda _, x: x + 1, lambda _, x: x * 5, lambda _, x: -x):
+            setattr(kind, name, described(method))
+            seen.append(compiled(owner, randn(2)))
+        return seen
+
+    agree(story)
+
+
 def test_pythons_randomness():
     def function(x):
         for _ in range(random.randint(1, 4)):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
+import itertools
 import types
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -20,6 +22,8 @@ def all_guarded() -> Iterator[list[Any]]:
     wrap, generate = builder.VariableBuilder._wrap, effects.codegen_update_mutated
     objects = torch._dynamo.variables.UserDefinedObjectVariable
     get, written = objects.var_getattr, list[Any]()
+    inliner = torch._dynamo.symbolic_convert.InliningInstructionTranslator
+    inline, methods = inliner.inline_call, set[tuple[type, Any]]()
 
     def wrapping(self: Any, value: Any) -> Any:
         return _read_in_full(self, value, wrap(self, value))
@@ -27,13 +31,26 @@ def all_guarded() -> Iterator[list[Any]]:
     def generating(self: Any, *arguments: Any, **keywords: Any) -> Any:
         written.extend(filter(_was_there, self._get_modified_vars()))
         _guard_distinct(self, written)
+        for variable in written:
+            # A dict that loses a key is filled anew, with the keys that it had when it was traced.
+            if getattr(variable, "should_reconstruct_all", False):
+                variable.install_dict_keys_match_guard()
         return generate(self, *arguments, **keywords)
 
     def getting(self: Any, tracer: Any, name: str) -> Any:
         _guard_not_shadowed(self, name)
         return get(self, tracer, name)
 
+    def inlining(tracer: Any, function: Any, arguments: Any, *rest: Any, **keywords: Any) -> Any:
+        owner = vars(arguments[0].unwrap()).get("value") if arguments else None
+        kind = owner if isinstance(owner, type) else type(owner)
+        if (method := (kind, getattr(function, "fn", None))) not in methods:
+            methods.add(method)
+            _guard_method(tracer, *method)
+        return inline(tracer, function, arguments, *rest, **keywords)
+
     with (
+        mock.patch.object(inliner, "inline_call", inlining),
         mock.patch.object(objects, "var_getattr", getting),
         mock.patch.object(builder.VariableBuilder, "_wrap", wrapping),
         mock.patch.object(builder, "make_dupe_guard", _same_object),
@@ -61,6 +78,26 @@ def _read_in_full(builder: Any, value: Any, variable: Any) -> Any:
     return variable
 
 
+def _guard_method(tracer: Any, kind: type, function: Any) -> None:
+    """That a class and its bases still have this method, which Dynamo takes for granted."""
+    guards, source = torch._dynamo.guards, torch._dynamo.source
+    names = {
+        name
+        for base in kind.__mro__
+        for name, x in vars(base).items()
+        if x is function or (isinstance(x, classmethod) and x.__func__ is function)
+    }
+    # Dynamo goes straight to the `forward` of a module that has no `__call__` of its own.
+    names |= {"__call__"} if "forward" in names else set()
+    for base, name in itertools.product(kind.__mro__, sorted(names)):
+        is_torchs = base.__module__.startswith("torch.") and base is not kind
+        method = inspect.getattr_static(base, name, None)
+        if isinstance(method, types.FunctionType | classmethod) and not is_torchs:
+            holder = source.GlobalSource(tracer.output.install_global_by_id("__class", base))
+            code = source.AttrSource(source.AttrSource(holder, name), "__code__")
+            guards.install_guard(code.make_guard(guards.GuardBuilder.ID_MATCH))
+
+
 def _guard_not_shadowed(variable: Any, name: str) -> None:
     """That an object has not been given an attribute in place of a method, for torch 2.7."""
     guards, owner = torch._dynamo.guards, variable.value
@@ -78,10 +115,7 @@ def _same_object(source: Any, earlier: Any) -> Any:
 
 
 def _guard_distinct(effects: Any, written: Sequence[Any]) -> None:
-    """That no object which is written has become one with another of its type.
-
-    Dynamo checks that of tensors alone, with a guard that takes any object.
-    """
+    """That no object which is written has become one with another of its type."""
     known = [(type(x), effects.id_to_variable.get(id(x))) for x in effects.keepalive]
     kinds = {kind for kind, variable in known if any(variable is x for x in written)}
     kinds = {kind for kind in kinds if not issubclass(kind, torch.Tensor | types.CellType)}
@@ -91,11 +125,9 @@ def _guard_distinct(effects: Any, written: Sequence[Any]) -> None:
         return
 
     def install(builder: Any, guard: Any) -> None:
-        managers = list(map(builder.get_guard_manager_from_source, sources))
-        add: Any = torch._dynamo.guards.install_no_tensor_aliasing_guard
-        arguments = [managers, [""] * len(sources), ["objects that were distinct"]]
-        # Later versions of torch take the user's stack as well.
-        add(*arguments, None) if "arg3" in add.__doc__ else add(*arguments)
+        paths = (builder.arg_ref(source.make_guard(install)) for source in sources)
+        check = f"len({{{', '.join(f'id({path})' for path in paths)}}}) == {len(sources)}"
+        builder.add_python_lambda_leaf_guard_to_root([check], [check])
 
     torch._dynamo.guards.install_guard(sources[0].make_guard(install))
 

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 DUMPS = ("fusion", "sharding", "segments", "host_ir", "kernel_ir", "cuda")
+_OF_RANKS = re.compile(r"(\w+_)?(RANK|WORLD_SIZE)$|(TORCHELASTIC|SLURM|OMPI_COMM|PMI|JSM)_")
 
 
 def dumps() -> frozenset[str]:
@@ -70,6 +72,16 @@ def launcher() -> Launcher | None:
         is_lone = os.environ["SLURM_STEP_NUM_TASKS"] == "1" or _was_typed_in_a_slurm_shell()
         return None if is_lone else _launcher("srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS")
     return _launcher("mpirun", "PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS")
+
+
+@contextmanager
+def without_launcher() -> Iterator[None]:
+    """Within it, a library takes this process for one that was started on its own."""
+    hidden = {name: os.environ.pop(name) for name in list(os.environ) if _OF_RANKS.match(name)}
+    try:
+        yield
+    finally:
+        os.environ.update(hidden)
 
 
 def is_under_open_mpi() -> bool:

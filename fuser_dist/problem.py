@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field, replace
 
 from fuser_dist.errors import Unsupported
@@ -88,6 +89,12 @@ def mesh_of(shape: tuple[int, ...]) -> Mesh:
     if mesh.size > MOST_RANKS:
         raise Unsupported(f"a mesh of {mesh.size:,} ranks is past the limit of {MOST_RANKS:,}")
     return mesh
+
+
+def squarest(ranks: int) -> tuple[int, int, int]:
+    """Data, rows and columns."""
+    rows = max(rows for rows in range(1, math.isqrt(ranks) + 1) if ranks % rows == 0)
+    return 1, rows, ranks // rows
 
 
 def cluster(shape: tuple[int, ...], ranks_per_host: int = RANKS_PER_HOST) -> Topology:

@@ -20,6 +20,7 @@ from fuser_dist.codegen import current_target
 from fuser_dist.codegen.nvrtc import architecture, compiler_version
 from fuser_dist.errors import FuserError
 from fuser_dist.launch import init_mesh, mpirun_command, team_of
+from fuser_dist.problem import squarest
 from fuser_dist.units import format_mesh
 
 _PATIENCE = {"FUSER_TIMEOUT": "180"}
@@ -34,7 +35,7 @@ def main(options: argparse.Namespace) -> int:
     environment.set_defaults(_PATIENCE)
     if environment.launcher():
         return not _check_ranks(ranks.mesh_shape(options.mesh))
-    shape = options.mesh or ranks.squarest(max(torch.cuda.device_count(), 2))
+    shape = options.mesh or squarest(max(torch.cuda.device_count(), 2))
     return not (_check_libraries() and _start_ranks(shape))
 
 

@@ -1,4 +1,4 @@
-"""Runs, trains, explains and times fused programs on a mesh of devices."""
+"""Folds, runs, trains, explains and times fused programs on a mesh of devices."""
 
 from __future__ import annotations
 
@@ -7,11 +7,18 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from fuser_dist.cli import bench, doctor, explain, run, train
+from fuser_dist.cli import bench, doctor, explain, fold, run, train
 from fuser_dist.cli.ranks import is_first
 from fuser_dist.errors import FuserError
 
-COMMANDS = {"run": run, "train": train, "explain": explain, "bench": bench, "doctor": doctor}
+COMMANDS = {
+    "fold": fold,
+    "run": run,
+    "train": train,
+    "explain": explain,
+    "bench": bench,
+    "doctor": doctor,
+}
 
 
 class Parser(argparse.ArgumentParser):

@@ -17,6 +17,7 @@ from fuser_dist import environment
 from fuser_dist.cli.options import MeshShape
 from fuser_dist.errors import FuserError
 from fuser_dist.launch import init_mesh, mpirun_command
+from fuser_dist.problem import squarest
 from fuser_dist.units import format_mesh
 
 T = TypeVar("T")
@@ -83,8 +84,3 @@ def mesh_shape(asked: MeshShape | None) -> MeshShape:
             f"but {launcher.name} started {size}"
         )
     return asked
-
-
-def squarest(size: int) -> MeshShape:
-    rows = max(rows for rows in range(1, math.isqrt(size) + 1) if size % rows == 0)
-    return 1, rows, size // rows

@@ -57,7 +57,7 @@ class Inspector:
         """A program's first call waits for its own verdict."""
         lag = LAGS[self._device.type] if inspection.program in self.drifting else 0
         self._pending.append((inspection, _THREAD.submit(self._compare, inspection)))
-        self._take_verdicts(leaving=lag)
+        self.take_verdicts(leaving=lag)
 
     def holders(self, axes: Sequence[int]) -> tuple[int, ...]:
         """The job's ranks that differ from this one only along `axes`."""
@@ -82,7 +82,7 @@ class Inspector:
                 largest = np.maximum(largest, found)
         return maxima(self._network, self._ranks, torch.from_numpy(largest)).tolist()
 
-    def _take_verdicts(self, leaving: int) -> None:
+    def take_verdicts(self, leaving: int = 0) -> None:
         while len(self._pending) > leaving:
             inspection, verdict = self._pending.popleft()
             found = verdict.result()
@@ -106,6 +106,6 @@ class Inspector:
 
     def _take_last_verdicts(self) -> None:
         try:
-            self._take_verdicts(leaving=0)
+            self.take_verdicts()
         except RanksDisagree as error:
             faults.end_job(error)

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import fx
+from torch import fx, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
@@ -20,7 +20,7 @@ from fuser_dist.frontend.stretch import Stretch
 from fuser_dist.launch import Team, lone_team, team_of
 from fuser_dist.runtime.copies import take_first
 from fuser_dist.runtime.executable import Executable, random_key
-from fuser_dist.runtime.executables import executable_for
+from fuser_dist.runtime.executables import executable_for, key_of
 from fuser_dist.runtime.invocation import Invocation
 from fuser_dist.runtime.long_tensors import note_alive
 from fuser_dist.runtime.signature import common_device, common_mesh
@@ -38,7 +38,7 @@ class Bound:
         outcome = capture_stretch(stretch, arguments, names, device, bool(mesh), by_torch)
         self.outcome = outcome
         capture = outcome.capture
-        self._executable: Executable | None = None
+        self._executable: Any = None
         if not capture.graph.outputs:
             return
         symmetric = invocation.options.transport == "symmetric"
@@ -66,6 +66,11 @@ class Bound:
         drawn = {len(arguments) + index for index in capture.draws if len(team.ranks) > 1}
         self._drawn = [index for index, place in enumerate(self._used) if place in drawn]
         tiled = [isinstance(x, DTensor) for x in used] + [False] * capture.random
+        if mesh and (forecast := invocation.options.forecast):
+            standin = forecast.standin_for(key_of(self._problem), self._problem, team, mesh)
+            if standin.is_tiled or any(isinstance(x, nn.Parameter) for x in used):
+                self._executable, self._problem = standin, replace(self._problem, mutated=())
+                return
         self._executable = executable_for(self._problem, team, mesh, tiled)
 
     def writes_shared_memory(self, arguments: Sequence[Any]) -> bool:

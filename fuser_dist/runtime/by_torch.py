@@ -53,7 +53,7 @@ def run_by_torch(
     if mesh is None:
         return function(*arguments, **keywords)
 
-    wholes = {key: x.full_tensor() for key, x in tiled.items()}
+    wholes = {key: x.to_local() if is_alone else x.full_tensor() for key, x in tiled.items()}
     targets = [x for x in written if isinstance(x, DTensor)]
     wholes |= {id(x): wholes[id(x)].clone() for x in targets}
     arguments, keywords = pytree.tree_map_only(

@@ -36,9 +36,8 @@ def executable_for(
     problem: Problem, team: Team, mesh: DeviceMesh | None, tiled: Sequence[bool]
 ) -> Executable:
     """`tiled` says which inputs are DTensors."""
-    settings = [x for name, x in vars(problem).items() if name != "graph"]
     deterministic = torch.are_deterministic_algorithms_enabled()
-    key = _structure(problem.graph), *settings, team, mesh, tuple(tiled), deterministic
+    key = key_of(problem), team, mesh, tuple(tiled), deterministic
     if (executable := _shared.pop(key, None)) is None:
         compilation = fit(problem, machine_of(team))
         dump(compilation, team.ranks[team.communicator.rank])
@@ -48,6 +47,11 @@ def executable_for(
     if len(_shared) > MOST_COMPILATIONS:
         _shared.popitem(last=False)
     return executable
+
+
+def key_of(problem: Problem) -> Hashable:
+    settings = (x for name, x in vars(problem).items() if name != "graph")
+    return _structure(problem.graph), *settings
 
 
 def _structure(graph: Graph) -> Hashable:

@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from fuser_dist.frontend.capture import Capture
 from fuser_dist.problem import Problem
+from fuser_dist.runtime.forecast import Forecast
 from fuser_dist.runtime.long_tensors import long_dims_of
 from fuser_dist.sharding.contraction import STRATEGIES
 from fuser_dist.sharding.sharding import Sharding, mesh_axes
@@ -33,6 +34,8 @@ class Options:
     tiling: Tiling | None = None
     """With one, results that are not tiled are plain tensors."""
     held: int = 0
+    forecast: Forecast | None = None
+    """With one, the graphs on weights or tiles are noted there, and do not run."""
 
     def __post_init__(self) -> None:
         for name, choices in (("strategy", STRATEGIES), ("transport", TRANSPORTS)):

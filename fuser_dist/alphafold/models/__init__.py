@@ -59,15 +59,18 @@ def parallelize(
     Whole inputs give whole results, unless `gather` is false: then results with two token axes stay
     DTensors. So they do if an input is one.
     """
-    shared = Shared(Options(strategy, memory_limit, draws_by_torch=True, mesh=mesh), gather)
-    roles = list(_roles("", model, None))
+    return install(model, Options(strategy, memory_limit, draws_by_torch=True, mesh=mesh), gather)
+
+
+def install(model: nn.Module, options: Options, gather: bool) -> Report:
+    shared, roles = Shared(options, gather), list(_roles("", model, None))
     if not any(role == "block" for *_, role in roles):
         raise Unsupported(
             f"{type(model).__name__} has no pair block of Boltz, OpenFold3 or Protenix"
         )
     for _, module, family, role in roles:
         if family:
-            _install(module, family, shared, is_traced=role != "outer")
+            _patch(module, family, shared, is_traced=role != "outer")
     blocks, parts, whole = (
         tuple(name for name, *_, role in roles if role == wanted)
         for wanted in ("block", "part", "whole")
@@ -108,7 +111,7 @@ def _is_container(module: nn.Module) -> bool:
     return isinstance(module, nn.ModuleList | nn.ModuleDict)
 
 
-def _install(module: nn.Module, family: Family, shared: Shared, is_traced: bool) -> None:
+def _patch(module: nn.Module, family: Family, shared: Shared, is_traced: bool) -> None:
     divides = is_among(module, family.denoisers)
     vars(module)["forward"] = Patch(module, "forward", family, shared, is_traced, divides)
     for name in family.steps:

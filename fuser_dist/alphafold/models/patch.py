@@ -156,7 +156,11 @@ class Patch:
         options = self._shared.options
         if options.mesh is not None:
             tiling = Tiling(min(self._shared.tokens, _ALWAYS_LONG), self._divides)
-            held = self._held([*arguments, *keywords.values()]) if self._is_traced else 0
+            held = (
+                self._held([*arguments, *keywords.values()])
+                if self._is_traced and not options.forecast
+                else 0
+            )
             options = replace(options, tiling=tiling, held=held)
         elif not self._is_traced:
             return self._method(*arguments, **keywords)

@@ -1,0 +1,148 @@
+"""Whether a prediction fits a mesh, from a run in which nothing large is computed."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from importlib.util import find_spec
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from fuser_dist.alphafold.folding.calls import Call, filled, pack
+from fuser_dist.alphafold.folding.commands import Command
+from fuser_dist.alphafold.models import install
+from fuser_dist.alphafold.models.inputs import placements_for
+from fuser_dist.errors import DoesNotFit
+from fuser_dist.launch import init_mesh, team_of
+from fuser_dist.problem import MEMORY_PERCENT, squarest
+from fuser_dist.runtime.forecast import Forecast, blank
+from fuser_dist.runtime.tracing import Options
+from fuser_dist.units import format_bytes, format_fields, format_mesh
+
+_MOST_BYTES_OF_A_PAIR = 16_000
+"""No model needs more. An input that would fit even so is not looked into."""
+_RANKS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    tokens: int
+    forecast: Forecast
+    weights: int
+    """Bytes."""
+    shape: tuple[int, ...]
+    memory: int
+
+    @property
+    def room(self) -> int:
+        return self.memory * MEMORY_PERCENT // 100 - self.weights
+
+    @property
+    def fits(self) -> bool:
+        return self.forecast.fits(self.shape, self.room)
+
+    def smallest(self) -> str:
+        shapes = (squarest(ranks) for ranks in _RANKS)
+        if shape := next((x for x in shapes if self.forecast.fits(x, self.room)), None):
+            return f"The smallest mesh that would do is {format_mesh(shape[1:])}."
+        return f"No mesh of up to {_RANKS[-1]} such GPUs would do."
+
+    def __str__(self) -> str:
+        peaks = self.forecast.peaks(self.shape).items()
+        stages = {stage: format_bytes(self.weights + peak) for stage, peak in peaks}
+        gpus = f"{math.prod(self.shape)} of {format_bytes(self.memory)}"
+        return (
+            f"{self.tokens:,} tokens {'fit' if self.fits else 'do not fit'} the mesh "
+            f"{format_mesh(self.shape[1:])} ({gpus}, filled to {MEMORY_PERCENT}%). The predicted "
+            f"peak of a rank, in the leanest plans:\n{format_fields(stages, '  ')}\n"
+            f"{self.smallest()}"
+        )
+
+
+class _Explained(BaseException):
+    """Not an `Exception`, so that it passes the command's handlers."""
+
+
+def explain(command: Command, shape: tuple[int, ...], memory: int) -> int:
+    """Prints the verdict on the command's first input. Returns 0 if that fits."""
+    cpu = torch.device("cpu")
+
+    def step(model: nn.Module, arguments: Any, keywords: Any) -> Any:
+        init_mesh(device=cpu)
+        with torch.inference_mode(False):
+            call, weights, features = pack(command, model.cpu(), arguments, keywords, cpu)
+            raise _Explained(_verdict(command, call, weights + features, cpu, shape, memory))
+
+    try:
+        with _gpu_code_on_the_cpu():
+            return command.run(step)
+    except _Explained as explained:
+        print(verdict := explained.args[0])
+        return 0 if verdict.fits else 2
+
+
+def refuse_if_too_large(
+    command: Command, call: Call, tensors: Sequence[torch.Tensor], mesh: DeviceMesh
+) -> None:
+    team = team_of(mesh)
+    if _MOST_BYTES_OF_A_PAIR * call.tokens**2 > team.memory * mesh.size():
+        verdict = _verdict(command, call, tensors, team.device, tuple(mesh.shape), team.memory)
+        if not verdict.fits:
+            raise DoesNotFit(str(verdict))
+
+
+def _verdict(
+    command: Command,
+    call: Call,
+    tensors: Sequence[torch.Tensor],
+    device: torch.device,
+    shape: tuple[int, ...],
+    memory: int,
+) -> Verdict:
+    slots, forecast = call.weights + call.features, Forecast()
+    alone = DeviceMesh(device.type, [[[0]]], _init_backend=False)
+
+    def stand_in(number: int) -> torch.Tensor:
+        slot, tensor = slots[number], tensors[number].detach()
+        if slot.dims:
+            return blank(slot.shape, slot.dtype, alone, placements_for(slot.dims, alone.ndim))
+        return tensor.to(device, copy=tensor.is_inference() or number >= len(call.weights))
+
+    model, arguments, keywords = call.opened(filled(slots, stand_in))
+    report = install(model, Options(draws_by_torch=True, mesh=alone, forecast=forecast), False)
+    for name in report.blocks + report.parts:
+        stage = name.removeprefix("model.").partition(".")[0]
+        model.get_submodule(name).register_forward_pre_hook(partial(forecast.begin, stage))
+    with call.modes.entered(device):
+        getattr(model, command.method)(*arguments, **keywords)
+    weights = sum(x.nbytes for x in tensors[: len(call.weights)])
+    return Verdict(call.tokens, forecast, weights, shape, memory)
+
+
+@contextmanager
+def _gpu_code_on_the_cpu() -> Iterator[None]:
+    """The models switch autocast off by the name cuda, and Lightning would ask for a GPU."""
+    make_autocast = torch.autocast.__init__
+
+    def autocast(self: Any, device_type: str, *arguments: Any, **keywords: Any) -> None:
+        make_autocast(self, "cpu", *arguments, **keywords)
+
+    with ExitStack() as patches:
+        patches.enter_context(mock.patch.object(torch.autocast, "__init__", autocast))
+        if find_spec("pytorch_lightning"):
+            from pytorch_lightning import Trainer
+
+            make_trainer = Trainer.__init__
+
+            def trainer(self: Any, **keywords: Any) -> None:
+                make_trainer(self, **keywords | {"accelerator": "cpu"})
+
+            patches.enter_context(mock.patch.object(Trainer, "__init__", trainer))
+        yield

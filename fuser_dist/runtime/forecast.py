@@ -1,0 +1,107 @@
+"""The memory that a model in many parts will need on any mesh, from one run on blanks.
+
+The run is on a mesh of one rank. A graph that would read weights or tiles is only noted, and its
+results are zeros. The tiled ones hold no memory.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement
+
+from fuser_dist import fitting
+from fuser_dist.launch import Team
+from fuser_dist.pipeline import Compilation, shard
+from fuser_dist.problem import Machine, Problem, cluster
+from fuser_dist.runtime.long_tensors import bytes_alive, note_alive
+from fuser_dist.sharding.placements import to_placements
+
+Shape = tuple[int, ...]
+
+
+def blank(
+    shape: Shape, dtype: torch.dtype, mesh: DeviceMesh, placements: Sequence[Placement]
+) -> DTensor:
+    zeros = torch.zeros((), dtype=dtype, device=mesh.device_type).expand(shape)
+    strides = torch.empty(shape, device="meta").stride()
+    tiled = DTensor.from_local(zeros, mesh, placements, shape=zeros.shape, stride=strides)
+    note_alive([tiled])
+    return tiled
+
+
+@dataclass(eq=False)
+class Forecast:
+    _stage: str = "inputs"
+    _held: dict[tuple[str, Standin], int] = field(default_factory=dict)
+    """The most bytes of whole tiled tensors, arguments aside, that were alive at a graph's call."""
+    _standins: dict[Hashable, Standin] = field(default_factory=dict)
+
+    def begin(self, stage: str, *_: object) -> None:
+        """It serves as a module's hook."""
+        self._stage = stage
+
+    def standin_for(self, key: Hashable, problem: Problem, team: Team, mesh: DeviceMesh) -> Standin:
+        if key not in self._standins:
+            self._standins[key] = Standin(self, problem, team, mesh)
+        return self._standins[key]
+
+    def note(self, standin: Standin, arguments: Sequence[torch.Tensor]) -> None:
+        held, key = bytes_alive(but=set(map(id, arguments))), (self._stage, standin)
+        self._held[key] = max(held, self._held.get(key, 0))
+
+    def peaks(self, shape: Shape) -> dict[str, int]:
+        """Of each stage, on the busiest rank."""
+        peaks: dict[str, int] = {}
+        for (stage, standin), held in self._held.items():
+            peaks[stage] = max(held // math.prod(shape) + standin.need(shape), peaks.get(stage, 0))
+        return peaks
+
+    def fits(self, shape: Shape, room: int) -> bool:
+        """Planning takes time, so what is likeliest to be too large comes first."""
+        calls = sorted(self._held.items(), key=lambda call: -call[1] - call[0][1].largest_need)
+        ranks = math.prod(shape)
+        return all(held // ranks <= room for _, held in calls) and all(
+            held // ranks + standin.need(shape) <= room for (_, standin), held in calls
+        )
+
+
+class Standin:
+    """For an `Executable`."""
+
+    def __init__(self, forecast: Forecast, problem: Problem, team: Team, mesh: DeviceMesh) -> None:
+        self.team, self._forecast, self._problem, self._mesh = team, forecast, problem, mesh
+        self._outputs = shard(problem, Machine(team.topology)).outputs
+        self._needs: dict[Shape, int] = {}
+
+    @property
+    def is_tiled(self) -> bool:
+        return any(sharding.axes for sharding in (*self._problem.shardings, *self._outputs))
+
+    @property
+    def largest_need(self) -> int:
+        return max(self._needs.values(), default=0)
+
+    def __call__(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        self._forecast.note(self, tensors)
+        grid, outputs = self.team.communicator.mesh, self._problem.graph.outputs
+        return [
+            blank(x.shape, x.dtype, self._mesh, to_placements(sharding, grid))
+            if sharding.axes
+            else torch.zeros(x.shape, dtype=x.dtype, device=self.team.device)
+            for x, sharding in zip(outputs[: self._problem.returned], self._outputs, strict=False)
+        ]
+
+    def need(self, shape: Shape) -> int:
+        """The bytes of its arguments and of its leanest plan."""
+        if shape not in self._needs:
+            machine = Machine(cluster(shape))
+            problem = self._problem.moved(self.team.communicator.mesh, machine.mesh)
+            sharded = shard(problem, machine)
+            peak = fitting.peak_memory(Compilation(sharded, 0))
+            self._needs[shape] = fitting.argument_bytes(problem) + peak
+        return self._needs[shape]

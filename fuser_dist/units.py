@@ -17,7 +17,8 @@ def format_tiles(count: int, tile: int) -> str:
 
 
 def format_fields(fields: Mapping[str, str], indent: str = "") -> str:
-    return "\n".join(f"{indent}{name:<13}{text}" for name, text in fields.items())
+    width = max([12, *map(len, fields)]) + 1
+    return "\n".join(f"{indent}{name:<{width}}{text}" for name, text in fields.items())
 
 
 def format_seconds(seconds: float) -> str:

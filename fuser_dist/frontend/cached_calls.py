@@ -35,11 +35,9 @@ def caches_honoured() -> Iterator[None]:
         function = self.wrapper_obj
         if not hasattr(function, "cache_info") or f"{function.__module__}.".startswith("torch."):
             return trace_through(self, tracer, arguments, keywords)
-        is_method = hasattr(self, "obj")
-        if is_method or not all(x.is_python_constant() for x in [*arguments, *keywords.values()]):
-            raise torch._dynamo.exc.Unsupported(f"{function.__name__} looks in its cache")
-        named = {name: x.as_python_constant() for name, x in keywords.items()}
-        cached = _CachedCall(function, *(x.as_python_constant() for x in arguments), **named)
+        given = [self.obj, *arguments] if hasattr(self, "obj") else arguments
+        named = {name: _key(x, function) for name, x in keywords.items()}
+        cached = _CachedCall(function, *(_key(x, function) for x in given), **named)
         before, result, after = _states(), cached(), _states()
         drawn.update({setter: x for setter, x in after.items() if x != before.get(setter)})
         return _as_attribute(tracer, self.source, cached, result)
@@ -51,6 +49,16 @@ def caches_honoured() -> Iterator[None]:
         # Dynamo has rewound the generators, but what filled a cache is not drawn again.
         for setter, state in drawn.items():
             setter(state)
+
+
+def _key(variable: Any, function: Callable[..., Any]) -> Any:
+    """The value of an argument, which the trace then relies on."""
+    variable = variable.realize()
+    if variable.is_python_constant():
+        return variable.as_python_constant()
+    if isinstance(variable, torch._dynamo.variables.UserDefinedObjectVariable) and variable.source:
+        return variable.guard_as_python_constant()
+    raise torch._dynamo.exc.Unsupported(f"{function.__name__} looks in its cache")
 
 
 def _as_attribute(tracer: Any, function_source: Any, cached: _CachedCall, result: Any) -> Any:

@@ -55,12 +55,15 @@ def capture_stretch(
     names: Mapping[int, str],
     device: torch.device,
     on_mesh: bool,
-    draws_by_torch: bool,
+    in_parts: bool,
 ) -> Outcome:
-    """`names` has each argument's by its place. The graph takes the tensors in that order."""
+    """`names` has each argument's by its place. The graph takes the tensors in that order.
+
+    A model that is compiled `in_parts` has eager's random numbers, and is tiled by its shapes.
+    """
     floats = runtime_floats(stretch, arguments)
     while True:
-        outcome = _capture(stretch, arguments, names, device, on_mesh, draws_by_torch, floats)
+        outcome = _capture(stretch, arguments, names, device, on_mesh, in_parts, floats)
         # Torch may have worked something out from a stand-in, in place of passing it on.
         passed_on = tuple(
             place
@@ -81,13 +84,15 @@ def _capture(
     names: Mapping[int, str],
     device: torch.device,
     on_mesh: bool,
-    draws_by_torch: bool,
+    in_parts: bool,
     floats: tuple[int, ...],
 ) -> Outcome:
     places = tuple(place for place in names if isinstance(arguments[place], torch.Tensor))
     tensors, found = [arguments[place] for place in places], list[Any]()
 
-    def is_tiled(place: int) -> bool:
+    def is_tiled(place: int, view: torch.Tensor) -> bool:
+        if on_mesh and in_parts and 0 in view.stride():
+            return True  # A broadcast may be quadratic.
         return isinstance(tensors[place], DTensor) if place < len(tensors) else on_mesh
 
     def call(trace: Trace, fakes: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -106,5 +111,5 @@ def _capture(
         return outputs
 
     tensor_names, float_names = ([names[place] for place in each] for each in (places, floats))
-    captured = capture(call, tensors, tensor_names, device, float_names, draws_by_torch)
+    captured = capture(call, tensors, tensor_names, device, float_names, in_parts)
     return Outcome(captured, places, floats, *found)

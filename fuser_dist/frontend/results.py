@@ -50,9 +50,12 @@ class Result:
 def arrange(
     results: Sequence[torch.Tensor],
     arguments: Sequence[torch.Tensor],
-    is_tiled: Callable[[int], bool],
+    is_tiled: Callable[[int, torch.Tensor], bool],
 ) -> tuple[list[torch.Tensor], list[Result]]:
-    """The graph's outputs, and where each result is then found. All the tensors are fake."""
+    """The graph's outputs, and where each result is then found. All the tensors are fake.
+
+    `is_tiled` takes the place of a base, and a view of it.
+    """
     known = list(arguments)
 
     def place_of(tensor: torch.Tensor) -> int:
@@ -65,7 +68,7 @@ def arrange(
         if base is result:
             return Result(place_of(result))
         place = place_of(base)
-        if not is_tiled(place) and _is_plain_view(result, base):
+        if not is_tiled(place, result) and _is_plain_view(result, base):
             offset = int(result.storage_offset() - base.storage_offset())
             shape, detached = tuple(result.shape), not result.requires_grad
             return Result(place, View(shape, result.stride(), offset, base.stride(), detached))

@@ -34,8 +34,8 @@ class Bound:
     def __init__(self, stretch: Stretch, arguments: Sequence[Any], invocation: Invocation) -> None:
         device, mesh = _place(stretch, arguments, invocation.mesh)
         names = _names(stretch, arguments, invocation)
-        by_torch = invocation.options.draws_by_torch
-        outcome = capture_stretch(stretch, arguments, names, device, bool(mesh), by_torch)
+        in_parts = invocation.options.in_parts
+        outcome = capture_stretch(stretch, arguments, names, device, bool(mesh), in_parts)
         self.outcome = outcome
         capture = outcome.capture
         self._executable: Any = None
@@ -68,7 +68,8 @@ class Bound:
         tiled = [isinstance(x, DTensor) for x in used] + [False] * capture.random
         if mesh and (forecast := invocation.options.forecast):
             standin = forecast.standin_for(key_of(self._problem), self._problem, team, mesh)
-            if standin.is_tiled or any(isinstance(x, nn.Parameter) for x in used):
+            standin.weights = sum(x.nbytes for x in used if isinstance(x, nn.Parameter))
+            if standin.is_tiled or standin.weights:
                 self._executable, self._problem = standin, replace(self._problem, mutated=())
                 return
         self._executable = executable_for(self._problem, team, mesh, tiled)

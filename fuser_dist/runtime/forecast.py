@@ -15,6 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 
 from fuser_dist import fitting
+from fuser_dist.frontend.dynamo import Break
 from fuser_dist.launch import Team
 from fuser_dist.pipeline import Compilation, shard
 from fuser_dist.problem import Machine, Problem, cluster
@@ -36,6 +37,7 @@ def blank(
 
 @dataclass(eq=False)
 class Forecast:
+    breaks: dict[Break, None] = field(default_factory=dict)
     _stage: str = "inputs"
     _held: dict[tuple[str, Standin], int] = field(default_factory=dict)
     """The most bytes of whole tiled tensors, arguments aside, that were alive at a graph's call."""
@@ -76,6 +78,8 @@ class Standin:
     def __init__(self, forecast: Forecast, problem: Problem, team: Team, mesh: DeviceMesh) -> None:
         self.team, self._forecast, self._problem, self._mesh = team, forecast, problem, mesh
         self._outputs = shard(problem, Machine(team.topology)).outputs
+        self.weights = 0
+        """The bytes of those among its arguments, which are counted apart."""
         self._needs: dict[Shape, int] = {}
 
     @property
@@ -103,5 +107,5 @@ class Standin:
             problem = self._problem.moved(self.team.communicator.mesh, machine.mesh)
             sharded = shard(problem, machine)
             peak = fitting.peak_memory(Compilation(sharded, 0))
-            self._needs[shape] = fitting.argument_bytes(problem) + peak
+            self._needs[shape] = fitting.argument_bytes(problem) - self.weights + peak
         return self._needs[shape]

@@ -70,6 +70,8 @@ class Invocation:
 
     def note(self, step: Executable | Break) -> None:
         self.trail[step] = self.trail.get(step, 0) + 1
+        if self.options.forecast and isinstance(step, Break):
+            self.options.forecast.breaks[step] = None
 
     # The rest is told of what is about to run. `explain` overrides it, to stop in time.
 

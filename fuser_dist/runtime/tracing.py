@@ -26,9 +26,9 @@ class Options:
     strategy: str = "auto"
     memory_limit: int | None = None
     transport: str = "auto"
-    # The rest is for a model that is compiled in parts.
-    draws_by_torch: bool = False
-    """Whether random numbers are eager's, drawn whole on every rank."""
+    in_parts: bool = False
+    """Whether this is a part of a model, which the options below are for. Its random numbers are
+    eager's, drawn whole on every rank."""
     mesh: DeviceMesh | None = None
     """The call's, if it has no DTensor."""
     tiling: Tiling | None = None

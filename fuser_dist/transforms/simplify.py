@@ -104,6 +104,9 @@ class _Simplifier(Builder):
                 )
             case Reduce("sum", dims):
                 return self._summed_product(operands[0], dims)
+            case Slice() if narrow := self._before_widening(operands[0]):
+                part = self.emit(node.op, [narrow], TensorType(node.result.shape, narrow.dtype))
+                return self.cast(part, node.result.dtype)
             case Slice() if self._is_divided(operands[0]):
                 return self._sliced(operands[0], node.op, _DEPTH)
             case Take(lookup) if math.prod(node.result.shape) < math.prod(operands[0].shape):
@@ -151,6 +154,17 @@ class _Simplifier(Builder):
             case Full(0 | 1 as number), ():
                 return self.full(number, dtype)
         return super().cast(x, dtype)
+
+    def _before_widening(self, x: Value) -> Value | None:
+        """An input that is widened and then cut up need never be stored wide."""
+        match self._made_by(x):
+            case Elementwise("cast"), (y,) if y not in self.producers and _is_exact(
+                y.dtype, x.dtype
+            ):
+                return y
+            case Reshape(), (y,) if narrow := self._before_widening(y):
+                return self.reshape(narrow, x.shape)
+        return None
 
     def _summed_product(self, x: Value, summed: Sequence[int]) -> Value | None:
         """A sum over an outer product, such as `(a[:, None] * b[:, :, None]).sum(0)`."""

@@ -72,7 +72,10 @@ def write_cache(folder, is_narrow=True):
     for name, affinity in (("conf", False), ("aff", is_narrow)):
         torch.manual_seed(0)
         model = damped(Boltz2(**settings(is_narrow, affinity)))
-        saved = {"state_dict": model.state_dict(), "hyper_parameters": settings(is_narrow, affinity)}
+        saved = {
+            "state_dict": model.state_dict(),
+            "hyper_parameters": settings(is_narrow, affinity),
+        }
         saved["pytorch-lightning_version"] = pytorch_lightning.__version__
         torch.save(saved, folder / f"boltz2_{name}.ckpt")
 

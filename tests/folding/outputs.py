@@ -15,7 +15,9 @@ def numbers_in(path):
         atoms = pdbx.get_structure(pdbx.CIFFile.read(path), model=1, extra_fields=["b_factor"])
         return {"coordinates": atoms.coord, "pLDDT": atoms.b_factor}
     if path.suffix == ".npz":
-        return {name: x for name, x in np.load(path, allow_pickle=True).items() if x.dtype.kind == "f"}
+        return {
+            name: x for name, x in np.load(path, allow_pickle=True).items() if x.dtype.kind == "f"
+        }
     found = json.loads(path.read_text())
     leaves = pytree.tree_leaves_with_path(found, lambda x: isinstance(x, list))
     return {pytree.keystr(key): x for key, x in leaves if np.array(x).dtype.kind in "fib"}

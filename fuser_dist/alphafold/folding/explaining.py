@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, wraps
 from importlib.util import find_spec
 from typing import Any
 from unittest import mock
@@ -58,11 +58,12 @@ class Verdict:
         peaks = self.forecast.peaks(self.shape).items()
         stages = {stage: format_bytes(self.weights + peak) for stage, peak in peaks}
         gpus = f"{math.prod(self.shape)} of {format_bytes(self.memory)}"
+        slow = (f"\n{each}" for each in self.forecast.breaks if "in Python" in each.what)
         return (
             f"{self.tokens:,} tokens {'fit' if self.fits else 'do not fit'} the mesh "
             f"{format_mesh(self.shape[1:])} ({gpus}, filled to {MEMORY_PERCENT}%). The predicted "
             f"peak of a rank, in the leanest plans:\n{format_fields(stages, '  ')}\n"
-            f"{self.smallest()}"
+            f"{self.smallest()}{''.join(slow)}"
         )
 
 
@@ -108,6 +109,7 @@ def _verdict(
 ) -> Verdict:
     slots, forecast = call.weights + call.features, Forecast()
     alone = DeviceMesh(device.type, [[[0]]], _init_backend=False)
+    alone._dim_group_names = []  # Dynamo reads it.
 
     def stand_in(number: int) -> torch.Tensor:
         slot, tensor = slots[number], tensors[number].detach()
@@ -116,7 +118,7 @@ def _verdict(
         return tensor.to(device, copy=tensor.is_inference() or number >= len(call.weights))
 
     model, arguments, keywords = call.opened(filled(slots, stand_in))
-    report = install(model, Options(draws_by_torch=True, mesh=alone, forecast=forecast), False)
+    report = install(model, Options(in_parts=True, mesh=alone, forecast=forecast), False)
     for name in report.blocks + report.parts:
         stage = name.removeprefix("model.").partition(".")[0]
         model.get_submodule(name).register_forward_pre_hook(partial(forecast.begin, stage))
@@ -131,6 +133,7 @@ def _gpu_code_on_the_cpu() -> Iterator[None]:
     """The models switch autocast off by the name cuda, and Lightning would ask for a GPU."""
     make_autocast = torch.autocast.__init__
 
+    @wraps(make_autocast)
     def autocast(self: Any, device_type: str, *arguments: Any, **keywords: Any) -> None:
         make_autocast(self, "cpu", *arguments, **keywords)
 

@@ -59,7 +59,7 @@ def parallelize(
     Whole inputs give whole results, unless `gather` is false: then results with two token axes stay
     DTensors. So they do if an input is one.
     """
-    return install(model, Options(strategy, memory_limit, draws_by_torch=True, mesh=mesh), gather)
+    return install(model, Options(strategy, memory_limit, in_parts=True, mesh=mesh), gather)
 
 
 def install(model: nn.Module, options: Options, gather: bool) -> Report:

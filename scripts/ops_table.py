@@ -11,8 +11,13 @@ PAGE = """\
 
 These ATen ops are translated, with their in-place and `out=` forms and their gradients, and so is
 whatever torch decomposes into them. They shard by their factor rules and fuse with their
-neighbours. ATen evaluates any other op on replicated operands, as it does arithmetic on complex and
-8-bit floating types, and `explain` says so.
+neighbours. ATen evaluates any other op, as it does arithmetic on complex and 8-bit floating types,
+and `explain` says so. Pointwise ops, scans, sorts, `topk`, `cdist`, convolutions, pooling and
+upsampling then work on tiles along their batch dimensions. The rest get whole operands.
+
+Attention that is written out is recognised: a product, constant scales, added biases, masks that
+fill with -inf, a softmax and a product. Its logits are then never stored, unless one of its biases
+is as large as they are.
 
 | Kind | Ops |
 |---|---|

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fuser_dist
-from tests.ranks import assert_near
+from tests.ranks import DEVICE, assert_near
 from tests.test_state import C, agree, placed, randn
 
 
@@ -253,3 +253,11 @@ def test_torch_compile_calls_a_compiled_function(compilations):
     assert_near(torch.compile(lambda x: inner(x + 1), backend="eager")(x), (x + 1).sin() * 2)
     assert len(compilations) == 1
     assert isinstance(inner.explain(x), fuser_dist.explain.Explanation)
+
+
+def test_segments_along_a_negative_axis():
+    def sums(x, lengths):
+        return torch.segment_reduce(x, "sum", lengths=lengths, axis=-2) * 2
+
+    lengths = torch.tensor([[2, 0, 3]], device=DEVICE)
+    agree(lambda wrap: wrap(sums)(randn(1, 5, 4), lengths))

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 from unittest import mock
 
 import torch
@@ -63,6 +64,7 @@ def our_settings() -> Iterator[None]:
         patch(variables.nn_module, "initialize_lazy_module", _break_at_lazy_module),
         patch(variables.optimizer.OptimizerVariable, "_set_capturable", lambda *_: None),
         caches_honoured(),
+        _segments_counted_from_the_front(),
         dtensors_to_the_mode(),
         redistribution_as_placing(),
         # Its advice is for users of `torch.compile`. `explain` tells of each break, and an op that
@@ -79,6 +81,21 @@ def our_settings() -> Iterator[None]:
             # Torch would keep these fake results for every shape, for good.
             while len(FakeTensorMode.cache) > cached:
                 FakeTensorMode.cache.popitem()
+
+
+def _segments_counted_from_the_front() -> AbstractContextManager[Any]:
+    """On fake tensors, `segment_reduce` gives a wrong shape for a negative axis."""
+    variables: Any = torch._dynamo.variables
+    call_function = variables.TorchInGraphFunctionVariable.call_function
+
+    def call(self: Any, tracer: Any, arguments: Any, keywords: Any) -> Any:
+        if self.value is torch.segment_reduce and arguments and "axis" in keywords:
+            ndim = arguments[0].var_getattr(tracer, "ndim").as_python_constant()
+            axis = keywords["axis"].as_python_constant() % ndim
+            keywords = keywords | {"axis": variables.ConstantVariable.create(axis)}
+        return call_function(self, tracer, arguments, keywords)
+
+    return mock.patch.object(variables.TorchInGraphFunctionVariable, "call_function", call)
 
 
 def _break_at_lazy_module(tracer: object, module: nn.Module, *_: object) -> None:

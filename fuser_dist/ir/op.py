@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, ClassVar
 
 import torch
 
-from fuser_dist.errors import InvalidGraph
+from fuser_dist.errors import InvalidGraph, Unsupported
 from fuser_dist.ir.factors import FactorRule
 from fuser_dist.ir.graph import Node, TensorType, Value
 
@@ -64,6 +64,11 @@ class Op(ABC):
         types = [TensorType(tuple(x.shape), x.dtype) for x in results]
         values = self.evaluate(operands, types, results[0].device)
         for result, value in zip(results, values, strict=True):
+            if result.numel() != value.numel():
+                raise Unsupported(
+                    f"{self} gave the shape {list(value.shape)}, where torch had foretold "
+                    f"{list(result.shape)}: call it outside the compiled function"
+                )
             result.copy_(value)
 
     def evaluate_by_filling(

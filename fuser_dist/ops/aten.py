@@ -1,4 +1,4 @@
-"""Any other op of PyTorch, evaluated by ATen on whole operands (nvFuser's ExprEval)."""
+"""Any other op of PyTorch, evaluated by ATen (nvFuser's ExprEval). Only its batch may be tiled."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from fuser_dist.errors import require
 from fuser_dist.ir.factors import FactorRule
 from fuser_dist.ir.graph import Node, TensorType, Value
 from fuser_dist.ir.op import Op
+from fuser_dist.ops.aten_rules import Batching, factors_of, rule_of
 from fuser_dist.ops.rules import opaque
 
 if TYPE_CHECKING:
@@ -71,11 +72,25 @@ class Aten(Op):
         require(bool(node.results), "it has a result")
 
     def factors(self, node: Node) -> FactorRule:
+        if batching := self.batching(node.operands):
+            results = [batching.result(x.ndim) for x in node.results]
+            return factors_of(node, batching.operands, results)
         return opaque(node)
+
+    def batching(self, operands: Sequence[Value | torch.Tensor]) -> Batching | None:
+        rule, shapes = rule_of(self.overload), [tuple(x.shape) for x in operands]
+        if rule is None or self.written or self.seeded or not any(shapes):
+            return None
+        schema = self.overload._schema.arguments  # type: ignore[attr-defined]
+        named = {each.name: each.default_value for each in schema}
+        named |= {each.name: x for each, x in zip(schema, self.arguments, strict=False)}
+        return rule(named | dict(self.keywords), shapes)
 
     def evaluate(
         self, operands: Sequence[torch.Tensor], types: Sequence[TensorType], device: torch.device
     ) -> Sequence[torch.Tensor]:
+        if types and all(0 in type.shape for type in types) and self.batching(operands):
+            return [torch.empty(type.shape, dtype=type.dtype, device=device) for type in types]
         # Many of ATen's ops mishandle, or refuse, a layout that the user's tensor never had.
         tensors = [
             (x.clone() if i in self.written else x).contiguous() for i, x in enumerate(operands)
@@ -135,12 +150,19 @@ class AtenGradient(Op):
         require(types == [x.type for x in node.results], "gradients have their operands' types")
 
     def factors(self, node: Node) -> FactorRule:
+        count = len(node.operands) - len(self.given)
+        if batching := self.forward.batching(node.operands[:count]):
+            cotangents = [batching.result(x.ndim) for x in node.operands[count:]]
+            results = [batching.operands[index] for index in self.wanted]
+            return factors_of(node, [*batching.operands, *cotangents], results)
         return opaque(node)
 
     def evaluate(
         self, operands: Sequence[torch.Tensor], types: Sequence[TensorType], device: torch.device
     ) -> Sequence[torch.Tensor]:
         count = len(operands) - len(self.given)
+        if not any(cotangent.numel() for cotangent in operands[count:]):
+            return [torch.zeros_like(operands[i]) for i in self.wanted]
         primals = [x.detach().requires_grad_(i in self.wanted) for i, x in enumerate(operands)]
         with torch.enable_grad():
             results = self.forward.evaluate(primals[:count], (), device)

@@ -6,6 +6,7 @@ An op that Python runs between graphs comes here too, and is compiled as a graph
 
 from __future__ import annotations
 
+import operator
 import sys
 from collections.abc import Callable, Hashable
 from functools import lru_cache
@@ -87,7 +88,9 @@ def _run(function: Any, arguments: Any, keywords: Any, source: Source | None) ->
     try:
         with torch._C.DisableTorchFunction():
             if name in ("__getitem__", "__setitem__"):
-                index = _without_masks(arguments[0], arguments[1], source, invocation)
+                index = _without_masks(
+                    arguments[0], _with_plain_slices(arguments[1]), source, invocation
+                )
                 arguments = (arguments[0], index, *arguments[2:])
             if name in _READS_VALUES:
                 why = dynamo.Break(f"torch runs {name}", "Python needs the values", source)
@@ -155,6 +158,17 @@ def _piece(function: Callable[..., Any], template: _Template, source: Source | N
     node.meta["source"] = source
     graph.output((node,))
     return Piece(whole_graph(graph))
+
+
+def _with_plain_slices(index: Any) -> Any:
+    """A slice whose end is a tensor would be left to torch, which takes whole operands."""
+    if type(index) is tuple:
+        return tuple(map(_with_plain_slices, index))
+    if not isinstance(index, slice):
+        return index
+    ends = (index.start, index.stop, index.step)
+    wholes = (x.full_tensor() if isinstance(x, DTensor) else x for x in ends)
+    return slice(*(x if x is None else operator.index(x) for x in wholes))
 
 
 def _without_masks(

@@ -3,11 +3,8 @@
 import json
 
 import numpy as np
-import torch
 from biotite.structure.io import pdbx
 from torch.utils import _pytree as pytree
-
-from tests.ranks import assert_near
 
 
 def numbers_in(path):
@@ -34,5 +31,8 @@ def assert_same_files(ours, theirs, tolerance=1e-3, skipping=()):
         actual, expected = numbers_in(ours / name), numbers_in(theirs / name)
         assert list(actual) == list(expected)
         for key in expected:
-            pair = (torch.tensor(each[key], dtype=torch.float64) for each in (actual, expected))
-            assert_near(*pair, tolerance, f"{key} of {name}")
+            a, b = (np.array(each[key], np.float64) for each in (actual, expected))
+            assert a.shape == b.shape, f"{key} of {name}"
+            assert np.linalg.norm(a - b) <= tolerance * max(np.linalg.norm(b), 1e-2), (
+                f"{key} of {name}"
+            )

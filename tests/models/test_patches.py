@@ -1,4 +1,7 @@
-"""The real models' blocks, patched for one device."""
+"""The real models' blocks, compiled on one device."""
+
+import copy
+import io
 
 import pytest
 import torch
@@ -7,6 +10,7 @@ from torch import nn
 import fuser_dist
 from fuser_dist.alphafold import parallelize
 from tests.models.zoo import BOLTZ, MODELS, compare
+from tests.ranks import assert_near, randomized
 
 
 @pytest.mark.parametrize("training", [True, False], ids=["training", "eval"])
@@ -24,8 +28,78 @@ def test_like_blocks_share_one_compilation(compilations):
     assert len(compilations) == 1
 
 
-def test_boltz_1_and_other_models_are_refused():
-    with pytest.raises(fuser_dist.Unsupported, match="Boltz-1"):
-        parallelize(pytest.importorskip(BOLTZ).PairformerLayer(16, 4), None)
+class LoRA(nn.Module):
+    def __init__(self, base):
+        super().__init__()
+        self.base, self.down = base, nn.Linear(base.in_features, 2, bias=False)
+        self.up = nn.Linear(2, base.out_features, bias=False)
+
+    def forward(self, x):
+        return self.base(x) + self.up(self.down(x))
+
+
+def adapt(block):
+    torch.manual_seed(0)
+    base = block.tri_att_end.mha.linear_v
+    block.tri_att_end.mha.linear_v = randomized(LoRA(base), torch.float32).to(base.weight.device)
+
+
+CHANGES = {
+    "hook": lambda block: block.tri_mul_out.register_forward_hook(lambda *given: given[2] * 2),
+    "swap": lambda block: setattr(block.transition_z, "silu", nn.GELU()),
+    "forward": lambda block: setattr(block.transition_z, "forward", torch.zeros_like),
+    "lora": adapt,
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+@torch.no_grad()
+def test_a_changed_sublayer_is_honoured(name):
+    model = MODELS["boltz block"]
+    original, inputs = model.make(4).eval(), model.inputs(4, 5)
+    before, after = copy.deepcopy(original), copy.deepcopy(original)
+    parallelize(after, None)
+    unchanged = after(*inputs)[1]
+    for block in (original, before, after):
+        CHANGES[name](block)
+    parallelize(before, None)
+    expected = original(*inputs)[1]
+    assert not torch.allclose(unchanged, expected)
+    for block in (before, after):
+        assert_near(block(*inputs)[1], expected, 1e-4)
+
+
+@torch.no_grad()
+def test_a_subclass_and_another_models_layer():
+    class Doubled(pytest.importorskip(BOLTZ).PairformerLayer):
+        def forward(self, *arguments):
+            s, z = super().forward(*arguments)
+            return s, 2 * z
+
+    inputs = MODELS["boltz block"].inputs(4, 5)
+    block = randomized(Doubled(32, 4, 4, v2=True), torch.float32).to(inputs[0].device).eval()
+    expected = block(*inputs)
+    report = parallelize(nn.ModuleDict({"block": block, "head": nn.Linear(4, 4)}), None)
+    assert (report.blocks, report.whole) == (("block",), ("head",))
+    assert_near(block(*inputs)[1], expected[1], 1e-4)
+
+
+@torch.no_grad()
+def test_a_patched_model_can_be_copied_saved_and_patched_again():
+    model = MODELS["boltz pairs"]
+    stack, inputs = model.make(4).eval(), model.inputs(4, 5)
+    expected = stack(*inputs)
+    for _ in range(2):
+        parallelize(stack, None)
+        stack(*inputs)
+    torch.save(stack, saved := io.BytesIO())
+    saved.seek(0)
+    copies = [copy.deepcopy(stack), torch.load(saved, weights_only=False)]
+    nn.init.zeros_(stack.layers[0].transition_z.fc3.weight)
+    for each in copies:
+        assert_near(each(*inputs), expected, 1e-4)
+
+
+def test_other_models_are_refused():
     with pytest.raises(fuser_dist.Unsupported, match="no pair block"):
         parallelize(nn.Linear(2, 2), None)

@@ -114,9 +114,9 @@ def _is_container(module: nn.Module) -> bool:
 def _patch(module: nn.Module, family: Family, shared: Shared, is_traced: bool) -> None:
     divides = is_among(module, family.denoisers)
     vars(module)["forward"] = Patch(module, "forward", family, shared, is_traced, divides)
-    for name in family.steps:
-        if hasattr(module, name) and not is_traced:
-            vars(module)[name] = Patch(module, name, family, shared, is_traced=False)
+    for name in family.methods if is_traced else family.steps:
+        if hasattr(module, name):
+            vars(module)[name] = Patch(module, name, family, shared, is_traced)
     for name, value in family.answers.items():
         if hasattr(module, name):
             vars(module)[name] = Answer(value)

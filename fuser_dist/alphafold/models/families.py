@@ -26,6 +26,8 @@ class Family:
     """A feature whose last two dimensions are the MSA's rows and the tokens."""
     steps: tuple[str, ...] = ()
     """Methods of a model that go on with the results of its `forward`."""
+    methods: tuple[str, ...] = ()
+    """Those by which a part is called, beside `forward`."""
     answers: Mapping[str, object] = field(default_factory=dict)
     """Methods that are to return a fixed value."""
 
@@ -65,6 +67,7 @@ FAMILIES = {
         },
         tokens="token_index",
         msa="has_deletion",
+        methods=("generate_relp",),
     ),
 }
 

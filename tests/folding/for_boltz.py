@@ -1,7 +1,6 @@
 """All that `boltz predict` needs, with no download: molecules, random weights and inputs."""
 
 import pickle
-import random
 
 import biotite.structure as structure
 import numpy as np
@@ -15,14 +14,18 @@ from boltz.model.models.boltz2 import Boltz2
 from ml_collections import ConfigDict
 from rdkit import Chem
 
-from tests.ranks import randomized
+from tests.folding.inputs import LIGAND, damped, sequence, write_msa
 
-LETTERS = "ACDEFGHIKLMNPQRSTVWY"
 NARROW = {"atom_s": 8, "atom_z": 4, "token_s": 32, "token_z": 8}
 RELEASED = {"atom_s": 128, "atom_z": 16, "token_s": 384, "token_z": 128}
 TRAINING = {
-    **{"max_lr": 1e-3, "weight_decay": 0.0, "recycling_steps": 1, "sampling_steps": 2},
-    **{"diffusion_multiplicity": 2, "diffusion_samples": 1, "symmetry_correction": False},
+    "max_lr": 1e-3,
+    "weight_decay": 0.0,
+    "recycling_steps": 1,
+    "sampling_steps": 2,
+    "diffusion_multiplicity": 2,
+    "diffusion_samples": 1,
+    "symmetry_correction": False,
     **{f"{name}_loss_weight": 1.0 for name in ("confidence", "diffusion", "distogram")},
 }
 
@@ -63,6 +66,19 @@ def settings(is_narrow=True, affinity=False):
     }
 
 
+def prepare(folder, affinity=True):
+    """The command, without its folder for outputs; that option; and its variables."""
+    write_cache(folder / "cache")
+    (folder / "inputs").mkdir()
+    write_complex(folder / "inputs" / "complex.yaml", affinity)
+    (folder / "inputs" / "bad.yaml").write_text("sequences: [protein: {id: A}]")
+    command = "boltz predict inputs --cache cache --seed 1 --num_workers 0 --no_kernels"
+    command += " --recycling_steps 1 --sampling_steps 3 --diffusion_samples 2 --use_potentials"
+    command += " --sampling_steps_affinity 2 --diffusion_samples_affinity 1"
+    command += " --accelerator gpu" if torch.cuda.is_available() else " --accelerator cpu"
+    return command.split(), "--out_dir", {"TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "1"}
+
+
 def write_cache(folder, is_narrow=True):
     (folder / "mols").mkdir(parents=True)
     (folder / "mols.tar").touch()
@@ -70,7 +86,6 @@ def write_cache(folder, is_narrow=True):
     for name in {*const.canonical_tokens, "A", "C", "G", "U", "N"}:
         (folder / "mols" / f"{name}.pkl").write_bytes(pickle.dumps(molecule(name)))
     for name, affinity in (("conf", False), ("aff", is_narrow)):
-        torch.manual_seed(0)
         model = damped(Boltz2(**settings(is_narrow, affinity)))
         saved = {
             "state_dict": model.state_dict(),
@@ -78,13 +93,6 @@ def write_cache(folder, is_narrow=True):
         }
         saved["pytorch-lightning_version"] = pytorch_lightning.__version__
         torch.save(saved, folder / f"boltz2_{name}.ckpt")
-
-
-def damped(model):
-    """Random weights, small enough that a deep stack does not amplify rounding."""
-    for parameter in randomized(model, torch.float32).parameters():
-        parameter.data *= 0.5
-    return model
 
 
 def molecule(name):
@@ -96,20 +104,6 @@ def molecule(name):
     mol.GetConformer().SetProp("name", "Ideal")
     Chem.SanitizeMol(mol)
     return mol
-
-
-def sequence(length, seed=0):
-    return "".join(random.Random(seed).choices(LETTERS, k=length))
-
-
-def write_msa(path, query, rows):
-    rng = random.Random(rows)
-    mutants = (
-        "".join(rng.choice(LETTERS + "-") if rng.random() < 0.3 else letter for letter in query)
-        for _ in range(rows - 1)
-    )
-    path.write_text("".join(f">{i}\n{text}\n" for i, text in enumerate([query, *mutants])))
-    return path
 
 
 def write_template(path, query):
@@ -142,7 +136,7 @@ def write_complex(path, affinity=False):
 sequences:
   - protein: {{id: A, sequence: {first}, msa: {msa}}}
   - protein: {{id: B, sequence: {second}, msa: empty}}
-  - ligand: {{id: C, smiles: "CC(=O)NO"}}
+  - ligand: {{id: C, smiles: "{LIGAND}"}}
 constraints:
   - pocket: {{binder: C, contacts: [[A, 3]], max_distance: 6, force: true}}
 templates:

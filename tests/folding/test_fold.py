@@ -1,0 +1,95 @@
+"""`fuser-dist fold` before the models' real commands, against those commands alone."""
+
+import functools
+import os
+import shlex
+import sys
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.cli.command import command
+from tests.folding.outputs import assert_same_files
+from tests.jobs.launchers import TORCHRUN, run
+
+FOLD = ["-m", "fuser_dist.cli", "fold"]
+RESULTS = {"boltz": "boltz_results_inputs/predictions", "openfold3": "complex", "protenix": ""}
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    """Gives what runs a model's command after some words, and returns where its files are."""
+
+    @functools.cache
+    def prepare(name):
+        folder = tmp_path_factory.mktemp(name)
+        line, option, variables = import_module(f"tests.folding.for_{name}").prepare(folder)
+        variables |= {"PYTHONPATH": str(Path(__file__).parent / "site"), "FOLDING_TEST": name}
+        variables["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+
+        @functools.cache
+        def after(*words, status=0):
+            outputs = f"outputs_{abs(hash(words))}"
+            done = run([*words, *line, option, outputs], folder, seconds=580, **variables)
+            assert done.returncode == status, done.stdout
+            return folder / outputs / RESULTS[name], done.stdout
+
+        return after
+
+    return prepare
+
+
+def assert_folds_alike(after, *words):
+    (ours, printed), (theirs, _) = after(*words), after()
+    assert_same_files(ours, theirs, skipping=["timing.json"])
+    assert " tokens, 0 s: " in printed
+    return printed
+
+
+@pytest.mark.sampled(every=3)
+@pytest.mark.parametrize("mesh", ["1x3", "1x1", "2x2"])
+def test_boltz(models, mesh):
+    """With a template, a ligand, a pocket, potentials, two samples, affinity and a bad input."""
+    printed = assert_folds_alike(models("boltz"), sys.executable, *FOLD, "--mesh", mesh)
+    assert printed.count("Failed to process") == 1
+
+
+@pytest.mark.parametrize("mesh", ["1x1", "1x3", "2x2"])
+@pytest.mark.parametrize("name", ["openfold3", "protenix"])
+def test_the_other_models(slow, models, name, mesh):
+    assert_folds_alike(models(name), sys.executable, *FOLD, "--mesh", mesh)
+
+
+@pytest.mark.parametrize("name", RESULTS)
+def test_under_torchrun(slow, models, name):
+    assert_folds_alike(models(name), *TORCHRUN, "--nproc-per-node=2", *FOLD)
+
+
+@pytest.mark.parametrize("name", RESULTS)
+def test_explain(slow, models, name):
+    _, printed = models(name)(sys.executable, *FOLD, "--explain", "--mesh", "2x2")
+    assert "tokens fit the mesh 2x2 (4 of " in printed
+    assert "msa_module" in printed
+    assert "The smallest mesh that would do is 1x1." in printed
+
+
+def test_explain_on_a_gpu_that_is_too_small(slow, models):
+    _, printed = models("boltz")(sys.executable, *FOLD, "--explain", "--gpu-memory=1MB", status=2)
+    assert "23 tokens do not fit the mesh 1x1" in printed
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("", "fold goes before `boltz predict`"),
+        ("python predict.py", "not before python"),
+        ("boltz predict x.yaml --model boltz1", "not Boltz-1"),
+        ("boltz predict x.yaml --devices=4", "leave out --devices"),
+        ("--mesh 2x2x2 boltz predict x.yaml", "give --mesh two numbers"),
+        ("--gpu-memory 24GB boltz predict x.yaml", "is for --explain"),
+    ],
+)
+def test_a_request_that_cannot_be_met(line, message):
+    assert message in command(f"fold {line}").error

@@ -56,6 +56,12 @@ def seed():
 
 
 @pytest.fixture
+def slow(request):
+    if not request.config.getoption("--all"):
+        pytest.skip("runs with --all")
+
+
+@pytest.fixture
 def compilations(monkeypatch):
     """A list that grows with each graph that is compiled from now on."""
     torch.compiler.reset()

@@ -23,6 +23,7 @@ from fuser_dist.runtime.long_tensors import bytes_alive, note_alive
 from fuser_dist.sharding.placements import to_placements
 
 Shape = tuple[int, ...]
+BETWEEN = "between stages"
 
 
 def blank(
@@ -38,7 +39,7 @@ def blank(
 @dataclass(eq=False)
 class Forecast:
     breaks: dict[Break, None] = field(default_factory=dict)
-    _stage: str = "inputs"
+    _stage: str = BETWEEN
     _held: dict[tuple[str, Standin], int] = field(default_factory=dict)
     """The most bytes of whole tiled tensors, arguments aside, that were alive at a graph's call."""
     _standins: dict[Hashable, Standin] = field(default_factory=dict)

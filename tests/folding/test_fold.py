@@ -2,13 +2,11 @@
 
 import functools
 import os
-import shlex
 import sys
 from importlib import import_module
 from pathlib import Path
 
 import pytest
-import torch
 
 from tests.cli.command import command
 from tests.folding.outputs import assert_same_files

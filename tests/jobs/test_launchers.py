@@ -24,12 +24,6 @@ LAUNCHERS = {"Open MPI": mpirun, "MPICH": mpich}
 SLURM_STEP = {"SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "1", "SLURM_STEP_NUM_NODES": "1"}
 
 
-@pytest.fixture
-def slow(request):
-    if not request.config.getoption("--all"):
-        pytest.skip("runs with --all")
-
-
 def facts_of(done):
     facts = [json.loads(line) for line in re.findall(r'\{"ranks.*?\}', done.stdout)]
     assert [each["ranks"] for each in facts] == [[0, 1]] * 2, done.stdout

@@ -58,6 +58,7 @@ def test_a_training_step_on_four_ranks(meshes, boltz):
         diffusion_loss_args={"add_smooth_lddt_loss": True},
         no_random_recycling_training=True,
     ).train()
+    original.validate_structure = False
     original.training_log, original.get_true_coordinates = dict, as_given
     given, patched = boltz.features(tokens=13, atoms=32, rows=3), copy.deepcopy(original)
     parallelize(patched, meshes((1, 2, 2)))

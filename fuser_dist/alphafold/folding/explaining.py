@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -22,7 +23,7 @@ from fuser_dist.alphafold.models.inputs import placements_for
 from fuser_dist.errors import DoesNotFit
 from fuser_dist.launch import init_mesh, team_of
 from fuser_dist.problem import MEMORY_PERCENT, squarest
-from fuser_dist.runtime.forecast import Forecast, blank
+from fuser_dist.runtime.forecast import BETWEEN, Forecast, blank
 from fuser_dist.runtime.tracing import Options
 from fuser_dist.units import format_bytes, format_fields, format_mesh
 
@@ -79,10 +80,10 @@ def explain(command: Command, shape: tuple[int, ...], memory: int) -> int:
         init_mesh(device=cpu)
         with torch.inference_mode(False):
             call, weights, features = pack(command, model.cpu(), arguments, keywords, cpu)
-            raise _Explained(_verdict(command, call, weights + features, cpu, shape, memory))
+            raise _Explained(verdict_on(command, call, weights + features, cpu, shape, memory))
 
     try:
-        with _gpu_code_on_the_cpu():
+        with gpu_code_on_the_cpu():
             return command.run(step)
     except _Explained as explained:
         print(verdict := explained.args[0])
@@ -94,12 +95,12 @@ def refuse_if_too_large(
 ) -> None:
     team = team_of(mesh)
     if _MOST_BYTES_OF_A_PAIR * call.tokens**2 > team.memory * mesh.size():
-        verdict = _verdict(command, call, tensors, team.device, tuple(mesh.shape), team.memory)
+        verdict = verdict_on(command, call, tensors, team.device, tuple(mesh.shape), team.memory)
         if not verdict.fits:
             raise DoesNotFit(str(verdict))
 
 
-def _verdict(
+def verdict_on(
     command: Command,
     call: Call,
     tensors: Sequence[torch.Tensor],
@@ -119,9 +120,12 @@ def _verdict(
 
     model, arguments, keywords = call.opened(filled(slots, stand_in))
     report = install(model, Options(in_parts=True, mesh=alone, forecast=forecast), False)
-    for name in report.blocks + report.parts:
-        stage = name.removeprefix("model.").partition(".")[0]
-        model.get_submodule(name).register_forward_pre_hook(partial(forecast.begin, stage))
+    # OpenFold3's stages are the children of its runner's `model`.
+    stages = {re.sub(r"^((model\.)?\w*).*", r"\1", name) for name in report.blocks + report.parts}
+    for name in stages:
+        stage = model.get_submodule(name)
+        stage.register_forward_pre_hook(partial(forecast.begin, name.removeprefix("model.")))
+        stage.register_forward_hook(partial(forecast.begin, BETWEEN))
     with call.modes.entered(device):
         getattr(model, command.method)(*arguments, **keywords)
     weights = sum(x.nbytes for x in tensors[: len(call.weights)])
@@ -129,7 +133,7 @@ def _verdict(
 
 
 @contextmanager
-def _gpu_code_on_the_cpu() -> Iterator[None]:
+def gpu_code_on_the_cpu() -> Iterator[None]:
     """The models switch autocast off by the name cuda, and Lightning would ask for a GPU."""
     make_autocast = torch.autocast.__init__
 

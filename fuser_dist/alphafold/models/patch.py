@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import inspect
 import re
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -21,6 +22,7 @@ from fuser_dist.frontend.trace import pytree
 from fuser_dist.launch import team_of
 from fuser_dist.runtime import calling
 from fuser_dist.runtime.compiled import shard
+from fuser_dist.runtime.dead_locals import release_dead_tiles
 from fuser_dist.runtime.invocation import History, current
 from fuser_dist.runtime.long_tensors import bytes_alive
 from fuser_dist.runtime.tracing import Options
@@ -156,11 +158,7 @@ class Patch:
         options = self._shared.options
         if options.mesh is not None:
             tiling = Tiling(min(self._shared.tokens, _ALWAYS_LONG), self._divides)
-            held = (
-                self._held([*arguments, *keywords.values()])
-                if self._is_traced and not options.forecast
-                else 0
-            )
+            held = self._held([*arguments, *keywords.values()]) if self._is_traced else 0
             options = replace(options, tiling=tiling, held=held)
         elif not self._is_traced:
             return self._method(*arguments, **keywords)
@@ -175,6 +173,10 @@ class Patch:
         mesh, shared = self._shared.options.mesh, self._shared
         assert mesh is not None
         step, own = team_of(mesh).memory // _STEPS_OF_MEMORY, set(map(id, arguments))
+        if shared.options.forecast or bytes_alive() > step:
+            release_dead_tiles(sys._getframe(1), Patch._enter.__code__)
+        if shared.options.forecast:
+            return 0
         key = type(self._module), shared.tokens
         if bytes_alive(but=own) // step > shared.held.setdefault(key, 0):
             gc.collect()

@@ -1,4 +1,4 @@
-"""Predicts the most tokens that Boltz-2 folds on some GPUs: python -m scripts.tokens_table
+"""Predicts the most tokens that Boltz-2 folds on some GPUs: python -m tests.models.tokens_table
 
 It has the released sizes, one template, 8 atoms a token and 4,096 MSA rows. The peak is forecast as
 by `fuser-dist fold --explain` at a few lengths, and interpolated between them.

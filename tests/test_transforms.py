@@ -1,13 +1,18 @@
 """Attention that is written out, ATen's ops on tiles, and values that are born quadratic."""
 
 import math
+import sys
+import weakref
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.distributed.tensor import DTensor
 
+import fuser_dist
 from fuser_dist.explain import Explanation
 from fuser_dist.lower.kernels import Backend
+from fuser_dist.runtime.dead_locals import release_dead_tiles
 from fuser_dist.transforms.tiling import Tiling
 from tests.ranks import R, S, check, compile_for
 
@@ -118,3 +123,28 @@ def test_quadratic_values_are_tiled_where_they_are_born():
     assert (rows.largest_tile, products.largest_tile) == ((300,), (150, 150))
     steps = result.explanation.compilation.forward.segments.nodes
     assert max(math.prod(x.shape) for step in steps for x in step.results) <= 150 * 150 * 3
+
+
+def test_a_frames_dead_tiles_are_freed():
+    mesh, seen = fuser_dist.init_mesh(device="cpu"), []
+
+    def tiled():
+        seen.append(weakref.ref(x := DTensor.from_local(torch.ones(1), mesh)))
+        return x
+
+    def look():
+        release_dead_tiles(sys._getframe(), outermost=sys._getframe(2).f_code)
+        return [each() is not None for each in seen]
+
+    def forward():
+        dead, in_loop, in_handler, held = tiled(), tiled(), tiled(), {"dead": tiled()}
+        print(type(dead), len(held))
+        for _ in range(2):
+            print(type(in_loop))
+            try:
+                alive = look()
+            except KeyError:
+                return in_handler
+        return alive
+
+    assert forward() == [False, True, True, False]

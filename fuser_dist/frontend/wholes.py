@@ -89,6 +89,8 @@ def _has_dtensor(operands: Iterable[Any]) -> bool:
 def _wholes(operand: Any) -> Any:
     if isinstance(operand, torch.Tensor):
         return whole(operand) if isinstance(operand, DTensor) else operand
+    if not isinstance(operand, (tuple, list, dict)):
+        return operand
     if type(operand) in (tuple, list):
         return type(operand)([_wholes(item) for item in operand])
     if type(operand) is dict:

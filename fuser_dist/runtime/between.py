@@ -85,6 +85,8 @@ def _run(function: Any, arguments: Any, keywords: Any, source: Source | None) ->
         function, name, arguments = getattr, "getattr", (*arguments, function.__self__.__name__)
     if invocation is None or name in _READS_NO_ELEMENT:
         return function(*arguments, **keywords)
+    if name == "cpu" and invocation.options.tiling:
+        return arguments[0]  # A model offloads what would not fit whole. Its tiles stay.
     try:
         with torch._C.DisableTorchFunction():
             if name in ("__getitem__", "__setitem__"):

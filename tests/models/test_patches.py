@@ -100,6 +100,21 @@ def test_a_patched_model_can_be_copied_saved_and_patched_again():
         assert_near(each(*inputs), expected, 1e-4)
 
 
+@torch.no_grad()
+def test_protenixs_fused_norm_is_switched_off():
+    class FusedLayerNorm(nn.LayerNorm):
+        def forward(self, x):
+            raise AssertionError("the extension was called")
+
+    model = MODELS["protenix block"]
+    block, inputs = model.make(4).eval(), model.inputs(4, 5)
+    expected, own = block(*inputs), block.pair_transition.layernorm1
+    block.pair_transition.layernorm1 = fused = FusedLayerNorm(4)
+    fused.weight, fused.bias = own.weight, own.bias
+    parallelize(block, None)
+    assert_near(block(*inputs)[1], expected[1], 1e-4)
+
+
 def test_other_models_are_refused():
     with pytest.raises(fuser_dist.Unsupported, match="no pair block"):
         parallelize(nn.Linear(2, 2), None)

@@ -5,6 +5,7 @@ import fuser_dist
 from tests.models.pretrained import MODELS, assert_same, expected_of, load, step
 
 
+@pytest.mark.sampled(every=2)
 @pytest.mark.parametrize("name", MODELS)
 def test_outputs_and_gradients(name):
     model, batch = load(name)

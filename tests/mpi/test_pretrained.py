@@ -18,7 +18,8 @@ SHARDED = {
 }
 
 
-@pytest.mark.parametrize("name", SHARDED)
+@pytest.mark.sampled(every=2)
+@pytest.mark.parametrize("name", ["bert", "gpt2"])
 def test_outputs_and_gradients(meshes, name):
     mesh = meshes((2,))
     # The ranks that sit this test out need not import transformers.

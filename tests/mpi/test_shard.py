@@ -18,6 +18,7 @@ def test_outside_a_compiled_function(meshes):
     tiled = shard(x, mesh, [S(0), S(-1)])
     moved = shard(tiled, mesh, [R, S(0)])
     assert (tiled.placements, moved.placements) == ((S(0), S(1)), (R, S(0)))
+    assert not fuser_dist.compile(shard).explain(tiled, mesh, [R, R]).breaks
     assert_tiles_near(moved, x.detach().cpu())
     moved.full_tensor().square().sum().backward()
     assert_near(x.grad, 2 * x.detach())

@@ -22,9 +22,8 @@ def boltz(meshes):
 
 
 @pytest.mark.sampled(every=2)
-@pytest.mark.parametrize("gather", [False, True])
-@torch.no_grad()
-def test_a_whole_forward_on_four_ranks(meshes, boltz, gather):
+@pytest.mark.parametrize(("gather", "mode"), [(False, torch.inference_mode), (True, torch.no_grad)])
+def test_a_whole_forward_on_four_ranks(meshes, boltz, gather, mode):
     original, given = boltz.small_boltz(), boltz.features(tokens=13, atoms=32, rows=3)
     patched = copy.deepcopy(original)
     report = parallelize(patched, meshes((1, 2, 2)), gather=gather)
@@ -37,7 +36,8 @@ def test_a_whole_forward_on_four_ranks(meshes, boltz, gather):
     results, features = [], dict(given)
     for model in (patched, original):
         torch.manual_seed(1)
-        results.append(model(features, recycling_steps=1, num_sampling_steps=2))
+        with mode():
+            results.append(model(features, recycling_steps=1, num_sampling_steps=2))
         assert all(features[name] is x for name, x in given.items())
     for name in ("s", "z", "pdistogram", "sample_atom_coords", "plddt", "pde", "pae", "ptm"):
         is_tiled = not gather and name in ("z", "pdistogram", "pde", "pae")
@@ -52,14 +52,13 @@ def as_given(batch, *_, **__):
     return {"true_coords": batch["coords"][:1, None], "true_coords_resolved_mask": mask}
 
 
-@pytest.mark.filterwarnings("ignore:You are trying to `self.log")
-def test_a_training_step_on_four_ranks(meshes, boltz):
+def test_a_training_step_on_four_ranks(slow, meshes, boltz, monkeypatch):
     original = boltz.small_boltz(
         diffusion_loss_args={"add_smooth_lddt_loss": True},
         no_random_recycling_training=True,
     ).train()
-    original.validate_structure = False
-    original.training_log, original.get_true_coordinates = dict, as_given
+    original.get_true_coordinates = as_given
+    monkeypatch.setattr(type(original), "global_step", 1)  # A step that logs nothing.
     given, patched = boltz.features(tokens=13, atoms=32, rows=3), copy.deepcopy(original)
     parallelize(patched, meshes((1, 2, 2)))
     losses = []

@@ -16,6 +16,7 @@ from unittest import mock
 
 from torch import nn
 
+from fuser_dist import environment
 from fuser_dist.alphafold.models.families import FAMILIES, Family
 from fuser_dist.errors import FuserError
 
@@ -47,6 +48,8 @@ class Command:
     def run(self, step: Step) -> int:
         """Returns the command's exit status. `step` is called in place of the model's own."""
         with mock.patch.object(sys, "argv", list(self.line)):
+            # Protenix would else build an extension, which we do not call.
+            environment.set_defaults({"LAYERNORM_TYPE": "torch"})
             main = _script(self.line[0]).load()
             with self._intercepted(step):
                 try:

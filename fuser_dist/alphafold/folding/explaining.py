@@ -146,7 +146,7 @@ def gpu_code_on_the_cpu() -> Iterator[None]:
         if find_spec("pytorch_lightning"):
             from pytorch_lightning import Trainer
 
-            make_trainer = Trainer.__init__
+            make_trainer: Any = Trainer.__init__
 
             def trainer(self: Any, **keywords: Any) -> None:
                 make_trainer(self, **keywords | {"accelerator": "cpu"})

@@ -7,9 +7,13 @@ by itself, so no such tensor is ever whole.
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
+import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -120,6 +124,19 @@ def _patch(module: nn.Module, family: Family, shared: Shared, is_traced: bool) -
     for name, value in family.answers.items():
         if hasattr(module, name):
             vars(module)[name] = Answer(value)
+    for norm in module.modules():
+        if is_among(norm, family.norms):
+            vars(norm)["forward"] = partial(_layer_norm, norm)
+    for owner, _, name in (flag.rpartition(".") for flag in family.flags):
+        if owner in sys.modules:
+            setattr(sys.modules[owner], name, False)
+
+
+def _layer_norm(norm: Any, x: torch.Tensor) -> torch.Tensor:
+    """In float32, whatever the dtypes of the weights and of `x`."""
+    weight, bias = (each if each is None else each.float() for each in (norm.weight, norm.bias))
+    normalized = nn.functional.layer_norm(x.float(), norm.normalized_shape, weight, bias, norm.eps)
+    return normalized.to(x.dtype)
 
 
 def _parent(name: str, generations: int) -> str:

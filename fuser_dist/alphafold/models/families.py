@@ -30,6 +30,10 @@ class Family:
     """Those by which a part is called, beside `forward`."""
     answers: Mapping[str, object] = field(default_factory=dict)
     """Methods that are to return a fixed value."""
+    norms: tuple[str, ...] = ()
+    """Layer norms that call an extension, which no trace can follow. Torch's takes their place."""
+    flags: tuple[str, ...] = ()
+    """Globals that switch such kernels on."""
 
 
 FAMILIES = {
@@ -68,6 +72,8 @@ FAMILIES = {
         tokens="token_index",
         msa="has_deletion",
         methods=("generate_relp",),
+        norms=("FusedLayerNorm",),
+        flags=("protenix.model.modules.fused_ops.TRITON_FUSED_OPS_AVAILABLE",),
     ),
 }
 

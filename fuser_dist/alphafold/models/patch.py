@@ -115,7 +115,9 @@ class Patch:
         )
         gathers = shared.gathers and not is_given_tiles
         named = [*zip(self._parameters, arguments, strict=False), *keywords.items()]
-        features = next((x for _, x in named if inputs.are_features(x, self._family)), {})
+        features: dict[str, Any] = next(
+            (x for _, x in named if inputs.are_features(x, self._family)), {}
+        )
         dims = {name: found for name, x in named if (found := inputs.dims_of_argument(name, x))}
         if features:
             shared.tokens = features[self._family.tokens].shape[-1]

@@ -70,8 +70,6 @@ def _regions(graph: Graph, pending: Sequence[Node]) -> Iterator[_Region]:
                 not longer
                 or not _covers(longer, node)
                 or not made.isdisjoint(longer.summed & set(node.operands))
-                # A large sum would be held twice. It is better made in chunks, by the next run.
-                or (steps and any(x.type.nbytes > seed.type.nbytes for x in longer.summed))
             ):
                 break
             steps, thread = [*steps, node], longer

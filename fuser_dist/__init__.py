@@ -3,12 +3,12 @@
 import sys
 
 from fuser_dist.errors import DoesNotFit, FuserError, GatherWarning, RanksDisagree, Unsupported
-from fuser_dist.launch import init_mesh
 from fuser_dist.nvfuser import multidevice, pytorch_utils
 from fuser_dist.nvfuser.definition import FusionDefinition, execute_with_dtensors
 from fuser_dist.nvfuser.enums import CommunicatorBackend, DataType, MemoryType, ParallelType
 from fuser_dist.nvfuser.tensor_view import Scalar, TensorView
 from fuser_dist.runtime.compiled import compile, shard
+from fuser_dist.runtime.launch import init_mesh
 
 __all__ = [
     "CommunicatorBackend",

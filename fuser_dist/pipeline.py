@@ -13,7 +13,7 @@ from fuser_dist.ir.graph import Graph
 from fuser_dist.ir.verify import verify
 from fuser_dist.lower import views
 from fuser_dist.lower.program import lower
-from fuser_dist.problem import Machine, Problem
+from fuser_dist.problem import MEMORY_PERCENT, Machine, Problem
 from fuser_dist.segment.addends import fold_addends
 from fuser_dist.segment.chunks import stream_rows
 from fuser_dist.segment.one_pass import in_one_pass
@@ -28,7 +28,7 @@ from fuser_dist.transforms.attention import recognize_attention
 from fuser_dist.transforms.differentiate import Joint, differentiate
 from fuser_dist.transforms.simplify import add_biases_unrounded, simplify
 from fuser_dist.transforms.tiling import tile_long_values
-from host_ir import Program, View
+from host_ir import Program, View, usage
 from host_ir import verify as verify_program
 
 
@@ -44,6 +44,14 @@ class Sharded:
     @property
     def outputs(self) -> Sequence[Sharding]:
         return self.planner.outputs[: len(self.problem.graph.outputs)]
+
+    @property
+    def memory_limit(self) -> int:
+        """The default never looks at free memory, so that a plan is the same on every run."""
+        problem = self.problem
+        if problem.memory_limit is not None:
+            return problem.memory_limit
+        return self.machine.memory * MEMORY_PERCENT // 100 - problem.argument_bytes - problem.held
 
 
 def shard(problem: Problem, machine: Machine) -> Sharded:
@@ -150,6 +158,16 @@ class Compilation:
         if not joint.gradients:
             return [self.forward]
         return [self.forward, self.backward((True,) * len(joint.differentiable))[0]]
+
+    @cached_property
+    def peak_memory(self) -> int:
+        """Of the first rank, whose tiles are the largest, over forward and then backward."""
+        peak = held = 0
+        for lowered in self.passes:
+            used = usage(lowered.draft, 0, self.sharded.machine.transport)
+            peak = max(peak, held + used.peak_memory)
+            held += used.memory[-1] if used.memory else 0
+        return peak
 
     def _lower(
         self, name: str, graph: Graph, arguments: list[View], returned: int, donated: list[View]

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from fuser_dist.errors import Unsupported
 from fuser_dist.ir.graph import Graph
 from fuser_dist.lower.kernels import Backend
-from fuser_dist.sharding.cost import Topology
+from fuser_dist.sharding.cost import Topology, elements
 from fuser_dist.sharding.placements import from_placements, to_placements
 from fuser_dist.sharding.sharding import Sharding, mesh_axes
 from fuser_dist.transforms.tiling import Tiling
@@ -56,6 +56,11 @@ class Problem:
     @property
     def returned(self) -> int:
         return len(self.graph.outputs) - len(self.mutated)
+
+    @property
+    def argument_bytes(self) -> int:
+        inputs = zip(self.graph.inputs, self.shardings, strict=True)
+        return sum(elements(sharding) * value.dtype.itemsize for value, sharding in inputs)
 
     def moved(self, old: Mesh, new: Mesh) -> Problem:
         """This problem with the same placements on a mesh of other extents."""

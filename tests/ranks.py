@@ -9,10 +9,10 @@ from torch.utils import _pytree as pytree
 
 from fuser_dist.codegen import current_target
 from fuser_dist.explain import Explanation
-from fuser_dist.fitting import fit
+from fuser_dist.ir.ops import Accumulate
 from fuser_dist.lower.kernels import Backend
-from fuser_dist.ops import Accumulate
 from fuser_dist.problem import Machine, cluster
+from fuser_dist.runtime.fitting import fit
 from fuser_dist.runtime.projection import project
 from fuser_dist.runtime.tracing import Options
 from host_ir import simulate

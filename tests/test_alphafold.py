@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fuser_dist import alphafold, fitting
+from fuser_dist import alphafold
 from tests.ranks import (
     DEVICE,
     KERNELS,
@@ -72,7 +72,7 @@ def test_logits_are_never_stored_whole(trained):
     module = alphafold.TriangleAttention(16, 4, 4).requires_grad_(trained)
     z = torch.empty(1, 1024, 1024, 16, device="meta")
     compilation, *_ = compile_for(module, [z], [[R]], (1,))
-    assert fitting.peak_memory(compilation) < 20 * z.nbytes  # The logits are 256 times z.
+    assert compilation.peak_memory < 20 * z.nbytes  # The logits are 256 times z.
 
 
 @pytest.mark.parametrize("direction", ["outgoing", "incoming"])

@@ -9,10 +9,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from fuser_dist import packages
 from fuser_dist.alphafold import Transition
 from fuser_dist.codegen import cache, nvrtc
-from fuser_dist.dump import kernels
+from fuser_dist.explain.dump import kernels
+from fuser_dist.kernel import packages
 from fuser_dist.lower.kernels import Backend
 from fuser_dist.schedulers.scheduler import Target
 from tests.ranks import compile_for, pairs, randomized

@@ -8,7 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from fuser_dist import DoesNotFit, fitting
+from fuser_dist import DoesNotFit
+from fuser_dist.pipeline import Compilation
+from fuser_dist.runtime import fitting
 from tests.ranks import ATEN, S, compile_for
 
 HEADS = 8
@@ -41,13 +43,13 @@ class LlamaLayer(nn.Module):
 @pytest.fixture
 def planned(monkeypatch):
     """The mesh of each plan that is made."""
-    meshes, peak_memory = [], fitting.peak_memory
+    meshes = []
 
-    def counted(compilation):
-        meshes.append(compilation.sharded.machine.mesh.shape)
-        return peak_memory(compilation)
+    def counted(sharded, scratch):
+        meshes.append(sharded.machine.mesh.shape)
+        return Compilation(sharded, scratch)
 
-    monkeypatch.setattr(fitting, "peak_memory", counted)
+    monkeypatch.setattr(fitting, "Compilation", counted)
     return meshes
 
 
@@ -58,7 +60,7 @@ def refusal(*call, **options):
 
 
 def peak_of_rows(ranks):
-    return fitting.peak_memory(compile_for(*ROWS, (ranks,), ATEN)[0])
+    return compile_for(*ROWS, (ranks,), ATEN)[0].peak_memory
 
 
 def advised(message):

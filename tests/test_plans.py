@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 from torch.profiler import ProfilerActivity, profile
 
 import fuser_dist
-from fuser_dist import fitting
 from fuser_dist.alphafold import Transition, TriangleMultiplication
 from fuser_dist.explain import Explanation
 from fuser_dist.ir.builder import Builder
 from fuser_dist.ir.graph import TensorType
 from fuser_dist.problem import Machine, Problem, cluster
+from fuser_dist.runtime import fitting
 from fuser_dist.runtime.projection import project
 from fuser_dist.runtime.tracing import Options
 from fuser_dist.sharding.constrain import Constrain

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from fuser_dist.alphafold import Transition, TriangleMultiplication
-from fuser_dist.dump import kernels
+from fuser_dist.explain.dump import kernels
 from tests.ranks import (
     KERNELS,
     ON_GPU,

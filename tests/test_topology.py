@@ -7,10 +7,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from fuser_dist.launch import nvlink, seats
-from fuser_dist.launch.seats import Seat
-from fuser_dist.launch.team import symmetric_refusal
 from fuser_dist.problem import cluster, mesh_of
+from fuser_dist.runtime.launch import nvlink, seats
+from fuser_dist.runtime.launch.seats import Seat
+from fuser_dist.runtime.launch.team import symmetric_refusal
 from fuser_dist.schedulers.scheduler import Target
 from fuser_dist.sharding.cost import Topology
 from host_ir import Network

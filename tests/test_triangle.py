@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fuser_dist.alphafold import TriangleMultiplication
-from fuser_dist.dump import format_stage
+from fuser_dist.explain.dump import format_stage
 from tests.ranks import KERNELS, TILES, check, compile_for, pairs, randomized, run
 
 DIRECTIONS = ["outgoing", "incoming"]

@@ -10,12 +10,13 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 import fuser_dist
-from fuser_dist.cli import options, ranks, reference
-from fuser_dist.cli.tiles import TILES
-from fuser_dist.cli.trial import evaluate
-from fuser_dist.cli.workloads.pairs import Triangle
-from fuser_dist.launch import Team, team_of
-from fuser_dist.launch.team import symmetric_refusal
+from fuser_dist.cli import options, ranks
+from fuser_dist.cli.benchmarks import reference
+from fuser_dist.cli.benchmarks.tiles import TILES
+from fuser_dist.cli.benchmarks.trial import evaluate
+from fuser_dist.cli.benchmarks.workloads.pairs import Triangle
+from fuser_dist.runtime.launch import Team, team_of
+from fuser_dist.runtime.launch.team import symmetric_refusal
 from fuser_dist.sharding.contraction import STRATEGIES
 
 _THROUGH_MAILBOXES = ("ring", "broadcast")

@@ -16,12 +16,12 @@ from typing import Any
 import torch
 
 from fuser_dist import environment
-from fuser_dist.cli import floor, measure, one_rank, peers
 from fuser_dist.cli import options as shared
-from fuser_dist.cli.trial import Trial
-from fuser_dist.cli.workloads import WORKLOADS, Workload
+from fuser_dist.cli.benchmarks import floor, measure, one_rank, peers
+from fuser_dist.cli.benchmarks.trial import Trial
+from fuser_dist.cli.benchmarks.workloads import WORKLOADS, Workload
 from fuser_dist.errors import FuserError
-from fuser_dist.units import format_dtype
+from fuser_dist.ir.dtypes import format_dtype
 
 PASSES = ("forward", "step")
 Row = dict[str, Any]

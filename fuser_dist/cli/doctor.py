@@ -14,14 +14,15 @@ import torch
 
 import fuser_dist
 from fuser_dist import environment
-from fuser_dist.cli import acceptance, links, measure, ranks
+from fuser_dist.cli import acceptance, links, ranks
 from fuser_dist.cli import options as shared
+from fuser_dist.cli.benchmarks import measure
 from fuser_dist.codegen import current_target
 from fuser_dist.codegen.nvrtc import architecture, compiler_version
 from fuser_dist.errors import FuserError
-from fuser_dist.launch import init_mesh, mpirun_command, team_of
+from fuser_dist.explain.units import format_mesh
 from fuser_dist.problem import squarest
-from fuser_dist.units import format_mesh
+from fuser_dist.runtime.launch import init_mesh, mpirun_command, team_of
 
 _PATIENCE = {"FUSER_TIMEOUT": "180"}
 

@@ -9,17 +9,18 @@ from typing import Any
 
 import torch
 
-from fuser_dist import fitting
-from fuser_dist.cli import drafts, outputs, planning
 from fuser_dist.cli import options as shared
-from fuser_dist.cli.workloads import PAIR_WORKLOADS, Workload
+from fuser_dist.cli.benchmarks import planning
+from fuser_dist.cli.benchmarks.workloads import PAIR_WORKLOADS, Workload
+from fuser_dist.cli.files import drafts, outputs
 from fuser_dist.errors import DoesNotFit, FuserError
 from fuser_dist.explain import Explanation
 from fuser_dist.explain.explanation import rivals
 from fuser_dist.explain.page import format_page
+from fuser_dist.explain.units import format_fields, format_mesh, format_seconds, format_tiles
 from fuser_dist.problem import H100_MEMORY, RANKS_PER_HOST, Machine, cluster
+from fuser_dist.runtime import fitting
 from fuser_dist.sharding.cost import PICOSECONDS, elements
-from fuser_dist.units import format_fields, format_mesh, format_seconds, format_tiles
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -100,7 +101,7 @@ def _report(workload: Workload, explanation: Explanation) -> dict[str, Any]:
             for _, plan in explanation.plans
         ],
         "tile_bytes": tile,
-        "argument_bytes": fitting.argument_bytes(sharded.problem),
+        "argument_bytes": sharded.problem.argument_bytes,
         "bytes_sent": blocks * explanation.bytes_sent,
         "peak_memory": explanation.peak_memory + between * (blocks > 1),
         "projected_seconds": blocks * sum(each.seconds for each in explanation.passes),

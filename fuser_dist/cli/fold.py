@@ -11,8 +11,8 @@ from fuser_dist.alphafold import folding
 from fuser_dist.cli import options as shared
 from fuser_dist.cli import ranks
 from fuser_dist.errors import FuserError
-from fuser_dist.launch import lone_team
 from fuser_dist.problem import H100_MEMORY, squarest
+from fuser_dist.runtime.launch import lone_team
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

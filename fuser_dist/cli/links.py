@@ -8,9 +8,10 @@ from collections.abc import Iterator
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
-from fuser_dist.cli import measure, ranks
-from fuser_dist.launch import Team, team_of
-from fuser_dist.units import format_bytes
+from fuser_dist.cli import ranks
+from fuser_dist.cli.benchmarks import measure
+from fuser_dist.explain.units import format_bytes
+from fuser_dist.runtime.launch import Team, team_of
 from host_ir import Evaluator, Mesh
 from host_ir.passes import manage_memory
 from host_ir.program import AllGather, AllToAll, Buffer, Event, Program, View, Wait

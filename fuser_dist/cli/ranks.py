@@ -16,9 +16,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from fuser_dist import environment
 from fuser_dist.cli.options import MeshShape
 from fuser_dist.errors import FuserError
-from fuser_dist.launch import init_mesh, mpirun_command
+from fuser_dist.explain.units import format_mesh
 from fuser_dist.problem import squarest
-from fuser_dist.units import format_mesh
+from fuser_dist.runtime.launch import init_mesh, mpirun_command
 
 T = TypeVar("T")
 

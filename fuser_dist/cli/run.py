@@ -17,21 +17,23 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from fuser_dist.cli import measure, outputs, ranks, reference, results, sizes, tiles
 from fuser_dist.cli import options as shared
-from fuser_dist.cli.pair_input import read_pairs
-from fuser_dist.cli.sources import Source, Stored
-from fuser_dist.cli.weights import Layer, read_layer
-from fuser_dist.cli.workloads import PAIR_WORKLOADS, Workload
+from fuser_dist.cli import ranks
+from fuser_dist.cli.benchmarks import measure, reference, sizes, tiles
+from fuser_dist.cli.benchmarks.sources import Source, Stored
+from fuser_dist.cli.benchmarks.workloads import PAIR_WORKLOADS, Workload
+from fuser_dist.cli.files import outputs, results
+from fuser_dist.cli.files.pair_input import read_pairs
+from fuser_dist.cli.files.weights import Layer, read_layer
 from fuser_dist.errors import FuserError
-from fuser_dist.launch import team_of
-from fuser_dist.units import (
-    format_dtype,
+from fuser_dist.explain.units import (
     format_fields,
     format_mesh,
     format_seconds,
     format_tiles,
 )
+from fuser_dist.ir.dtypes import format_dtype
+from fuser_dist.runtime.launch import team_of
 
 TIMED_CALLS = 3
 

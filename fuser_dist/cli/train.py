@@ -12,10 +12,12 @@ from torch.distributed.tensor import Shard, distribute_tensor
 from tqdm import tqdm
 
 import fuser_dist
-from fuser_dist.cli import checkpoint, outputs, ranks, sizes
 from fuser_dist.cli import options as shared
+from fuser_dist.cli import ranks
+from fuser_dist.cli.benchmarks import sizes
 from fuser_dist.cli.chains import DistanceModel, distance_maps
-from fuser_dist.cli.checkpoint import Checkpoint, Settings
+from fuser_dist.cli.files import checkpoint, outputs
+from fuser_dist.cli.files.checkpoint import Checkpoint, Settings
 from fuser_dist.errors import FuserError
 
 MOST_LEARNING_RATE = 1e30

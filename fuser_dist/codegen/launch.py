@@ -12,9 +12,9 @@ import torch
 
 from fuser_dist.codegen.cuda import format_cuda
 from fuser_dist.codegen.nvrtc import cubin_soon
+from fuser_dist.ir.dtypes import format_dtype
+from fuser_dist.kernel.packages import cuda_package
 from fuser_dist.kernel.schedule import Encoded, Scalar, Schedule, Semaphores, Tensor, Workspace
-from fuser_dist.packages import cuda_package
-from fuser_dist.units import format_dtype
 from host_ir import Operands
 
 # Torch's allocator hands a training loop the same few addresses again and again.

@@ -9,8 +9,8 @@ from typing import Any
 
 from fuser_dist.codegen.cache import cached
 from fuser_dist.errors import FuserError
+from fuser_dist.kernel.packages import cuda_package
 from fuser_dist.kernel.primitive import headers
-from fuser_dist.packages import cuda_package
 
 _compilers = ThreadPoolExecutor(min(os.cpu_count() or 1, 8), "nvrtc")
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from fuser_dist.ir.dtypes import widened
 from fuser_dist.ir.graph import Graph, Node, Value
-from fuser_dist.ops import Concat, Elementwise, Reshape, Slice
+from fuser_dist.ir.ops import Concat, Elementwise, Reshape, Slice
 from fuser_dist.sharding.reshard import Kind, Reshard
 from fuser_dist.sharding.sharding import Sharding
 from fuser_dist.sharding.tiles import TileBuilder, sharding_of

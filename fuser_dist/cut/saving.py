@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from fuser_dist.cut.minimum import cheapest_cut
 from fuser_dist.ir.graph import Graph, Node, Value
-from fuser_dist.ops import Contract, Elementwise, Rearrange, Reduce
+from fuser_dist.ir.ops import Contract, Elementwise, Rearrange, Reduce
 from fuser_dist.sharding.reshard import Reshard
 from fuser_dist.sharding.tiles import is_view, sharding_of
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from fuser_dist.ir.graph import Graph, Value
-from fuser_dist.ops import Full, Rearrange
+from fuser_dist.ir.ops import Full, Rearrange
 from fuser_dist.sharding.sharding import Sharding
 from fuser_dist.sharding.tiles import TileBuilder
 

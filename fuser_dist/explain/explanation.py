@@ -7,18 +7,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from fuser_dist import fitting
 from fuser_dist.explain import timeline
+from fuser_dist.explain.units import format_bytes, format_mesh, format_seconds
 from fuser_dist.frontend.dynamo import Break
 from fuser_dist.ir.graph import Node
+from fuser_dist.ir.ops import Contract, Rearrange
 from fuser_dist.lower.kernels import SegmentKernel
 from fuser_dist.lower.products import ProductKernel
-from fuser_dist.ops import Contract, Rearrange
 from fuser_dist.pipeline import Compilation
 from fuser_dist.problem import Machine
 from fuser_dist.sharding.contraction import Candidate, Plan
 from fuser_dist.sharding.cost import PICOSECONDS
-from fuser_dist.units import format_bytes, format_mesh, format_seconds
 from host_ir import Program, Usage, sample_ranks, usage
 from host_ir.program import Kernel
 from host_ir.unroll import Call, Transfer
@@ -125,7 +124,7 @@ class Explanation:
     @property
     def peak_memory(self) -> int:
         """Over forward and backward, beyond the arguments."""
-        return fitting.peak_memory(self.compilation)
+        return self.compilation.peak_memory
 
     @property
     def bytes_sent(self) -> int:
@@ -141,7 +140,7 @@ class Explanation:
         machine, graph = sharded.machine, sharded.problem.graph
         lines = [
             f"mesh {format_mesh(machine.mesh.shape)} ({', '.join(machine.mesh.names)}), "
-            f"memory limit {format_bytes(fitting.memory_limit(sharded))} a rank"
+            f"memory limit {format_bytes(sharded.memory_limit)} a rank"
         ]
         if machine.backend.generated is None:
             lines.append("There is no GPU, so ATen evaluates each kernel below.")

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Mapping
 from html import escape
 from pathlib import Path
 
-from fuser_dist.dump import format_stage
 from fuser_dist.explain import pictures
+from fuser_dist.explain.dump import format_stage
 from fuser_dist.explain.explanation import Explanation, rivals
+from fuser_dist.explain.units import format_bytes, format_seconds
 from fuser_dist.sharding.cost import PICOSECONDS
-from fuser_dist.units import format_bytes, format_seconds
 
 
 def format_page(explanation: Explanation, title: str, summary: Mapping[str, str]) -> str:

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator
 from html import escape
 
 from fuser_dist.explain.explanation import Summary
+from fuser_dist.explain.units import format_bytes, format_seconds
 from fuser_dist.pipeline import Compilation
 from fuser_dist.sharding.sharding import axes_of, span_of
-from fuser_dist.units import format_bytes, format_seconds
 from host_ir.integers import evaluate
 from host_ir.unroll import Call, Transfer
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from fuser_dist.errors import Unsupported
 from fuser_dist.ir.builder import Builder
 from fuser_dist.ir.graph import Value
-from fuser_dist.ops import CustomGradient, Detach, Rearrange, Reshape, Slice
+from fuser_dist.ir.ops import CustomGradient, Detach, Rearrange, Reshape, Slice
 
 
 @dataclass(eq=False)

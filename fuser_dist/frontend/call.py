@@ -12,8 +12,8 @@ import torch
 from fuser_dist.frontend.trace import OpOverload, storage_of
 from fuser_dist.ir.builder import Builder
 from fuser_dist.ir.graph import Shape, TensorType, Value
+from fuser_dist.ir.ops.aten import tensors_in
 from fuser_dist.ir.term import Scalar, Term
-from fuser_dist.ops.aten import tensors_in
 
 # Batch and instance norms update these, though their schemas do not say so.
 _RUNNING_STATISTICS = ("running_mean", "running_var")

@@ -19,9 +19,9 @@ from fuser_dist.frontend.call import Call
 from fuser_dist.frontend.translations.table import translates
 from fuser_dist.ir.builder import Builder
 from fuser_dist.ir.graph import Graph, Value
+from fuser_dist.ir.ops import CustomGradient
+from fuser_dist.ir.ops.markers import Marker
 from fuser_dist.ir.term import Term
-from fuser_dist.ops import CustomGradient
-from fuser_dist.ops.markers import Marker
 
 _LIBRARY = torch.library.Library("fuser_dist", "FRAGMENT")
 _LIBRARY.define("cotangent(Tensor result) -> Tensor")

@@ -9,8 +9,8 @@ import torch
 from fuser_dist.errors import Unsupported
 from fuser_dist.frontend.call import Call
 from fuser_dist.ir.graph import Value
-from fuser_dist.ops import Aten
-from fuser_dist.ops.aten import PASSED, Operand
+from fuser_dist.ir.ops import Aten
+from fuser_dist.ir.ops.aten import PASSED, Operand
 
 
 def leave_to_aten(call: Call, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> list[Value]:

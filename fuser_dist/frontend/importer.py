@@ -34,8 +34,8 @@ from fuser_dist.frontend.translations import translate, translation_of
 from fuser_dist.ir.builder import Builder
 from fuser_dist.ir.dtypes import is_inexact, widened
 from fuser_dist.ir.graph import Graph, TensorType, Value
-from fuser_dist.ops import CustomGradient
-from fuser_dist.ops.aten import checks_values, tensors_in
+from fuser_dist.ir.ops import CustomGradient
+from fuser_dist.ir.ops.aten import checks_values, tensors_in
 
 
 class Importer:

@@ -18,8 +18,8 @@ from torch.distributed.tensor import Placement, Replicate, Shard
 from fuser_dist.frontend.call import Call
 from fuser_dist.frontend.translations.table import translates
 from fuser_dist.ir.graph import Value
+from fuser_dist.ir.ops import Place
 from fuser_dist.ir.term import Term
-from fuser_dist.ops import Place
 
 _NONE = -1
 """The number of the call's own mesh, and the dimension of an axis that splits none."""

@@ -13,8 +13,7 @@ import torch
 from fuser_dist.ir.dtypes import is_inexact, partial_dtype
 from fuser_dist.ir.graph import Graph, Node, Shape, Source, TensorType, Value
 from fuser_dist.ir.op import Op
-from fuser_dist.ir.term import Scalar
-from fuser_dist.ops import (
+from fuser_dist.ir.ops import (
     Concat,
     Contract,
     CustomGradient,
@@ -27,9 +26,10 @@ from fuser_dist.ops import (
     Reshape,
     Slice,
 )
-from fuser_dist.ops.elementwise import TABLE
-from fuser_dist.ops.indexing import Accumulate, Lookup, Put, Take
-from fuser_dist.ops.views import resized
+from fuser_dist.ir.ops.elementwise import TABLE
+from fuser_dist.ir.ops.indexing import Accumulate, Lookup, Put, Take
+from fuser_dist.ir.ops.views import resized
+from fuser_dist.ir.term import Scalar
 from host_ir.program import Operator
 
 

@@ -23,3 +23,7 @@ def partial_dtype(dtype: torch.dtype) -> torch.dtype:
 def is_inexact(dtype: torch.dtype) -> bool:
     """Only these have gradients."""
     return dtype.is_floating_point or dtype.is_complex
+
+
+def format_dtype(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from fuser_dist.ir.graph import Node, Value
-from fuser_dist.ops import Elementwise, Rearrange
+from fuser_dist.ir.ops import Elementwise, Rearrange
 
 
 @dataclass(frozen=True)

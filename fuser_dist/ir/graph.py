@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from fuser_dist.ir.dtypes import widened
-from fuser_dist.units import format_dtype
+from fuser_dist.ir.dtypes import format_dtype, widened
 
 if TYPE_CHECKING:
     from fuser_dist.ir.op import Op, Origin

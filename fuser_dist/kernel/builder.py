@@ -19,6 +19,7 @@ from functools import cache
 
 import torch
 
+from fuser_dist.ir.ops.elementwise import TABLE
 from fuser_dist.kernel.expressions import (
     UNBOUNDED,
     Buffer,
@@ -55,7 +56,6 @@ from fuser_dist.kernel.statements import (
 )
 from fuser_dist.kernel.types import NAMES, Structure, is_integer
 from fuser_dist.kernel.verify import verify
-from fuser_dist.ops.elementwise import TABLE
 
 _KEYWORDS = """alignas alignof and and_eq asm assert auto bitand bitor break case catch char class
 compl concept const const_cast consteval constexpr constinit continue decltype default delete do

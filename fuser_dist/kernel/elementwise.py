@@ -13,11 +13,11 @@ import torch
 
 from fuser_dist.ir.dtypes import widened
 from fuser_dist.ir.graph import Node
+from fuser_dist.ir.ops import Elementwise, Full
+from fuser_dist.ir.ops.elementwise import COMPARISONS, TABLE
 from fuser_dist.kernel.builder import KernelBuilder
 from fuser_dist.kernel.expressions import Convert, Expression, Formula, Literal, convert, lift
 from fuser_dist.kernel.types import is_integer
-from fuser_dist.ops import Elementwise, Full
-from fuser_dist.ops.elementwise import COMPARISONS, TABLE
 
 # Any other constant may be a function of the extents, like a mean's 1/n.
 _LITERALS = (0, 1, -1, math.inf, -math.inf)

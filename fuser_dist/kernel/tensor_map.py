@@ -5,9 +5,9 @@ from __future__ import annotations
 import ctypes
 from dataclasses import dataclass
 
+from fuser_dist.kernel.packages import cuda_package
 from fuser_dist.kernel.schedule import Encoded
 from fuser_dist.kernel.types import Structure
-from fuser_dist.packages import cuda_package
 
 TENSOR_MAP = Structure("TensorMap", "hopper.cuh")
 LINES, LINE_BYTES = 64, 128

@@ -14,8 +14,8 @@ import torch
 from fuser_dist.ir.follow import Thread, follow
 from fuser_dist.ir.graph import Graph, Value
 from fuser_dist.ir.interpret import interpret
-from fuser_dist.ops import Elementwise, Rearrange
-from fuser_dist.ops.views import resized
+from fuser_dist.ir.ops import Elementwise, Rearrange
+from fuser_dist.ir.ops.views import resized
 from host_ir import Operands
 
 _SMALL = 1 << 16

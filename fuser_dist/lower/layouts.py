@@ -8,11 +8,11 @@ the producer cannot meet costs a generated copy.
 from __future__ import annotations
 
 from fuser_dist.ir.graph import Graph, Node, Value
+from fuser_dist.ir.ops import AddProduct, Concat, Contract
+from fuser_dist.ir.ops.attention import Attention, AttentionGradient
 from fuser_dist.lower.messages import part, wire_order
 from fuser_dist.lower.products import Matrices
 from fuser_dist.lower.views import Order, back_through, fresh, narrowed, order_of
-from fuser_dist.ops import AddProduct, Concat, Contract
-from fuser_dist.ops.attention import Attention, AttentionGradient
 from fuser_dist.segment.fused import Fused
 from fuser_dist.sharding.reshard import Kind, Reshard
 from fuser_dist.sharding.tiles import is_view

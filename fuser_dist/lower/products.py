@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 
 from fuser_dist.ir.graph import Node
+from fuser_dist.ir.ops import AddProduct, Contract
 from fuser_dist.lower.views import ALIGNMENT, fresh, has_room, merged, proper
-from fuser_dist.ops import AddProduct, Contract
 from host_ir import Operands
 from host_ir.integers import is_multiple
 from host_ir.program import View

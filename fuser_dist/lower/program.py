@@ -8,14 +8,14 @@ from dataclasses import replace
 
 from fuser_dist.ir.builder import Builder
 from fuser_dist.ir.graph import Graph, Node, TensorType, Value
+from fuser_dist.ir.ops import Accumulate, AddProduct, Concat, Contract, Elementwise, Put
+from fuser_dist.ir.ops.reduce import COMBINERS, identity
 from fuser_dist.ir.term import Scalar
 from fuser_dist.lower import views
 from fuser_dist.lower.kernels import Backend, SegmentKernel
 from fuser_dist.lower.layouts import in_order, left_to_aten, propose
 from fuser_dist.lower.messages import communicate, part, wire_order
 from fuser_dist.lower.products import Matrices, ProductKernel, alignment
-from fuser_dist.ops import Accumulate, AddProduct, Concat, Contract, Elementwise, Put
-from fuser_dist.ops.reduce import COMBINERS, identity
 from fuser_dist.segment.fused import Fused
 from fuser_dist.sharding.reshard import Kind, Reshard
 from fuser_dist.sharding.sharding import span_of

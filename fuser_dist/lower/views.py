@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from fuser_dist.ir.graph import Node, Value
-from fuser_dist.ops import Rearrange, Reshape, Slice
+from fuser_dist.ir.ops import Rearrange, Reshape, Slice
 from fuser_dist.sharding.tiles import sharding_of
 from host_ir.integers import Int, Variable, bounds, evaluate, is_multiple, substitute, variables
 from host_ir.program import Buffer, View

@@ -10,12 +10,10 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from fuser_dist.dump import dump
 from fuser_dist.errors import FuserError, Unsupported
 from fuser_dist.explain import Explanation
-from fuser_dist.fitting import fit
+from fuser_dist.explain.dump import dump
 from fuser_dist.frontend.trace import modes
-from fuser_dist.launch import lone_team, team_among
 from fuser_dist.nvfuser.domain import sharding_of
 from fuser_dist.nvfuser.enums import CommunicatorBackend, DataType
 from fuser_dist.nvfuser.multidevice import DeviceMesh
@@ -25,6 +23,8 @@ from fuser_dist.nvfuser.replay import replay, views_of
 from fuser_dist.nvfuser.tensor_view import Scalar, TensorView, Val
 from fuser_dist.runtime.executable import Executable, random_key
 from fuser_dist.runtime.executables import MOST_COMPILATIONS, machine_of
+from fuser_dist.runtime.fitting import fit
+from fuser_dist.runtime.launch import lone_team, team_among
 from fuser_dist.runtime.signature import (
     TensorSignature,
     common_device,

@@ -10,11 +10,11 @@ import torch
 import torch.distributed as dist
 
 from fuser_dist.errors import FuserError
-from fuser_dist.launch import init_mesh
-from fuser_dist.launch.job import network
 from fuser_dist.nvfuser.domain import sharding_of
 from fuser_dist.nvfuser.tensor_view import TensorView
 from fuser_dist.problem import mesh_of
+from fuser_dist.runtime.launch import init_mesh
+from fuser_dist.runtime.launch.job import network
 from fuser_dist.sharding.sharding import Piece, Sharding, mesh_axes
 from fuser_dist.sharding.whole import tile_of
 

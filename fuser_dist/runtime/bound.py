@@ -17,11 +17,11 @@ from fuser_dist.errors import FuserError, Unsupported
 from fuser_dist.frontend.outcome import capture_stretch
 from fuser_dist.frontend.placing import meshes_named
 from fuser_dist.frontend.stretch import Stretch
-from fuser_dist.launch import Team, lone_team, team_of
 from fuser_dist.runtime.copies import take_first
 from fuser_dist.runtime.executable import Executable, random_key
 from fuser_dist.runtime.executables import executable_for, key_of
 from fuser_dist.runtime.invocation import Invocation
+from fuser_dist.runtime.launch import Team, lone_team, team_of
 from fuser_dist.runtime.long_tensors import note_alive
 from fuser_dist.runtime.signature import common_device, common_mesh
 from fuser_dist.runtime.tracing import plain_placements, pose

@@ -12,13 +12,13 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from fuser_dist.errors import GatherWarning, Unsupported
+from fuser_dist.explain.units import format_bytes
 from fuser_dist.frontend.dynamo import Break
 from fuser_dist.frontend.trace import pytree
 from fuser_dist.frontend.wholes import ON_THE_OBJECT
 from fuser_dist.ir.graph import TensorType
 from fuser_dist.runtime.invocation import Invocation
 from fuser_dist.runtime.signature import common_mesh
-from fuser_dist.units import format_bytes
 
 LARGE = 1 << 20
 """The bytes from which gathering a tiled tensor is worth a warning."""

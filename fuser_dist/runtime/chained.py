@@ -17,7 +17,7 @@ import torch
 
 from fuser_dist.errors import Unsupported
 from fuser_dist.ir.graph import Graph, Value
-from fuser_dist.ops import Detach
+from fuser_dist.ir.ops import Detach
 
 Chains = list[tuple[int, list[int]]]
 """Each result that is computed from others, with those, by their places and in computed order."""

@@ -15,11 +15,11 @@ from torch import nn
 
 from fuser_dist.ir.dtypes import is_inexact
 from fuser_dist.ir.graph import Graph, Value
-from fuser_dist.launch import Team
-from fuser_dist.launch.fingerprint import Fingerprinter
-from fuser_dist.launch.inspector import Inspection
-from fuser_dist.launch.job import network
-from fuser_dist.ops import Accumulate
+from fuser_dist.ir.ops import Accumulate
+from fuser_dist.runtime.launch import Team
+from fuser_dist.runtime.launch.fingerprint import Fingerprinter
+from fuser_dist.runtime.launch.inspector import Inspection
+from fuser_dist.runtime.launch.job import network
 from fuser_dist.sharding.sharding import Sharding, mesh_axes
 from fuser_dist.sharding.tiles import sharding_of
 from host_ir import Mesh

@@ -15,10 +15,10 @@ from torch.distributed.tensor import DTensor, Placement
 
 from fuser_dist.errors import FuserError, Unsupported
 from fuser_dist.ir.printer import format_node
-from fuser_dist.launch import Team
 from fuser_dist.pipeline import Compilation
 from fuser_dist.runtime.chained import chains_among, linked
 from fuser_dist.runtime.copies import Copies, spread_by_atomics, take_first
+from fuser_dist.runtime.launch import Team
 from fuser_dist.sharding.placements import to_placements
 from fuser_dist.sharding.sharding import Sharding
 from host_ir import Evaluator

@@ -10,13 +10,13 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 
 from fuser_dist.codegen import GeneratedKernel
-from fuser_dist.dump import dump
-from fuser_dist.fitting import fit
+from fuser_dist.explain.dump import dump
 from fuser_dist.ir.graph import Graph
-from fuser_dist.launch import Team
 from fuser_dist.lower.kernels import Backend
 from fuser_dist.problem import Machine, Problem
 from fuser_dist.runtime.executable import Executable
+from fuser_dist.runtime.fitting import fit
+from fuser_dist.runtime.launch import Team
 from fuser_dist.runtime.long_tensors import warn_of_wholes
 
 MOST_COMPILATIONS = 64

@@ -14,11 +14,10 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 
-from fuser_dist import fitting
 from fuser_dist.frontend.dynamo import Break
-from fuser_dist.launch import Team
 from fuser_dist.pipeline import Compilation, shard
 from fuser_dist.problem import Machine, Problem, cluster
+from fuser_dist.runtime.launch import Team
 from fuser_dist.runtime.long_tensors import bytes_alive, note_alive
 from fuser_dist.sharding.placements import to_placements
 
@@ -107,6 +106,6 @@ class Standin:
             machine = Machine(cluster(shape))
             problem = self._problem.moved(self.team.communicator.mesh, machine.mesh)
             sharded = shard(problem, machine)
-            peak = fitting.peak_memory(Compilation(sharded, 0))
-            self._needs[shape] = fitting.argument_bytes(problem) - self.weights + peak
+            peak = Compilation(sharded, 0).peak_memory
+            self._needs[shape] = problem.argument_bytes - self.weights + peak
         return self._needs[shape]

@@ -13,10 +13,10 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from fuser_dist.errors import GatherWarning
+from fuser_dist.explain.units import format_bytes
 from fuser_dist.frontend.trace import pytree
 from fuser_dist.pipeline import Compilation
 from fuser_dist.sharding.tiles import is_view, sharding_of
-from fuser_dist.units import format_bytes
 
 LARGEST_WEIGHT = 64 << 20
 """Bytes. A smaller value with two large extents may just be a cast of a weight."""

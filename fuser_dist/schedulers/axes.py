@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from fuser_dist.ir.graph import Graph, Value
-from fuser_dist.ops import Elementwise, Full, Put, Rearrange, Take
+from fuser_dist.ir.ops import Elementwise, Full, Put, Rearrange, Take
 
 Dimension = tuple[Value, int]
 

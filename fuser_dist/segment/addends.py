@@ -10,7 +10,7 @@ A row tile does as much in its registers, so the products that it takes are left
 from __future__ import annotations
 
 from fuser_dist.ir.graph import Graph, Node, Value
-from fuser_dist.ops import AddProduct, Contract, Elementwise
+from fuser_dist.ir.ops import AddProduct, Contract, Elementwise
 from fuser_dist.schedulers import choose
 from fuser_dist.schedulers.scheduler import Segment, Target
 

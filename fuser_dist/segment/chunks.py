@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from fuser_dist.ir.dtypes import partial_dtype
 from fuser_dist.ir.follow import Thread, follow
 from fuser_dist.ir.graph import Graph, Node, Value
-from fuser_dist.ops import Elementwise
+from fuser_dist.ir.ops import Elementwise
 from fuser_dist.schedulers import choose
 from fuser_dist.schedulers.scheduler import Segment, Target
 from fuser_dist.segment.fused import Fused

@@ -12,8 +12,8 @@ from fuser_dist.ir.factors import FactorRule
 from fuser_dist.ir.graph import Graph, Node, TensorType
 from fuser_dist.ir.interpret import interpret
 from fuser_dist.ir.op import Op
+from fuser_dist.ir.ops.rules import opaque
 from fuser_dist.ir.printer import format_graph, format_node
-from fuser_dist.ops.rules import opaque
 from fuser_dist.schedulers import Choice
 
 

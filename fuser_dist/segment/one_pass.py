@@ -17,7 +17,7 @@ from typing import NamedTuple
 import torch
 
 from fuser_dist.ir.graph import Graph, Node, Value
-from fuser_dist.ops import Elementwise, Rearrange, Reduce, Summarize
+from fuser_dist.ir.ops import Elementwise, Rearrange, Reduce, Summarize
 from fuser_dist.sharding.reshard import Reshard
 from fuser_dist.sharding.sharding import Piece
 from fuser_dist.sharding.tiles import TileBuilder, sharding_of

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 
 from fuser_dist.cut.minimum import cheapest_cut
 from fuser_dist.ir.graph import Graph, Node, Value
-from fuser_dist.ops import Concat, Contract, Elementwise, Rearrange, Reduce, Summarize
+from fuser_dist.ir.ops import Concat, Contract, Elementwise, Rearrange, Reduce, Summarize
 from fuser_dist.schedulers import Choice, choose
 from fuser_dist.schedulers.scheduler import Segment, Target
 from fuser_dist.segment.fused import Fused

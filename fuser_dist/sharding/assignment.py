@@ -11,7 +11,7 @@ import torch
 from fuser_dist.ir.dtypes import partial_dtype
 from fuser_dist.ir.factors import Dimension, FactorRule
 from fuser_dist.ir.graph import Node, Value
-from fuser_dist.ops import Contract
+from fuser_dist.ir.ops import Contract
 from fuser_dist.sharding.sharding import (
     Axis,
     Piece,

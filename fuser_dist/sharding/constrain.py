@@ -8,7 +8,7 @@ from torch.distributed.tensor import Replicate, Shard
 
 from fuser_dist.errors import FuserError, require
 from fuser_dist.ir.graph import Graph, Node
-from fuser_dist.ops import Identity, Place
+from fuser_dist.ir.ops import Identity, Place
 from fuser_dist.sharding.placements import from_placements
 from fuser_dist.sharding.sharding import Sharding
 from host_ir import Mesh

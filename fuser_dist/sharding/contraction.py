@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from fuser_dist.ops import Contract
+from fuser_dist.ir.ops import Contract
 from fuser_dist.sharding import cost
 from fuser_dist.sharding.assignment import Assignment, Site
 from fuser_dist.sharding.cost import Topology, elements

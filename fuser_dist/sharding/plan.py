@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from fuser_dist.ir.graph import Graph, Node, Value
-from fuser_dist.ops import Contract, Elementwise, Rearrange, Reshape
+from fuser_dist.ir.ops import Contract, Elementwise, Rearrange, Reshape
 from fuser_dist.sharding.assignment import Assignment, Site
 from fuser_dist.sharding.constrain import Constrain
 from fuser_dist.sharding.contraction import Candidate, Contraction, Plan, candidates_for, choose

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 
 from fuser_dist.ir.factors import Dimension
 from fuser_dist.ir.graph import Graph, Node, Value
-from fuser_dist.ops import Elementwise, Rearrange
+from fuser_dist.ir.ops import Elementwise, Rearrange
 from fuser_dist.sharding.assignment import Assignment, Offer, Site
 from fuser_dist.sharding.constrain import Constrain
 from fuser_dist.sharding.sharding import Piece, Sharding, axes_of, can_combine, in_mesh_order

@@ -14,7 +14,7 @@ from fuser_dist.errors import InvalidGraph, require
 from fuser_dist.ir.factors import FactorRule
 from fuser_dist.ir.graph import Node, TensorType
 from fuser_dist.ir.op import Op
-from fuser_dist.ops.rules import opaque
+from fuser_dist.ir.ops.rules import opaque
 from fuser_dist.sharding.boxes import Side, box_sides
 from fuser_dist.sharding.sharding import (
     Axis,

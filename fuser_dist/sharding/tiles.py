@@ -11,7 +11,7 @@ import torch
 from fuser_dist.ir.dtypes import widened
 from fuser_dist.ir.graph import Graph, Node, Source, TensorType, Value
 from fuser_dist.ir.op import Op
-from fuser_dist.ops import Elementwise, Rearrange, Reshape, Slice
+from fuser_dist.ir.ops import Elementwise, Rearrange, Reshape, Slice
 from fuser_dist.sharding.reshard import Kind, Reshard, route
 from fuser_dist.sharding.sharding import Axis, Sharding
 

@@ -19,8 +19,8 @@ import torch
 from fuser_dist.frontend.translations.layers import SoftmaxGradient
 from fuser_dist.ir.builder import Builder
 from fuser_dist.ir.graph import Graph, Node, Value
-from fuser_dist.ops import Contract, CustomGradient, Elementwise, Full, Rearrange, Reshape
-from fuser_dist.ops.attention import bias_terms, scaled_dot_product_attention
+from fuser_dist.ir.ops import Contract, CustomGradient, Elementwise, Full, Rearrange, Reshape
+from fuser_dist.ir.ops.attention import bias_terms, scaled_dot_product_attention
 from fuser_dist.transforms.simplify import simplify
 
 Labels = tuple[int, ...]

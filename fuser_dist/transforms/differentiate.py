@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from fuser_dist.ir.builder import Builder
 from fuser_dist.ir.dtypes import is_inexact
 from fuser_dist.ir.graph import Graph, Node, Value
-from fuser_dist.ops import CustomGradient, Detach
-from fuser_dist.ops.markers import Marker
+from fuser_dist.ir.ops import CustomGradient, Detach
+from fuser_dist.ir.ops.markers import Marker
 
 
 @dataclass(frozen=True)

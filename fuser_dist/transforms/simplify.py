@@ -16,7 +16,7 @@ import torch
 from fuser_dist.ir.builder import Builder
 from fuser_dist.ir.dtypes import HALVES, widened
 from fuser_dist.ir.graph import Graph, Node, Shape, TensorType, Value
-from fuser_dist.ops import (
+from fuser_dist.ir.ops import (
     Concat,
     Contract,
     Elementwise,
@@ -27,8 +27,8 @@ from fuser_dist.ops import (
     Slice,
     Take,
 )
-from fuser_dist.ops.rules import Labels
-from fuser_dist.ops.views import resized
+from fuser_dist.ir.ops.rules import Labels
+from fuser_dist.ir.ops.views import resized
 
 _DEPTH = 8
 """How many nodes a view or a lookup is moved past."""

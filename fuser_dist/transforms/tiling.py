@@ -18,7 +18,7 @@ from enum import IntEnum
 
 from fuser_dist.ir.builder import Builder
 from fuser_dist.ir.graph import Graph, Node, Value
-from fuser_dist.ops import Contract, Iota, Place, Rearrange
+from fuser_dist.ir.ops import Contract, Iota, Place, Rearrange
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from pathlib import Path
 import torch
 
 from fuser_dist.alphafold import TriangleMultiplication
-from fuser_dist.cli import files
 from fuser_dist.cli.chains import DistanceModel, distance_maps
+from fuser_dist.cli.files import reading
 from fuser_dist.cli.main import main
 
 FILES = "run --input z.pt --weights weights.pt --output out.pt"
@@ -42,7 +42,7 @@ def command(line, *arguments):
 
 
 def assert_output(expected, path="out.pt"):
-    torch.testing.assert_close(files.read_tensors(Path(path))["z"], expected)
+    torch.testing.assert_close(reading.read_tensors(Path(path))["z"], expected)
 
 
 class Trap:

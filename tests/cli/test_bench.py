@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from fuser_dist.cli import floor, peers, reference
-from fuser_dist.cli.workloads import WORKLOADS
+from fuser_dist.cli.benchmarks import floor, peers, reference
+from fuser_dist.cli.benchmarks.workloads import WORKLOADS
 from tests.cli.command import command
 
 BENCH = "bench --tokens 9 --channels 8 --dtype fp32 --milliseconds 1 --json --peers eager"

@@ -13,8 +13,8 @@ import pytest
 import safetensors.torch
 import torch
 
-from fuser_dist.cli import files
-from fuser_dist.cli.pair_input import read_pairs
+from fuser_dist.cli.files import reading
+from fuser_dist.cli.files.pair_input import read_pairs
 from tests.cli.command import FILES, Trap, assert_output, command
 
 pytestmark = pytest.mark.usefixtures("pairs")
@@ -134,7 +134,7 @@ def test_hyper_parameters_are_passed_over(update, save):
     settings.frozen = True
     save({"hyper_parameters": settings, "state_dict": update.state_dict()}, "weights.pt")
     expected = {f"state_dict.{key}": tensor for key, tensor in update.state_dict().items()}
-    torch.testing.assert_close(files.read_tensors(Path("weights.pt")), expected)
+    torch.testing.assert_close(reading.read_tensors(Path("weights.pt")), expected)
     assert not Path("ran").exists()
 
 

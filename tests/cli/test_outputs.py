@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from fuser_dist.cli import drafts, outputs
+from fuser_dist.cli.files import drafts, outputs
 from tests.cli.command import FILES, assert_output, command
 
 pytestmark = pytest.mark.usefixtures("pairs", "update")

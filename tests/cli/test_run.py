@@ -6,9 +6,9 @@ import pytest
 import safetensors.torch
 import torch
 
-from fuser_dist.cli import reference
-from fuser_dist.cli.sources import grid
-from fuser_dist.cli.workloads import PAIR_WORKLOADS
+from fuser_dist.cli.benchmarks import reference
+from fuser_dist.cli.benchmarks.sources import grid
+from fuser_dist.cli.benchmarks.workloads import PAIR_WORKLOADS
 from tests.cli.command import FILES, Trap, assert_output, command, openfold_names, random_update
 
 pytestmark = pytest.mark.usefixtures("pairs")

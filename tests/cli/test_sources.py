@@ -3,8 +3,8 @@ import math
 import pytest
 import torch
 
-from fuser_dist.cli.sources import Random, grid, normal
-from fuser_dist.cli.tiles import tile_region
+from fuser_dist.cli.benchmarks.sources import Random, grid, normal
+from fuser_dist.cli.benchmarks.tiles import tile_region
 
 CPU = torch.device("cpu")
 

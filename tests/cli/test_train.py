@@ -6,8 +6,8 @@ import pytest
 import safetensors.torch
 import torch
 
-from fuser_dist.cli import checkpoint, files
 from fuser_dist.cli.chains import DistanceModel, distance_maps
+from fuser_dist.cli.files import checkpoint, reading
 from tests.cli.command import command, eager_losses
 
 TRAIN = "train --tokens 7 --channels 8 --dtype fp64 --json"
@@ -67,7 +67,7 @@ def test_format_1_opens_whole():
     torch.testing.assert_close(
         safetensors.torch.load_file("again"), safetensors.torch.load_file(FORMAT_1), rtol=0, atol=0
     )
-    assert files.read_metadata(Path("again")) == files.read_metadata(FORMAT_1)
+    assert reading.read_metadata(Path("again")) == reading.read_metadata(FORMAT_1)
 
 
 def test_format_1_resumes():
@@ -96,7 +96,7 @@ def test_format_1_resumes():
     ],
 )
 def test_an_edited_checkpoint_is_refused_and_kept(tensors, settings, message):
-    metadata = files.read_metadata(FORMAT_1)
+    metadata = reading.read_metadata(FORMAT_1)
     metadata["settings"] = json.dumps(json.loads(metadata["settings"]) | settings)
     edited = safetensors.torch.load_file(FORMAT_1) | tensors
     content = safetensors.torch.save({k: t for k, t in edited.items() if t is not None}, metadata)

@@ -7,9 +7,9 @@ import torch
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
-from fuser_dist.cli import checkpoint
 from fuser_dist.cli.chains import DistanceModel
-from fuser_dist.cli.weights import read_layer
+from fuser_dist.cli.files import checkpoint
+from fuser_dist.cli.files.weights import read_layer
 from tests.cli.command import FILES, assert_output, command, random_update
 
 pytestmark = pytest.mark.usefixtures("pairs")

@@ -9,7 +9,7 @@ import torch
 from torch.distributed.tensor import DTensor, Shard
 
 import fuser_dist
-from fuser_dist.launch import inspector
+from fuser_dist.runtime.launch import inspector
 
 fault, culprit = sys.argv[1], int(sys.argv[2])
 mesh = fuser_dist.init_mesh(device="cpu")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from fuser_dist.launch import mpirun_command
+from fuser_dist.runtime.launch import mpirun_command
 
 HERE = Path(__file__).parent
 # scripts/test puts these aside, where they change no one's mpirun or libmpi.

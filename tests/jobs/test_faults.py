@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from fuser_dist import environment
-from fuser_dist.launch import mpirun_command
+from fuser_dist.runtime.launch import mpirun_command
 from tests.jobs.launchers import HERE, TORCHRUN, listening, on_two_hosts, run
 
 SCRIPT = str(HERE / "faulty.py")

@@ -12,8 +12,8 @@ import torch
 
 import fuser_dist
 from fuser_dist import environment
-from fuser_dist.launch import job
-from fuser_dist.launch.hosts import Host, Interface
+from fuser_dist.runtime.launch import job
+from fuser_dist.runtime.launch.hosts import Host, Interface
 from tests.docs import ROOT, examples
 from tests.jobs.launchers import HERE, mpich, mpirun, on_two_hosts, run, with_slurm
 

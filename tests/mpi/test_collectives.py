@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from fuser_dist.launch import team_of
+from fuser_dist.runtime.launch import team_of
 from host_ir import Evaluator
 from tests.programs import COLLECTIVES, arguments, handwritten
 

@@ -11,9 +11,9 @@ from torch.distributed.tensor import DTensor
 
 import fuser_dist
 from fuser_dist.alphafold import parallelize
-from fuser_dist.launch import inspector
+from fuser_dist.ir.ops import Accumulate
 from fuser_dist.lower.kernels import Backend
-from fuser_dist.ops import Accumulate
+from fuser_dist.runtime.launch import inspector
 from tests.models.zoo import MODELS
 from tests.mpi.tiles import assert_tiles_near, tile
 from tests.ranks import DEVICE, R, S, assert_near

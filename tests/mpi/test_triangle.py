@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import fuser_dist
-from fuser_dist.launch import team_of
+from fuser_dist.runtime.launch import team_of
 from tests.mpi.tiles import check, tile
 from tests.ranks import DEVICE, ON_GPU, TILES, pairs, randomized
 from tests.test_triangle import DIRECTIONS, MESHES, STRATEGIES, update

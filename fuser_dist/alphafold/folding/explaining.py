@@ -21,11 +21,11 @@ from fuser_dist.alphafold.folding.commands import Command
 from fuser_dist.alphafold.models import install
 from fuser_dist.alphafold.models.inputs import placements_for
 from fuser_dist.errors import DoesNotFit
-from fuser_dist.launch import init_mesh, team_of
+from fuser_dist.explain.units import format_bytes, format_fields, format_mesh
 from fuser_dist.problem import MEMORY_PERCENT, squarest
 from fuser_dist.runtime.forecast import BETWEEN, Forecast, blank
+from fuser_dist.runtime.launch import init_mesh, team_of
 from fuser_dist.runtime.tracing import Options
-from fuser_dist.units import format_bytes, format_fields, format_mesh
 
 _MOST_BYTES_OF_A_PAIR = 16_000
 """No model needs more. An input that would fit even so is not looked into."""

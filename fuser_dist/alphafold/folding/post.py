@@ -14,8 +14,8 @@ from torch.distributed.tensor import DTensor, Placement
 
 from fuser_dist.alphafold.folding.calls import Slot
 from fuser_dist.alphafold.models.inputs import placements_for
-from fuser_dist.launch import team_of
-from fuser_dist.launch.job import network
+from fuser_dist.runtime.launch import team_of
+from fuser_dist.runtime.launch.job import network
 from fuser_dist.sharding.placements import from_placements
 from fuser_dist.sharding.sharding import span_of
 from host_ir.integers import evaluate

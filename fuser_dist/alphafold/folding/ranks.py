@@ -27,8 +27,8 @@ from fuser_dist.alphafold.folding.post import Post
 from fuser_dist.alphafold.models import parallelize
 from fuser_dist.errors import RanksDisagree
 from fuser_dist.frontend.trace import pytree
-from fuser_dist.launch import faults, team_of
 from fuser_dist.runtime.executable import digest_of
+from fuser_dist.runtime.launch import faults, team_of
 from host_ir import RankLost
 
 _SECONDS_A_LINE = 5

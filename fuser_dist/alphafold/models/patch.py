@@ -19,11 +19,11 @@ from fuser_dist.alphafold.models import inputs
 from fuser_dist.alphafold.models.families import Family
 from fuser_dist.frontend import dynamo
 from fuser_dist.frontend.trace import pytree
-from fuser_dist.launch import team_of
 from fuser_dist.runtime import calling
 from fuser_dist.runtime.compiled import shard
 from fuser_dist.runtime.dead_locals import release_dead_tiles
 from fuser_dist.runtime.invocation import History, current
+from fuser_dist.runtime.launch import team_of
 from fuser_dist.runtime.long_tensors import bytes_alive
 from fuser_dist.runtime.tracing import Options
 from fuser_dist.transforms.tiling import Tiling

@@ -13,8 +13,8 @@ from fuser_dist.frontend.call import Call
 from fuser_dist.frontend.translations.table import translates
 from fuser_dist.ir.builder import rounded
 from fuser_dist.ir.dtypes import widened
+from fuser_dist.ir.ops.elementwise import COMPARISONS, TABLE
 from fuser_dist.ir.term import Scalar, Term
-from fuser_dist.ops.elementwise import COMPARISONS, TABLE
 
 Operand = Term | Scalar
 

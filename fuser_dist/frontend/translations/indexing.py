@@ -16,9 +16,9 @@ from fuser_dist.frontend.translations.table import translates
 from fuser_dist.ir.builder import broadcast_shapes
 from fuser_dist.ir.dtypes import widened
 from fuser_dist.ir.graph import Shape, Value
+from fuser_dist.ir.ops import Slice
+from fuser_dist.ir.ops.reduce import COMBINERS
 from fuser_dist.ir.term import Scalar, Term
-from fuser_dist.ops import Slice
-from fuser_dist.ops.reduce import COMBINERS
 from host_ir.program import Operator
 
 _OPERATORS: dict[str, Operator] = {"sum": "sum", "add": "sum", "mean": "sum", "prod": "prod"}

@@ -19,10 +19,10 @@ from fuser_dist.frontend.translations.table import translates
 from fuser_dist.ir.builder import Builder
 from fuser_dist.ir.dtypes import widened
 from fuser_dist.ir.graph import Value
+from fuser_dist.ir.ops import CustomGradient
+from fuser_dist.ir.ops.attention import scaled_dot_product_attention
+from fuser_dist.ir.ops.views import resized
 from fuser_dist.ir.term import Term
-from fuser_dist.ops import CustomGradient
-from fuser_dist.ops.attention import scaled_dot_product_attention
-from fuser_dist.ops.views import resized
 
 _NONE, _MEAN, _SUM = range(3)
 

@@ -9,8 +9,8 @@ from typing import Any
 from fuser_dist.frontend.call import Call
 from fuser_dist.frontend.translations.table import translates
 from fuser_dist.ir.graph import Value
+from fuser_dist.ir.ops.views import resized
 from fuser_dist.ir.term import Scalar, Term
-from fuser_dist.ops.views import resized
 
 
 @translates(

@@ -12,8 +12,8 @@ from abc import abstractmethod
 from collections.abc import Sequence
 
 from fuser_dist.ir.graph import Value
+from fuser_dist.ir.ops import Put, Take
 from fuser_dist.kernel.schedule import Schedule
-from fuser_dist.ops import Put, Take
 from fuser_dist.schedulers.nest import tiling
 from fuser_dist.schedulers.nest.domain import Domain, domain_of
 from fuser_dist.schedulers.nest.emit import emit

@@ -10,9 +10,7 @@ from functools import cached_property, lru_cache
 import torch
 
 from fuser_dist.ir.graph import Graph, Node, Value
-from fuser_dist.kernel.grid import ATOMICS
-from fuser_dist.kernel.types import NAMES
-from fuser_dist.ops import (
+from fuser_dist.ir.ops import (
     Accumulate,
     Elementwise,
     Full,
@@ -23,6 +21,8 @@ from fuser_dist.ops import (
     Summarize,
     Take,
 )
+from fuser_dist.kernel.grid import ATOMICS
+from fuser_dist.kernel.types import NAMES
 from fuser_dist.schedulers.axes import Axes, Dimension
 from fuser_dist.schedulers.scheduler import Refused
 

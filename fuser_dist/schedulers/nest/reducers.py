@@ -10,10 +10,10 @@ from collections.abc import Callable, Sequence
 
 from fuser_dist.ir.dtypes import widened
 from fuser_dist.ir.graph import Node
+from fuser_dist.ir.ops import Reduce, Summarize
+from fuser_dist.ir.ops.reduce import identity
 from fuser_dist.kernel.builder import KernelBuilder
 from fuser_dist.kernel.expressions import Expression, Formula, equal, lift, maximum, minimum, select
-from fuser_dist.ops import Reduce, Summarize
-from fuser_dist.ops.reduce import identity
 
 State = Sequence[Expression]
 """One number for each of the node's results."""

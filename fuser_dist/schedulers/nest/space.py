@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from fuser_dist.ir.graph import Value
-from fuser_dist.ops import Iota, Take
+from fuser_dist.ir.ops import Iota, Take
 from fuser_dist.schedulers.nest.domain import Domain, Scatter, Use, table_of
 from fuser_dist.schedulers.scheduler import Segment
 

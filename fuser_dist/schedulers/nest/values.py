@@ -10,12 +10,12 @@ import torch
 
 from fuser_dist.ir.dtypes import widened
 from fuser_dist.ir.graph import Node, Value
+from fuser_dist.ir.ops import Accumulate, Elementwise, Full, Iota, Take
 from fuser_dist.kernel.builder import KernelBuilder
 from fuser_dist.kernel.elementwise import constant, elementwise
 from fuser_dist.kernel.expressions import Buffer, Expression, Operand, convert, lift
 from fuser_dist.kernel.grid import ATOMICS
 from fuser_dist.kernel.threads import CheckIndex
-from fuser_dist.ops import Accumulate, Elementwise, Full, Iota, Take
 from fuser_dist.schedulers.nest.domain import Scatter, Use
 from fuser_dist.schedulers.nest.indexer import Indexer, Indices, Vectors
 from fuser_dist.schedulers.nest.space import Access, Space

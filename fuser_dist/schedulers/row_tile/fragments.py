@@ -8,11 +8,11 @@ from dataclasses import dataclass
 import torch
 
 from fuser_dist.ir.dtypes import HALVES, widened
+from fuser_dist.ir.ops import Iota
 from fuser_dist.kernel.elementwise import constant, elementwise
 from fuser_dist.kernel.expressions import Address, Buffer, Expression, Operand, convert, select
 from fuser_dist.kernel.hopper import LoadFragment, StoreFragment
 from fuser_dist.kernel.threads import Load, Store, SyncWarp
-from fuser_dist.ops import Iota
 from fuser_dist.schedulers.row_tile.frame import HALVES_IN_BOX, Frame
 from fuser_dist.schedulers.row_tile.lanes import Lanes, NextTile, Rows, half_of, is_within
 from fuser_dist.schedulers.row_tile.program import (

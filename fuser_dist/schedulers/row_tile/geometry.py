@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from fuser_dist.ops import Iota
+from fuser_dist.ir.ops import Iota
 from fuser_dist.schedulers.row_tile.program import (
     PANEL,
     Access,

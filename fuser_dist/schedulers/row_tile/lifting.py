@@ -11,8 +11,8 @@ import torch
 
 from fuser_dist.ir.dtypes import HALVES
 from fuser_dist.ir.graph import Graph, Node, Value
+from fuser_dist.ir.ops import Contract, Elementwise, Full, Iota, Rearrange, Reduce
 from fuser_dist.kernel.types import NAMES
-from fuser_dist.ops import Contract, Elementwise, Full, Iota, Rearrange, Reduce
 from fuser_dist.schedulers.axes import Axes, Dimension
 from fuser_dist.schedulers.row_tile.program import (
     PANEL,

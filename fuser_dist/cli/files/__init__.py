@@ -1,0 +1,1 @@
+"""The files that users give the commands, and those that the commands write."""

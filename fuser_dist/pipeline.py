@@ -13,11 +13,12 @@ from fuser_dist.ir.graph import Graph
 from fuser_dist.ir.verify import verify
 from fuser_dist.lower import views
 from fuser_dist.lower.program import lower
-from fuser_dist.problem import MEMORY_PERCENT, Machine, Problem
+from fuser_dist.problem import Machine, Problem
 from fuser_dist.segment.addends import fold_addends
-from fuser_dist.segment.chunks import stream_rows
+from fuser_dist.segment.chunks import stream_rows, with_constants_apart
 from fuser_dist.segment.one_pass import in_one_pass
 from fuser_dist.segment.segmenter import segment
+from fuser_dist.segment.sinking import sink_operands
 from fuser_dist.sharding.constrain import constrain_placed
 from fuser_dist.sharding.placements import expressible
 from fuser_dist.sharding.plan import Planned, Planner
@@ -51,7 +52,7 @@ class Sharded:
         problem = self.problem
         if problem.memory_limit is not None:
             return problem.memory_limit
-        return self.machine.memory * MEMORY_PERCENT // 100 - problem.argument_bytes - problem.held
+        return self.machine.room - problem.argument_bytes - problem.held - problem.idle
 
 
 def shard(problem: Problem, machine: Machine) -> Sharded:
@@ -174,8 +175,12 @@ class Compilation:
     ) -> Lowered:
         machine = self.sharded.machine
         target = machine.backend.target
-        graph = segment(_checked(fold_addends(in_one_pass(graph), target)), target)
-        graph = _checked(stream_rows(graph, self.scratch, target))
+        graph = _checked(fold_addends(in_one_pass(graph), target))
+        if self.scratch is None:
+            graph = _checked(segment(graph, target))
+        else:
+            graph = _checked(with_constants_apart(sink_operands(graph, self.scratch)))
+            graph = _checked(stream_rows(segment(graph, target), self.scratch, target))
         program = lower(name, graph, arguments, returned, donated, machine.mesh, machine.backend)
         return Lowered(graph, program)
 

@@ -20,7 +20,7 @@ MOST_ELEMENTS = 1 << 48
 RANKS_PER_HOST = 8
 H100_MEMORY = 80 * 10**9
 MEMORY_PERCENT = 90
-"""Of a rank's memory, what a call may fill by default, its arguments included."""
+"""Of a rank's memory, what a call and NCCL may fill by default."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,8 @@ class Problem:
     """Of each input, for the `tiling`."""
     held: int = 0
     """The bytes that a rank holds beside the arguments, which the default limit leaves out."""
+    idle: int = 0
+    """More such bytes, which can move to the host if no plan fits beside them."""
 
     def __post_init__(self) -> None:
         for value in self.graph.values:
@@ -81,6 +83,14 @@ class Machine:
     transport: Transport = "nccl"
     memory: int = H100_MEMORY
     """Of each rank."""
+    shares_gpus: bool = False
+    """Whether some ranks are on one GPU. NCCL joins those by sockets, with no memory of its own."""
+
+    @property
+    def room(self) -> int:
+        """What a rank may fill by default."""
+        uses_nccl = self.transport != "gloo" and not self.shares_gpus
+        return self.memory * MEMORY_PERCENT // 100 - uses_nccl * self.topology.communicator_bytes
 
     @property
     def mesh(self) -> Mesh:

@@ -11,7 +11,7 @@ import torch
 from host_ir.communication.communicator import Communicator
 from host_ir.integers import evaluate
 from host_ir.operands import Operands
-from host_ir.program import Free, Program, Wait
+from host_ir.program import Event, Free, Program, Wait
 from host_ir.unroll import Allocation, Call, Step, Transfer, Window, unroll, window
 
 Frame = dict[Any, Any]
@@ -40,17 +40,28 @@ class Evaluator:
         ]
         self._results = [window(view, bindings) for view in program.results]
         self._kernels: dict[Hashable, Callable[[Operands], None]] = {}
+        self._is_connected = False
         self.steps = unroll(program, communicator.rank)
         self.actions = [self._bind(step) for step in self.steps]
 
     def __call__(self, arguments: list[torch.Tensor]) -> list[torch.Tensor]:
         """Empties `arguments`, so that freeing one can release its memory."""
         frame = self.enter(arguments)
-        if torch.autograd._profiler_enabled():
-            self._run_named(frame)
-        else:
-            for action in self.actions:
-                action(frame)
+        if not self._is_connected:
+            transfers = [step for step in self.steps if isinstance(step, Transfer)]
+            self._communicator.connect(transfers, self._device)
+            self._is_connected = True
+        try:
+            if torch.autograd._profiler_enabled():
+                self._run_named(frame)
+            else:
+                for action in self.actions:
+                    action(frame)
+        except BaseException:
+            # The buffers are about to be freed, and collectives may still be using them.
+            for event in [key for key in frame if isinstance(key, Event)]:
+                frame.pop(event)()
+            raise
         return self.leave(frame)
 
     @property

@@ -23,6 +23,8 @@ def propose(graph: Graph, returned: int) -> dict[Value, View]:
     """The first `returned` outputs go to the caller, contiguous."""
     proposals = {value: fresh(value) for value in graph.outputs[:returned]}
     for node in reversed(graph.nodes):
+        if _stores_a_kernels_chunks(graph, node):
+            proposals.setdefault(node.result, fresh(node.result))
         for operand, view in _wishes(node, proposals):
             if view is not None:
                 proposals.setdefault(operand, view)
@@ -45,6 +47,14 @@ def in_order(value: Value, order: Order, padded: int = 1) -> View:
     proper = [dim for dim in order if value.shape[dim] > 1]
     is_planar = len(proper) > 2 and proper[-1] != max(proper)
     return fresh(value, order, proper[-padded:] * is_planar)
+
+
+def _stores_a_kernels_chunks(graph: Graph, node: Node) -> bool:
+    """A generated kernel can put them straight into the whole, wherever that lies."""
+    if not isinstance(node.op, Reshard) or node.op.kind is not Kind.STORE:
+        return False
+    maker = graph.producers[node.operands[0]].op
+    return isinstance(maker, Fused) and maker.choice.scheduler is not None
 
 
 def _wishes(node: Node, proposals: dict[Value, View]) -> list[tuple[Value, View | None]]:

@@ -23,6 +23,7 @@ from fuser_dist.frontend.stretch import whole_graph
 from fuser_dist.frontend.trace import pytree
 from fuser_dist.frontend.wholes import ON_THE_OBJECT, OnWholes, call_on_wholes
 from fuser_dist.ir.graph import Source
+from fuser_dist.runtime import tile_memory
 from fuser_dist.runtime.by_torch import CHANGES_MEMORY, run_by_torch
 from fuser_dist.runtime.graphs import Piece
 from fuser_dist.runtime.invocation import Invocation, current
@@ -38,6 +39,7 @@ _READS_NO_ELEMENT = frozenset(
         *("register_post_accumulate_grad_hook", "_has_compatible_shallow_copy_type"),
     }
 )
+_OF_METADATA = ("__get__", "__hash__", "__len__", "size", "dim")
 _VIEW_PROPERTIES = ("T", "mT", "H", "mH", "real", "imag")
 _READS_VALUES = frozenset(
     {
@@ -61,6 +63,8 @@ class Between(OnWholes):
             return call_on_wholes(function, args, kwargs)
         callback = dynamo.set_callback(None)
         try:
+            if tile_memory.on_host and getattr(function, "__name__", "") not in _OF_METADATA:
+                tile_memory.make_ready(pytree.arg_tree_leaves(*args, **kwargs))
             if not _concerns_tiles(function, args, kwargs):
                 return function(*args, **kwargs)
             return _run(function, args, kwargs, users_line(sys._getframe(1)))

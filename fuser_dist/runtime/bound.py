@@ -17,12 +17,12 @@ from fuser_dist.errors import FuserError, Unsupported
 from fuser_dist.frontend.outcome import capture_stretch
 from fuser_dist.frontend.placing import meshes_named
 from fuser_dist.frontend.stretch import Stretch
+from fuser_dist.runtime import tile_memory
 from fuser_dist.runtime.copies import take_first
 from fuser_dist.runtime.executable import Executable, random_key
 from fuser_dist.runtime.executables import executable_for, key_of
 from fuser_dist.runtime.invocation import Invocation
 from fuser_dist.runtime.launch import Team, lone_team, team_of
-from fuser_dist.runtime.long_tensors import note_alive
 from fuser_dist.runtime.signature import common_device, common_mesh
 from fuser_dist.runtime.tracing import plain_placements, pose
 from fuser_dist.sharding.placements import from_placements
@@ -91,9 +91,11 @@ class Bound:
             invocation.runs_graph(self._executable, is_last)
         known = self._with_constants(arguments) if outcome.capture.constants else arguments
         if self._executable:
+            if invocation.options.tiling:
+                tile_memory.make_ready(arguments, self._executable.peak_memory)
             outputs = self._run(self._executable, known, invocation)
             if invocation.options.tiling:
-                note_alive(outputs)
+                tile_memory.note(outputs)
         invocation.made = list(map(id, outputs))
         if outcome.is_plain:
             return outputs

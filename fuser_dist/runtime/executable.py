@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor, Placement
 from fuser_dist.errors import FuserError, Unsupported
 from fuser_dist.ir.printer import format_node
 from fuser_dist.pipeline import Compilation
+from fuser_dist.runtime import tile_memory
 from fuser_dist.runtime.chained import chains_among, linked
 from fuser_dist.runtime.copies import Copies, spread_by_atomics, take_first
 from fuser_dist.runtime.launch import Team
@@ -58,6 +59,7 @@ class Executable:
     ) -> None:
         """`tiled` says which inputs are DTensors. With a `mesh`, all results are."""
         self.compilation, self.team = compilation, team
+        self.peak_memory = compilation.peak_memory
         sharded = compilation.sharded
         problem, self._joint = sharded.problem, sharded.joint
 
@@ -164,6 +166,7 @@ class Executable:
             if (cotangent := cotangents[index]) is not None:
                 tiled = self._outputs[index]
                 saved.append(tiled.unwrap(cotangent) if tiled else cotangent)
+        tile_memory.make_ready(saved)
         saved[:] = evaluator.conform(saved)
         if copies:
             copies.check(saved, saved)

@@ -29,7 +29,7 @@ def machine_of(team: Team) -> Machine:
     deterministic = torch.are_deterministic_algorithms_enabled()
     target = replace(team.target, deterministic=deterministic)
     backend = Backend(target, GeneratedKernel if team.device.type == "cuda" else None)
-    return Machine(team.topology, backend, communicator.transport, team.memory)
+    return Machine(team.topology, backend, communicator.transport, team.memory, team.shares_gpus)
 
 
 def executable_for(

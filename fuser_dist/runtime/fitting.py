@@ -27,14 +27,16 @@ def fit(problem: Problem, machine: Machine) -> Compilation:
     sharded = shard(problem, machine)
     limit = sharded.memory_limit
     leaner = [max(limit, 0) >> halvings for halvings in _HALVINGS]
-    peaks = {}
+    tried = {}
     for scratch in dict.fromkeys([None, *leaner, 0]):
-        compilation = Compilation(sharded, scratch)
-        peaks[scratch] = compilation.peak_memory
-        if peaks[scratch] <= limit:
-            return compilation
+        tried[scratch] = Compilation(sharded, scratch)
+        if tried[scratch].peak_memory <= limit:
+            return tried[scratch]
     # Only these two are tried under every limit, so only their peaks can be promised.
-    needed = min(peaks[None], peaks[0])
+    leanest = min(tried[None], tried[0], key=lambda each: each.peak_memory)
+    needed, limit = leanest.peak_memory, limit + problem.idle
+    if needed <= limit:
+        return leanest
     raise DoesNotFit(
         f"no plan fits: a rank needs {format_bytes(needed)} beyond its arguments, and may hold "
         f"{format_bytes(max(limit, 0))}. {_advice(problem, machine, needed - limit)}"
@@ -93,7 +95,7 @@ def _shortfall(problem: Problem, machine: Machine, shape: Shape) -> int:
     """The bytes that a rank would lack on another mesh; not positive if the problem fits there."""
     larger = replace(machine, topology=cluster(shape))
     sharded = shard(problem.moved(machine.mesh, larger.mesh), larger)
-    limit = sharded.memory_limit
+    limit = sharded.memory_limit + problem.idle
     peak = Compilation(sharded, 0).peak_memory
     if peak > limit:
         peak = min(peak, Compilation(sharded, None).peak_memory)

@@ -17,8 +17,8 @@ from torch.distributed.tensor import DTensor, Placement
 from fuser_dist.frontend.dynamo import Break
 from fuser_dist.pipeline import Compilation, shard
 from fuser_dist.problem import Machine, Problem, cluster
+from fuser_dist.runtime import tile_memory
 from fuser_dist.runtime.launch import Team
-from fuser_dist.runtime.long_tensors import bytes_alive, note_alive
 from fuser_dist.sharding.placements import to_placements
 
 Shape = tuple[int, ...]
@@ -31,7 +31,7 @@ def blank(
     zeros = torch.zeros((), dtype=dtype, device=mesh.device_type).expand(shape)
     strides = torch.empty(shape, device="meta").stride()
     tiled = DTensor.from_local(zeros, mesh, placements, shape=zeros.shape, stride=strides)
-    note_alive([tiled])
+    tile_memory.note([tiled])
     return tiled
 
 
@@ -53,27 +53,28 @@ class Forecast:
         return self._standins[key]
 
     def note(self, standin: Standin, arguments: Sequence[torch.Tensor]) -> None:
-        held, key = bytes_alive(but=set(map(id, arguments))), (self._stage, standin)
+        held, key = tile_memory.bytes_alive(but=arguments), (self._stage, standin)
         self._held[key] = max(held, self._held.get(key, 0))
 
-    def peaks(self, shape: Shape) -> dict[str, int]:
-        """Of each stage, on the busiest rank."""
+    def peaks(self, shape: Shape, with_idle: bool = True) -> dict[str, int]:
+        """Of each stage, on the busiest rank. Idle tiles are those that can move to the host."""
         peaks: dict[str, int] = {}
         for (stage, standin), held in self._held.items():
-            peaks[stage] = max(held // math.prod(shape) + standin.need(shape), peaks.get(stage, 0))
+            idle = held // math.prod(shape) if with_idle else 0
+            peaks[stage] = max(idle + standin.need(shape), peaks.get(stage, 0))
         return peaks
 
     def fits(self, shape: Shape, room: int) -> bool:
         """Planning takes time, so what is likeliest to be too large comes first."""
-        calls = sorted(self._held.items(), key=lambda call: -call[1] - call[0][1].largest_need)
-        ranks = math.prod(shape)
-        return all(held // ranks <= room for _, held in calls) and all(
-            held // ranks + standin.need(shape) <= room for (_, standin), held in calls
-        )
+        standins = sorted(self._standins.values(), key=lambda each: -each.largest_need)
+        called = {standin for _, standin in self._held}
+        return all(each.need(shape) <= room for each in standins if each in called)
 
 
 class Standin:
     """For an `Executable`."""
+
+    peak_memory = 0
 
     def __init__(self, forecast: Forecast, problem: Problem, team: Team, mesh: DeviceMesh) -> None:
         self.team, self._forecast, self._problem, self._mesh = team, forecast, problem, mesh

@@ -30,6 +30,7 @@ from fuser_dist.frontend.trace import (
     modes,
     outside_function_modes,
 )
+from fuser_dist.runtime import tile_memory
 from fuser_dist.runtime.bound import Bound
 from fuser_dist.runtime.by_torch import run_by_torch
 from fuser_dist.runtime.invocation import History, Invocation, current
@@ -104,6 +105,8 @@ class Piece:
     def __call__(
         self, arguments: Sequence[Any], invocation: Invocation, is_last: bool
     ) -> Sequence[Any]:
+        if tile_memory.on_host:
+            tile_memory.make_ready(arguments)
         plan = self._plans.get(self._key(arguments, invocation))
         if plan is None:
             with dynamo.compile_lock(), outside_function_modes():

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import warnings
-import weakref
-from collections.abc import Callable, Collection, Hashable, Iterable
+from collections.abc import Callable, Hashable
 from functools import lru_cache
 from typing import Any
 
@@ -20,8 +19,6 @@ from fuser_dist.sharding.tiles import is_view, sharding_of
 
 LARGEST_WEIGHT = 64 << 20
 """Bytes. A smaller value with two large extents may just be a cast of a weight."""
-
-_alive: weakref.WeakValueDictionary[int, DTensor] = weakref.WeakValueDictionary()
 
 
 def long_dims_of(argument: Any, least: int) -> tuple[int, ...]:
@@ -63,23 +60,6 @@ def warn_of_wholes(compilation: Compilation) -> None:
     if size >= LARGEST_WEIGHT:
         message = f"every rank holds the whole of a {type}, {format_bytes(size)}, at {source}"
         warnings.warn(message, GatherWarning, stacklevel=1)
-
-
-def note_alive(tensors: Iterable[torch.Tensor]) -> None:
-    _alive.update({id(x): x for x in tensors if isinstance(x, DTensor)})
-
-
-def bytes_alive(but: Collection[int] = ()) -> int:
-    """An even share of the tiled tensors that were noted, and so the same on every rank."""
-    return sum(_share_of(x) for key, x in list(_alive.items()) if key not in but)
-
-
-def _share_of(tensor: DTensor) -> int:
-    with torch._C.DisableTorchFunction():
-        share = tensor.numel() * tensor.dtype.itemsize
-    for placement, extent in zip(tensor.placements, tensor.device_mesh.shape, strict=True):
-        share //= extent if placement.is_shard() else 1
-    return share
 
 
 class _Blank(tuple[torch.Size, torch.dtype]):

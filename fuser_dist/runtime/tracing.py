@@ -34,6 +34,7 @@ class Options:
     tiling: Tiling | None = None
     """With one, results that are not tiled are plain tensors."""
     held: int = 0
+    idle: int = 0
     forecast: Forecast | None = None
     """With one, the graphs on weights or tiles are noted there, and do not run."""
 
@@ -92,6 +93,7 @@ def pose(
         options.strategy,
         options.memory_limit,
         held=options.held,
+        idle=options.idle,
     )
     if tiling := options.tiling:
         long_dims = tuple(long_dims_of(x, tiling.least) for x in chosen) + ((),) * traced.random

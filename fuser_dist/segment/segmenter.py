@@ -39,7 +39,7 @@ def segment(graph: Graph, target: Target) -> Graph:
     return _Segmenter(graph, target).run()
 
 
-def _effort(node: Node) -> int:
+def effort(node: Node) -> int:
     """The bytes that memory would deliver in the time that a kernel spends on a node."""
     if isinstance(node.op, Contract):
         return math.prod(node.result.shape) // 2
@@ -154,7 +154,7 @@ class _Segmenter:
             storable = value in able and not isinstance(cone.producers[value].op, Rearrange)
             return 2 * value.type.nbytes + 1 if storable and value is not root else None
 
-        for value in cheapest_cut(cone, keep, _effort):
+        for value in cheapest_cut(cone, keep, effort):
             if value in able:
                 self._add(able[value], value)
 

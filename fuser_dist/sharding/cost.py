@@ -5,6 +5,7 @@ Times are whole picoseconds, so that every rank compares the same numbers.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Sequence
@@ -31,6 +32,11 @@ HALF_OPERATIONS_PER_SECOND = 600 * 10**12
 WIDE_OPERATIONS_PER_SECOND = 50 * 10**12
 LATENCY = 20 * 10**6
 """Of one collective."""
+COMMUNICATOR_BYTES = 500 * 10**6
+COLLECTIVE_BYTES_PER_PEER = 160 * 10**6
+MESSAGE_BYTES_PER_PEER = 240 * 10**6
+"""NCCL allocates these outside torch's allocator, the last two for each peer on NVLink. Users
+report 0.5 to 1.6 GB for a communicator, and 3.3 GB with an all-to-all on 8 H100s."""
 
 Members = Sequence[tuple[int, int]]
 """The host and the island of each rank of a group."""
@@ -74,6 +80,18 @@ class Topology:
             rate = _ring_bandwidth if on_rings else _direct_bandwidth
             self._bandwidths[key] = min(map(rate, self._groups(group)))
         return self._bandwidths[key]
+
+    @cached_property
+    def communicator_bytes(self) -> int:
+        """Of one for each set of the mesh's axes. That of them all carries every message too."""
+        axes = [axis for axis, extent in enumerate(self.mesh.shape) if extent > 1]
+        total = 0
+        for count in range(1, len(axes) + 1):
+            per_peer = COLLECTIVE_BYTES_PER_PEER + (count == len(axes)) * MESSAGE_BYTES_PER_PEER
+            for group in itertools.combinations(axes, count):
+                island = max(max(Counter(members).values()) for members in self._groups(group))
+                total += COMMUNICATOR_BYTES + (island - 1) * per_peer
+        return total
 
     @cached_property
     def _bandwidths(self) -> dict[tuple[tuple[int, ...], bool], int]:

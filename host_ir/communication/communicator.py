@@ -42,6 +42,9 @@ class Communicator:
         self.hosts = tuple(hosts) or (0,) * mesh.size
         self.bytes_sent = 0
 
+    def connect(self, transfers: Sequence[Transfer], device: torch.device) -> None:
+        """Opens what a program's transfers will need. All the mesh's ranks call it together."""
+
     def exchange(
         self, transfer: Transfer, device: torch.device, sends: Messages, receives: Messages
     ) -> None:

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from host_ir.communication.communicator import Communicator, Messages, Transport, copy
+from host_ir.communication.communicator import Communicator, Messages, Transport, copy, is_native
 from host_ir.program import AllGather, AllReduce, Broadcast, Mesh, Reduce, ReduceScatter
 from host_ir.unroll import Transfer
 
@@ -52,7 +52,10 @@ class Network:
     def exchange(
         self, ranks: tuple[int, ...], device: torch.device, sends: Messages, receives: Messages
     ) -> None:
-        """Moves bytes, so that every dtype can travel. On a GPU the current stream waits."""
+        """Moves bytes, so that every dtype can travel.
+
+        On a GPU the current stream waits, and the caller keeps the tensors until that is over.
+        """
         group = self.group(ranks, device)
         posts: list[tuple[Any, int, torch.Tensor]] = [
             (group.recv, *message) for message in receives.items()
@@ -69,7 +72,7 @@ class Network:
             # Outside one NCCL group call, two ranks that both send first would deadlock.
             group._start_coalescing(device)
             for post, peer, tensor in posts:
-                post([_raw(tensor)], peer, 0)
+                post([borrowed(_raw(tensor))], peer, 0)
             group._end_coalescing(device).wait()
 
     def await_rank(self, rank: int, wait: Callable[[], Result]) -> Result:
@@ -127,7 +130,10 @@ class Network:
 
 
 class NetworkCommunicator(Communicator):
-    """A mesh whose ranks, in row-major order, are the job's `ranks`."""
+    """A mesh whose ranks, in row-major order, are the job's `ranks`.
+
+    All messages go through the group of the whole mesh. Only NCCL's own collectives open others.
+    """
 
     def __init__(
         self,
@@ -140,17 +146,36 @@ class NetworkCommunicator(Communicator):
         super().__init__(mesh, ranks.index(network.rank), transport, hosts)
         self.network = network
         self.ranks = tuple(ranks)
+        self._greeted: set[tuple[int, ...]] = set()
 
     def job_ranks(self, transfer: Transfer) -> tuple[int, ...]:
         return tuple(self.ranks[member] for member in transfer.members)
 
+    def connect(self, transfers: Sequence[Transfer], device: torch.device) -> None:
+        """NCCL allocates at a first use, and cannot take what torch's allocator has cached."""
+        self.network.group(self.ranks, device)
+        for transfer in transfers:
+            if is_native(transfer, self.transport):
+                self.network.group(self.job_ranks(transfer), device)
+            elif (members := tuple(transfer.members)) not in self._greeted:
+                self._greeted.add(members)
+                others = [member for member in members if member != self.rank]
+                sent, received = torch.zeros(2, len(others), 1, dtype=torch.uint8, device=device)
+                greetings = (dict(zip(others, each, strict=True)) for each in (sent, received))
+                self.network.exchange(self.ranks, device, *greetings)
+
     def exchange(
         self, transfer: Transfer, device: torch.device, sends: Messages, receives: Messages
     ) -> None:
-        self.network.exchange(self.job_ranks(transfer), device, sends, receives)
+        sends, receives = (
+            {transfer.members[position]: tensor for position, tensor in each.items()}
+            for each in (sends, receives)
+        )
+        self.network.exchange(self.ranks, device, sends, receives)
 
     def run_native(self, transfer: Transfer, source: torch.Tensor, result: torch.Tensor) -> None:
         group = self.network.group(self.job_ranks(transfer), source.device)
+        source, result = borrowed(source), borrowed(result)
         if isinstance(transfer.collective, AllGather):
             work = group._allgather_base(_raw(result), _raw(source))
         elif isinstance(transfer.collective, ReduceScatter):
@@ -168,6 +193,19 @@ class NetworkCommunicator(Communicator):
                 case Reduce():
                     work = group.reduce(tensor, transfer.root or 0)
         work.wait()
+
+
+def borrowed(tensor: torch.Tensor) -> torch.Tensor:
+    """A flat tensor's memory, as a tensor that does not own it.
+
+    Torch marks what NCCL is given with `record_stream`, so that freed memory cannot be used again
+    until the GPU has caught up with the host. It leaves alone what its allocator does not own.
+    """
+    if not tensor.numel():
+        return tensor
+    address, size = tensor.data_ptr(), tensor.nbytes
+    storage = torch._C._construct_storage_from_data_pointer(address, tensor.device, size)
+    return tensor.new_empty(0).set_(storage)
 
 
 def _raw(tensor: torch.Tensor) -> torch.Tensor:

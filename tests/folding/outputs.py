@@ -33,6 +33,5 @@ def assert_same_files(ours, theirs, tolerance=1e-3, skipping=()):
         for key in expected:
             a, b = (np.array(each[key], np.float64) for each in (actual, expected))
             assert a.shape == b.shape, f"{key} of {name}"
-            assert np.linalg.norm(a - b) <= tolerance * max(np.linalg.norm(b), 1e-2), (
-                f"{key} of {name}"
-            )
+            allowed = tolerance * max(np.abs(b).max(initial=0), 1e-2)
+            np.testing.assert_allclose(a, b, rtol=0, atol=allowed, err_msg=f"{key} of {name}")

@@ -8,6 +8,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from fuser_dist.alphafold import parallelize
+from fuser_dist.runtime import tile_memory
 from tests.mpi.tiles import assert_tiles_near
 from tests.ranks import TILES, assert_near
 
@@ -21,9 +22,18 @@ def boltz(meshes):
     return import_module("tests.models.whole_boltz")
 
 
+@pytest.fixture
+def no_room(monkeypatch):
+    """Every idle tile moves to the host. This lists the sizes of those that come back."""
+    sizes, limited_to, fill = [], tile_memory.limited_to, tile_memory._fill
+    monkeypatch.setattr(tile_memory, "limited_to", lambda room: limited_to(0))
+    monkeypatch.setattr(tile_memory, "_fill", lambda x: fill(x) or sizes.append(x.nbytes()))
+    return sizes
+
+
 @pytest.mark.sampled(every=2)
 @pytest.mark.parametrize(("gather", "mode"), [(False, torch.inference_mode), (True, torch.no_grad)])
-def test_a_whole_forward_on_four_ranks(meshes, boltz, gather, mode):
+def test_a_whole_forward_on_four_ranks(meshes, boltz, gather, mode, no_room):
     original, given = boltz.small_boltz(), boltz.features(tokens=13, atoms=32, rows=3)
     patched = copy.deepcopy(original)
     report = parallelize(patched, meshes((1, 2, 2)), gather=gather)
@@ -39,6 +49,7 @@ def test_a_whole_forward_on_four_ranks(meshes, boltz, gather, mode):
         with mode():
             results.append(model(features, recycling_steps=1, num_sampling_steps=2))
         assert all(features[name] is x for name, x in given.items())
+    assert len(no_room) > 20 and not tile_memory.on_host
     for name in ("s", "z", "pdistogram", "sample_atom_coords", "plddt", "pde", "pae", "ptm"):
         is_tiled = not gather and name in ("z", "pdistogram", "pde", "pae")
         assert isinstance(results[0][name], DTensor) == is_tiled, name

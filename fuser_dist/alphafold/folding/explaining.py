@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial, wraps
 from importlib.util import find_spec
 from typing import Any
@@ -22,9 +22,11 @@ from fuser_dist.alphafold.models import install
 from fuser_dist.alphafold.models.inputs import placements_for
 from fuser_dist.errors import DoesNotFit
 from fuser_dist.explain.units import format_bytes, format_fields, format_mesh
-from fuser_dist.problem import MEMORY_PERCENT, squarest
+from fuser_dist.problem import Machine, cluster, squarest
+from fuser_dist.runtime.executables import machine_of
 from fuser_dist.runtime.forecast import BETWEEN, Forecast, blank
 from fuser_dist.runtime.launch import init_mesh, team_of
+from fuser_dist.runtime.launch.seats import memory_of
 from fuser_dist.runtime.tracing import Options
 
 _MOST_BYTES_OF_A_PAIR = 16_000
@@ -38,34 +40,44 @@ class Verdict:
     forecast: Forecast
     weights: int
     """Bytes."""
-    shape: tuple[int, ...]
-    memory: int
+    machine: Machine
 
-    @property
-    def room(self) -> int:
-        return self.memory * MEMORY_PERCENT // 100 - self.weights
+    def room(self, shape: tuple[int, ...]) -> int:
+        """For tiles, on another mesh of such GPUs."""
+        is_own = shape == self.machine.mesh.shape
+        machine = self.machine if is_own else replace(self.machine, topology=cluster(shape))
+        return machine.room - self.weights
 
-    @property
-    def fits(self) -> bool:
-        return self.forecast.fits(self.shape, self.room)
+    def fits(self, shape: tuple[int, ...]) -> bool:
+        return self.forecast.fits(shape, self.room(shape))
+
+    def on_host(self, shape: tuple[int, ...]) -> int:
+        """The bytes of idle tiles for which a rank's GPU has no room."""
+        return max(max(self.forecast.peaks(shape).values()) - self.room(shape), 0)
 
     def smallest(self) -> str:
-        shapes = (squarest(ranks) for ranks in _RANKS)
-        if shape := next((x for x in shapes if self.forecast.fits(x, self.room)), None):
+        if shape := next(filter(self.fits, map(squarest, _RANKS)), None):
             return f"The smallest mesh that would do is {format_mesh(shape[1:])}."
         return f"No mesh of up to {_RANKS[-1]} such GPUs would do."
 
     def __str__(self) -> str:
-        peaks = self.forecast.peaks(self.shape).items()
-        stages = {stage: format_bytes(self.weights + peak) for stage, peak in peaks}
-        gpus = f"{math.prod(self.shape)} of {format_bytes(self.memory)}"
-        slow = (f"\n{each}" for each in self.forecast.breaks if "in Python" in each.what)
-        return (
-            f"{self.tokens:,} tokens {'fit' if self.fits else 'do not fit'} the mesh "
-            f"{format_mesh(self.shape[1:])} ({gpus}, filled to {MEMORY_PERCENT}%). The predicted "
-            f"peak of a rank, in the leanest plans:\n{format_fields(stages, '  ')}\n"
-            f"{self.smallest()}{''.join(slow)}"
-        )
+        shape, memory = self.machine.mesh.shape, self.machine.memory
+        needs, room = self.forecast.peaks(shape, with_idle=False), self.room(shape)
+        stages = {
+            stage: format_bytes(self.weights + max(needs[stage], min(peak, room)))
+            for stage, peak in self.forecast.peaks(shape).items()
+        }
+        lines = [
+            f"{self.tokens:,} tokens {'fit' if self.fits(shape) else 'do not fit'} the mesh "
+            f"{format_mesh(shape[1:])} ({math.prod(shape)} of {format_bytes(memory)}, of which a "
+            f"rank may fill {format_bytes(max(self.machine.room, 0))}). The predicted peak of a "
+            "rank, in the leanest plans:",
+            format_fields(stages, "  "),
+        ]
+        if self.fits(shape) and (moved := self.on_host(shape)):
+            lines.append(f"At least {format_bytes(moved)} a rank must wait in the host's memory.")
+        slow = (str(each) for each in self.forecast.breaks if "in Python" in each.what)
+        return "\n".join([*lines, self.smallest(), *slow])
 
 
 class _Explained(BaseException):
@@ -80,24 +92,34 @@ def explain(command: Command, shape: tuple[int, ...], memory: int) -> int:
         init_mesh(device=cpu)
         with torch.inference_mode(False):
             call, weights, features = pack(command, model.cpu(), arguments, keywords, cpu)
-            raise _Explained(verdict_on(command, call, weights + features, cpu, shape, memory))
+            machine = Machine(cluster(shape), memory=memory)
+            raise _Explained(verdict_on(command, call, weights + features, cpu, machine))
 
     try:
         with gpu_code_on_the_cpu():
             return command.run(step)
     except _Explained as explained:
         print(verdict := explained.args[0])
-        return 0 if verdict.fits else 2
+        return 0 if verdict.fits(shape) else 2
 
 
 def refuse_if_too_large(
     command: Command, call: Call, tensors: Sequence[torch.Tensor], mesh: DeviceMesh
 ) -> None:
     team = team_of(mesh)
-    if _MOST_BYTES_OF_A_PAIR * call.tokens**2 > team.memory * mesh.size():
-        verdict = verdict_on(command, call, tensors, team.device, tuple(mesh.shape), team.memory)
-        if not verdict.fits:
-            raise DoesNotFit(str(verdict))
+    if _MOST_BYTES_OF_A_PAIR * call.tokens**2 <= team.memory * mesh.size():
+        return
+    machine = machine_of(team)
+    verdict, shape = verdict_on(command, call, tensors, team.device, machine), machine.mesh.shape
+    if not verdict.fits(shape):
+        raise DoesNotFit(str(verdict))
+    features = sum(x.nbytes for x in tensors if x.is_cpu)
+    needed = features + verdict.on_host(shape) * machine.topology.hosts.count(0)
+    if needed > (memory := memory_of(torch.device("cpu"))):
+        raise DoesNotFit(
+            f"this host needs {format_bytes(needed)} for the features and its ranks' idle tiles, "
+            f"and has {format_bytes(memory)}.\n{verdict}"
+        )
 
 
 def verdict_on(
@@ -105,8 +127,7 @@ def verdict_on(
     call: Call,
     tensors: Sequence[torch.Tensor],
     device: torch.device,
-    shape: tuple[int, ...],
-    memory: int,
+    machine: Machine,
 ) -> Verdict:
     slots, forecast = call.weights + call.features, Forecast()
     alone = DeviceMesh(device.type, [[[0]]], _init_backend=False)
@@ -129,7 +150,7 @@ def verdict_on(
     with call.modes.entered(device):
         getattr(model, command.method)(*arguments, **keywords)
     weights = sum(x.nbytes for x in tensors[: len(call.weights)])
-    return Verdict(call.tokens, forecast, weights, shape, memory)
+    return Verdict(call.tokens, forecast, weights, machine)
 
 
 @contextmanager

@@ -67,7 +67,8 @@ def parallelize(
 
 
 def install(model: nn.Module, options: Options, gather: bool) -> Report:
-    shared, roles = Shared(options, gather), list(_roles("", model, None))
+    weights = sum(x.nbytes for x in (*model.parameters(), *model.buffers()))
+    shared, roles = Shared(options, gather, weights=weights), list(_roles("", model, None))
     if not any(role == "block" for *_, role in roles):
         raise Unsupported(
             f"{type(model).__name__} has no pair block of Boltz, OpenFold3 or Protenix"

@@ -7,7 +7,7 @@ import inspect
 import re
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -19,12 +19,12 @@ from fuser_dist.alphafold.models import inputs
 from fuser_dist.alphafold.models.families import Family
 from fuser_dist.frontend import dynamo
 from fuser_dist.frontend.trace import pytree
-from fuser_dist.runtime import calling
+from fuser_dist.runtime import calling, tile_memory
 from fuser_dist.runtime.compiled import shard
 from fuser_dist.runtime.dead_locals import release_dead_tiles
+from fuser_dist.runtime.executables import machine_of
 from fuser_dist.runtime.invocation import History, current
 from fuser_dist.runtime.launch import team_of
-from fuser_dist.runtime.long_tensors import bytes_alive
 from fuser_dist.runtime.tracing import Options
 from fuser_dist.transforms.tiling import Tiling
 
@@ -42,11 +42,13 @@ class Shared:
     gathers: bool
     tokens: int = _ALWAYS_LONG
     """Of the last input."""
-    held: dict[tuple[type, int], int] = field(default_factory=dict)
+    weights: int = 0
+    """The bytes of the model's."""
+    idle: dict[tuple[type, int], int] = field(default_factory=dict)
     """By class and tokens, the most that a rank has held when such a module was called."""
 
     def __deepcopy__(self, memo: object) -> Shared:
-        return replace(self, held={})
+        return replace(self, idle={})
 
 
 class Patch:
@@ -127,7 +129,10 @@ class Patch:
         count = min(len(arguments), len(self._parameters))
         arguments[:count] = map(tiled.get, self._parameters, arguments[:count])
         keywords = {name: tiled.get(name, x) for name, x in keywords.items()}
-        with self._tiled_in_place(features, gathers):
+        assert shared.options.mesh is not None
+        room = machine_of(team_of(shared.options.mesh)).room - shared.weights
+        limited = nullcontext() if shared.options.forecast else tile_memory.limited_to(room)
+        with self._tiled_in_place(features, gathers), limited:
             result = self._call(arguments, keywords)
         return pytree.tree_map_only(DTensor, whole_of, result) if gathers else result
 
@@ -152,38 +157,39 @@ class Patch:
     def _tiled(self, x: torch.Tensor, dims: inputs.Dims) -> torch.Tensor:
         mesh = self._shared.options.mesh
         assert mesh is not None
-        if isinstance(x, DTensor):
-            return x
-        return shard(x, mesh, inputs.placements_for(dims, mesh.ndim))
+        if not isinstance(x, DTensor):
+            x = shard(x, mesh, inputs.placements_for(dims, mesh.ndim))
+        tile_memory.note([x])
+        return x
 
     def _call(self, arguments: list[Any], keywords: dict[str, Any]) -> Any:
         options = self._shared.options
         if options.mesh is not None:
             tiling = Tiling(min(self._shared.tokens, _ALWAYS_LONG), self._divides)
-            held = self._held([*arguments, *keywords.values()]) if self._is_traced else 0
-            options = replace(options, tiling=tiling, held=held)
+            idle = self._idle([*arguments, *keywords.values()]) if self._is_traced else 0
+            options = replace(options, tiling=tiling, held=self._shared.weights, idle=idle)
         elif not self._is_traced:
             return self._method(*arguments, **keywords)
         history = self._history
         return calling.call(self._method, arguments, keywords, options, history, self._is_traced)
 
-    def _held(self, arguments: list[Any]) -> int:
-        """The bytes of the model's other tiles, which must count alike on all ranks.
+    def _idle(self, arguments: list[Any]) -> int:
+        """The bytes of the model's other tiles, rounded up, which must count alike on all ranks.
 
         Garbage that one rank has not collected yet could only raise its count.
         """
         mesh, shared = self._shared.options.mesh, self._shared
         assert mesh is not None
-        step, own = team_of(mesh).memory // _STEPS_OF_MEMORY, set(map(id, arguments))
-        if shared.options.forecast or bytes_alive() > step:
+        step = team_of(mesh).memory // _STEPS_OF_MEMORY
+        if shared.options.forecast or tile_memory.bytes_alive() > step:
             release_dead_tiles(sys._getframe(1), Patch._enter.__code__)
-        if shared.options.forecast:
+        if shared.options.forecast or shared.options.memory_limit:
             return 0
         key = type(self._module), shared.tokens
-        if bytes_alive(but=own) // step > shared.held.setdefault(key, 0):
+        if tile_memory.bytes_alive(but=arguments) // step > shared.idle.setdefault(key, 0):
             gc.collect()
-            shared.held[key] = max(shared.held[key], bytes_alive(but=own) // step)
-        return shared.held[key] * step
+            shared.idle[key] = max(shared.idle[key], tile_memory.bytes_alive(but=arguments) // step)
+        return (shared.idle[key] + 1) * step
 
 
 def whole_of(x: DTensor) -> torch.Tensor:

@@ -10,7 +10,7 @@ import torch
 
 from fuser_dist.cli.benchmarks.workloads import PAIR_WORKLOADS, Workload
 from fuser_dist.errors import FuserError
-from fuser_dist.problem import MEMORY_PERCENT, Machine, Problem
+from fuser_dist.problem import Machine, Problem
 from fuser_dist.runtime import fitting
 from fuser_dist.runtime.projection import project
 from fuser_dist.runtime.tracing import Options
@@ -40,7 +40,7 @@ def longest(workload: Workload, machine: Machine, step: bool, options: argparse.
     tokens, best = max(workload.tokens, 1024), 0
     for _ in range(_ATTEMPTS):
         problem, _tensors = pose(replace(workload, tokens=tokens), machine, step, options)
-        room = machine.memory * MEMORY_PERCENT // 100
+        room = machine.room
         if options.memory_limit:
             room = options.memory_limit + problem.argument_bytes
         needed = fitting.least_memory(problem, machine)

@@ -51,6 +51,10 @@ class Team:
         return Topology(self.communicator.mesh, self.communicator.hosts, islands(self.seats))
 
     @cached_property
+    def shares_gpus(self) -> bool:
+        return len({(seat.host, seat.device) for seat in self.seats}) < len(self.seats)
+
+    @cached_property
     def inspector(self) -> Inspector:
         return Inspector(self.communicator.mesh, self.ranks, self.communicator.rank, self.device)
 

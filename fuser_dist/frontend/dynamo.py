@@ -11,11 +11,13 @@ names. Torch imports Dynamo on first use.
 
 from __future__ import annotations
 
+import gc
 import linecache
 import re
 import types
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, Protocol, TypeVar
@@ -106,7 +108,7 @@ class Callback:
                 listener.converted(Conversion((), has_graph=False, only_reads=False))
                 _passed_over.add(frame.f_code)
                 return outcome()
-            with compile_lock(), _disable_current_modes():
+            with compiling(), _disable_current_modes():
                 try:
                     result, conversion = self._trace(frame, cache_entry, frame_state)
                 except Exception as error:
@@ -144,9 +146,21 @@ _traces: Counter[types.CodeType] = Counter()
 _passed_over: set[types.CodeType] = set()
 
 
-def compile_lock() -> Any:
-    """Tracing patches torch, so one thread does it at a time."""
-    return torch._dynamo.convert_frame.compile_lock
+@contextmanager
+def compiling() -> Iterator[None]:
+    """Tracing patches torch, so one thread does it at a time.
+
+    The garbage collector waits meanwhile: it would walk all of torch's objects again and again, for
+    a quarter of the time.
+    """
+    with torch._dynamo.convert_frame.compile_lock:
+        was_enabled = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if was_enabled:
+                gc.enable()
 
 
 def untraced(function: Function) -> Function:

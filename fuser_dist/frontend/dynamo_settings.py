@@ -36,6 +36,8 @@ _SETTINGS = {
     "accumulated_recompile_limit": 1 << 30,
     "allow_empty_graphs": True,
     "recompile_limit": 1 << 30,
+    # The collector is paused, and catches up by itself.
+    "run_gc_after_compile": False,
 }
 
 _is_converting = False
@@ -63,6 +65,8 @@ def our_settings() -> Iterator[None]:
         # These two would change the user's objects while tracing.
         patch(variables.nn_module, "initialize_lazy_module", _break_at_lazy_module),
         patch(variables.optimizer.OptimizerVariable, "_set_capturable", lambda *_: None),
+        # To learn that ours is not among its backends, Dynamo would import them all.
+        patch(torch._dynamo.convert_frame, "_is_registered_backend", lambda _: False, create=True),
         caches_honoured(),
         _segments_counted_from_the_front(),
         dtensors_to_the_mode(),

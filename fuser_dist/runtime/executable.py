@@ -25,17 +25,21 @@ from fuser_dist.sharding.sharding import Sharding
 from host_ir import Evaluator
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Tiled:
     """How a tile is handed to the user."""
 
     mesh: DeviceMesh
     placements: tuple[Placement, ...]
     whole: torch.Tensor
+    spec: Any = None
+    """Kept from the first result, since `from_local` takes longer than a small kernel."""
 
     def wrap(self, tile: torch.Tensor) -> DTensor:
-        shape, stride = self.whole.shape, self.whole.stride()
-        return DTensor.from_local(tile, self.mesh, self.placements, shape=shape, stride=stride)
+        if self.spec is None:
+            layout: Any = {"shape": self.whole.shape, "stride": self.whole.stride()}
+            self.spec = DTensor.from_local(tile, self.mesh, self.placements, **layout)._spec
+        return DTensor(tile, self.spec, requires_grad=False)  # type: ignore[call-arg, arg-type]
 
     def unwrap(self, gradient: torch.Tensor) -> torch.Tensor:
         """A gradient may arrive with any placements."""

@@ -109,7 +109,7 @@ class Piece:
             tile_memory.make_ready(arguments)
         plan = self._plans.get(self._key(arguments, invocation))
         if plan is None:
-            with dynamo.compile_lock(), outside_function_modes():
+            with dynamo.compiling(), outside_function_modes():
                 plan = self._plan(arguments, invocation)
         if (
             isinstance(plan, Bound)

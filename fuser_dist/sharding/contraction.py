@@ -95,6 +95,10 @@ class Candidate:
                 larger = elements(chunk) * 2
             staged = step.kind not in (Kind.BROADCAST, Kind.ALL_REDUCE)
             total += larger * size * (1 + staged)
+        result = elements(self.assignment.result())
+        if self.stream and result > 2 * sum(map(elements, self.contraction.operands)):
+            # Without this loop, one over rows can keep so large a result from being stored.
+            total += result * self.assignment.result_dtype().itemsize
         return total + self._accumulator_bytes
 
     @cached_property

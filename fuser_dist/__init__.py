@@ -3,10 +3,13 @@
 import sys
 
 from fuser_dist.errors import DoesNotFit, FuserError, GatherWarning, RanksDisagree, Unsupported
-from fuser_dist.nvfuser import multidevice, pytorch_utils
+from fuser_dist.nvfuser import PythonProfiler, multidevice, pytorch_utils, version
+from fuser_dist.nvfuser.cache import LRUCache, LruFusionCache
 from fuser_dist.nvfuser.definition import FusionDefinition, execute_with_dtensors
 from fuser_dist.nvfuser.enums import CommunicatorBackend, DataType, MemoryType, ParallelType
-from fuser_dist.nvfuser.tensor_view import Scalar, TensorView
+from fuser_dist.nvfuser.executor import FusionExecutorCache
+from fuser_dist.nvfuser.strides import compute_tensor_descriptor
+from fuser_dist.nvfuser.tensor_view import Scalar, TensorView, Val
 from fuser_dist.runtime.compiled import compile, shard
 from fuser_dist.runtime.launch import init_mesh
 
@@ -16,19 +19,26 @@ __all__ = [
     "DoesNotFit",
     "FuserError",
     "FusionDefinition",
+    "FusionExecutorCache",
     "GatherWarning",
+    "LRUCache",
+    "LruFusionCache",
     "MemoryType",
     "ParallelType",
+    "PythonProfiler",
     "RanksDisagree",
     "Scalar",
     "TensorView",
     "Unsupported",
+    "Val",
     "compile",
+    "compute_tensor_descriptor",
     "execute_with_dtensors",
     "init_mesh",
     "multidevice",
     "pytorch_utils",
     "shard",
+    "version",
 ]
 
 # nvFuser's users import from these as modules of the package.

@@ -12,7 +12,11 @@ class DataType(Enum):
     Float = torch.float32
     Half = torch.float16
     BFloat16 = torch.bfloat16
+    Float8_e4m3fn = torch.float8_e4m3fn
+    Float8_e5m2 = torch.float8_e5m2
+    Float8_e8m0fnu = torch.float8_e8m0fnu
     Int = torch.int64
+    Index = Int
     Int32 = torch.int32
     UInt64 = torch.uint64
     Bool = torch.bool

@@ -2,12 +2,44 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import gc
+from collections.abc import Callable
+from typing import Any
+from unittest import SkipTest
+
 import torch
 
+from fuser_dist.errors import Unsupported
 from fuser_dist.nvfuser.enums import DataType
 
 _NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 
 
 def torch_dtype_to_nvfuser_dtype(dtype: torch.dtype | type) -> DataType:
-    return DataType(_NUMBERS[dtype] if isinstance(dtype, type) else dtype)
+    try:
+        return DataType(_NUMBERS[dtype] if isinstance(dtype, type) else dtype)
+    except (KeyError, ValueError):
+        raise Unsupported(f"there is no DataType for {dtype}") from None
+
+
+def python_scalar_to_nvfuser_dtype(number: bool | int | float | complex) -> DataType:
+    return torch_dtype_to_nvfuser_dtype(type(number))
+
+
+def retry_on_oom_or_skip_test(test: Callable[..., Any]) -> Callable[..., Any]:
+    """Gives a test that runs out of memory a second try on an emptied cache, and then skips it."""
+
+    @functools.wraps(test)
+    def tried_twice(*arguments: Any, **keywords: Any) -> Any:
+        with contextlib.suppress(torch.OutOfMemoryError):
+            return test(*arguments, **keywords)
+        gc.collect()
+        torch.cuda.empty_cache()
+        try:
+            return test(*arguments, **keywords)
+        except torch.OutOfMemoryError as error:
+            raise SkipTest(f"out of memory twice: {error}") from error
+
+    return tried_twice

@@ -3,34 +3,84 @@
 from __future__ import annotations
 
 import copy
+import itertools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
+from fuser_dist.frontend.trace import pytree
+from fuser_dist.ir.builder import rounded
+from fuser_dist.ir.graph import Source
+from fuser_dist.nvfuser.checks import dimension
 from fuser_dist.nvfuser.domain import IterDomain
 from fuser_dist.nvfuser.enums import DataType, MemoryType, ParallelType
+from fuser_dist.nvfuser.mesh import DeviceMesh
 
-if TYPE_CHECKING:
-    from fuser_dist.nvfuser.multidevice import DeviceMesh
+Number = bool | int | float | complex
 
 
 @dataclass(eq=False)
-class Val:
-    """`function(*operands)` gives it, once the values among the operands are known."""
+class Call:
+    """What the user wrote, such as `ops.add` and its arguments. It serves printing and errors."""
 
-    type: torch.dtype
-    function: Callable[..., Any] | None = None
-    """None for an input."""
-    operands: tuple[Any, ...] = ()
+    name: str
+    arguments: Sequence[Any]
+    keywords: Mapping[str, Any]
+    source: Source | None = None
+    results: Sequence[Val | None] = field(default_factory=list)
+
+
+CURRENT_CALL: ContextVar[Call | None] = ContextVar("call", default=None)
+_SERIALS = itertools.count()
+
+
+class Val:
+    """`function(*operands)` gives it, once the values among the operands are known.
+
+    An input has no function. A call may make values beside its results, which its user never sees.
+    """
+
+    def __init__(
+        self,
+        type: torch.dtype,
+        function: Callable[..., Any] | None = None,
+        operands: tuple[Any, ...] = (),
+    ) -> None:
+        self.type, self.function, self.operands = type, function, operands
+        self.needs = values_in(operands)
+        self.call = CURRENT_CALL.get()
+        self.serial = next(_SERIALS)
 
     def dtype(self) -> DataType:
         return DataType(self.type)
 
+    def is_tensor(self) -> bool:
+        return isinstance(self, TensorView)
+
+    def is_scalar(self) -> bool:
+        return isinstance(self, Scalar)
+
+    def spell(self, name: str, *arguments: Any, **keywords: Any) -> None:
+        """Makes it the one result of this call."""
+        source = self.call.source if self.call else None
+        self.call = Call(name, arguments, keywords, source, [self])
+
+
+def values_in(nested: Any) -> list[Val]:
+    return [x for x in pytree.tree_leaves(nested) if isinstance(x, Val)]
+
 
 class Scalar(Val):
     """A Python number when the definition is replayed."""
+
+    value: Number | None = None
+    """That of a constant."""
+
+    def is_symbolic(self) -> bool:
+        return self.value is None
 
 
 class TensorView(Val):
@@ -49,9 +99,13 @@ class TensorView(Val):
         self._axes = self.dimensions.copy()
         for place in sorted(reduced):
             self._axes.insert(place, IterDomain(None))
+        self.places = list(map(self._axes.index, self.dimensions))
+        """The number that `axis` gave each dimension before any annotation."""
         self.mesh: DeviceMesh | None = None
         self.memory_order: Sequence[int] | None = None
-        """Outermost first. It shows only in an output."""
+        """Outermost first, as the op that made it says. It shows only in an output."""
+        self.allocation_order: Sequence[int] | None = None
+        """The same from an annotation, which wins."""
         self.memory_type: MemoryType | None = None
         self.unexpanded: TensorView | None = None
         """The same elements, with extent 1 where this view repeats them."""
@@ -60,6 +114,15 @@ class TensorView(Val):
     def is_annotated(self) -> bool:
         parallel = any(x.type is not ParallelType.serial for x in self._axes if x.dim is not None)
         return self.mesh is not None or parallel
+
+    def size(self, dim: int) -> Scalar:
+        dim = dimension(dim, self.ndim)
+        extent = Scalar(torch.int64, lambda x: x.shape[dim], (self,))
+        extent.spell("ops.size", self, dim=dim)
+        return extent
+
+    def shape(self) -> list[Scalar]:
+        return [self.size(dim) for dim in range(self.ndim)]
 
     def axis(self, index: int) -> IterDomain:
         return self._axes[self._place(index)]
@@ -106,9 +169,12 @@ class TensorView(Val):
         self.axis(axis).swizzle = ParallelType(type)
         return self
 
-    def set_allocation_domain(self, axes: Sequence[IterDomain], contiguity: Any) -> None:
+    def set_allocation_domain(
+        self, axes: Sequence[IterDomain], contiguity: Any = None, *, new_contiguity: Any = None
+    ) -> None:
+        """Results are dense, so the contiguity, under either name, says nothing more."""
         local = [x.dim for x in axes if x.dim is not None and x.type.value >= 0]
-        self.memory_order = [
+        self.allocation_order = [
             *(d for d in range(self.ndim) if d not in local),
             *dict.fromkeys(local),
         ]
@@ -120,3 +186,14 @@ class TensorView(Val):
         if not -len(self._axes) <= index < len(self._axes):
             raise IndexError(f"axis {index} is out of range for a tensor of {len(self._axes)} axes")
         return index % len(self._axes)
+
+
+class ScalarTensor(TensorView):
+    """A scalar as a tensor of no dimensions. No shape depends on it, so it need not be known when
+    the definition is compiled."""
+
+    def __init__(self, scalar: Scalar | Number, type: torch.dtype) -> None:
+        super().__init__(type, 0, self.filled, (scalar,))
+
+    def filled(self, number: Number, device: torch.device | None = None) -> torch.Tensor:
+        return torch.full((), rounded(number, self.type), dtype=self.type, device=device)

@@ -8,6 +8,9 @@ from fuser_dist.multidevice import Communicator, DeviceMesh, shard_tensor
 import fuser_dist as nvfuser
 from fuser_dist import DataType, FusionDefinition, ParallelType
 from tests.mpi.tiles import assert_tiles_near, tile
+from tests.nvfuser.definitions import define, shard
+from tests.nvfuser.test_grouped import by_loop
+from tests.nvfuser.transformer import Block
 from tests.ranks import DEVICE, S, assert_near, pairs
 from tests.test_triangle import DIRECTIONS, update
 
@@ -23,14 +26,6 @@ def d():
 @pytest.fixture
 def line(d):
     return DeviceMesh(torch.arange(d))
-
-
-def shard(tv, mesh, **dims):
-    """Such as `mesh_x=1`."""
-    tv.set_device_mesh(mesh)
-    for name, dim in sorted(dims.items(), key=lambda each: -each[1]):
-        tv.outer_split(dim, mesh.shape[ParallelType[name].value])
-        tv.axis(dim).parallelize(ParallelType[name])
 
 
 def execute(fd, wholes, **options):
@@ -200,3 +195,75 @@ def test_two_meshes_are_refused(d, line):
     shard(x, line), shard(out, DeviceMesh([0]))
     with pytest.raises(nvfuser.Unsupported, match="one mesh"):
         execute(fd, wholes)
+
+
+@pytest.mark.parametrize("sequence_parallel", [False, True], ids=["tensor", "sequence"])
+def test_a_transformer_block(d, sequence_parallel):
+    def run(fd, wholes):
+        shards, _ = execute(fd, wholes)
+        dims = [each.axis_sharded_on(X) for each in fd.fec.get_output_shardings()]
+        return list(map(gathered, shards, dims))
+
+    def gathered(tensor, dim):
+        if dim == -1:
+            return tensor.cpu()
+        parts = [None] * d
+        torch.distributed.all_gather_object(parts, tensor.cpu())
+        return torch.cat(parts, dim)
+
+    block = Block(d, sequence_parallel)
+    for actual, expected in zip(block.step(run), block.reference(), strict=True):
+        assert_near(actual, expected)
+
+
+def test_experts_on_their_own_ranks(d, line):
+    stops = [*sorted(torch.randint(4 * d, [2 * d - 1]).tolist()), 4 * d]
+    wholes = torch.randn(4 * d, 32), torch.randn(2 * d, 32, 48), torch.tensor(stops).int()
+    fd = define(lambda o, *given: o.grouped_mm(*given), wholes)
+    for tv in fd.fusion.inputs():
+        shard(tv, line, mesh_x=0)
+    (out,), collectives = execute(fd, wholes)
+    assert_near(out, line.shard_tensor(by_loop(*wholes[:2], stops), 0))
+    assert collectives[-1] == "ReduceScatter"
+
+
+def test_a_seed_for_backward_is_the_same_on_all_ranks(d, line):
+    torch.manual_seed(Communicator.instance().rank())
+    q = torch.randn(1, 1, 4, 8, device=DEVICE)
+    forward = define(lambda o, q: o.sdpfa_fwd(q, q, q, 0.5), [torch.empty(1, 2, 4, 8)])
+    shard(forward.fusion.inputs()[0], line, mesh_x=1)
+    out, sums, seed, offset = forward.execute([q])
+    backward = define(
+        lambda o, q, out, sums, *state: o.sdpfa_bwd(q, q, q, q, out, sums, 0.5, False, *state)[2],
+        [torch.empty(1, 2, 4, 8), torch.empty(1, 2, 4, 8), torch.empty(1, 2, 4), seed, offset],
+    )
+    for tv in backward.fusion.inputs()[:3]:
+        shard(tv, line, mesh_x=1)
+    (d_value,) = backward.execute([q, out, sums, seed, offset])
+    # The result is linear in the values, so both sums are the same quadratic form.
+    torch.testing.assert_close((d_value * q).sum(), (out * q).sum())
+
+
+def test_an_update_in_place_by_a_multidevice_executor(d, line):
+    weight, gradients = torch.randn(2 * d, 3), torch.randn(d, 2 * d, 3)
+    with FusionDefinition() as fd:
+        w, g, rate = fd.define_tensor([-1, 3]), fd.define_tensor([d, -1, 3]), fd.define_scalar()
+        fd.add_output(fd.ops.sub(w, fd.ops.mul(fd.ops.sum(g, [0]), rate)), alias_input=w)
+        shard(w, line, mesh_x=0), shard(g, line, mesh_x=0)
+    params = nvfuser.multidevice.MultiDeviceExecutorParams()
+    params.backend_type, params.use_allocation_cache = nvfuser.CommunicatorBackend.nccl, True
+    executor = nvfuser.multidevice.MultiDeviceExecutor(fd.fusion, params)
+    shards = [line.shard_tensor(x, 0).to(DEVICE, copy=True) for x in (weight, gradients)]
+    assert [executor.run([*shards, rate]) for rate in (0.5, 0.25)] == [[], []]
+    assert_near(shards[0], line.shard_tensor(weight - 0.75 * gradients.sum(0), 0))
+
+
+def test_a_dtensor_is_updated_in_place(d):
+    mesh, whole = nvfuser.init_mesh((d,)), torch.randn(2 * d + 1, 3)
+    with FusionDefinition() as fd:
+        x = fd.define_tensor([-1, 3])
+        fd.add_output(fd.ops.cumsum(x, 1), alias_input=x)
+        fd.add_output(fd.ops.permute(x, [1, 0]))
+    (out,) = nvfuser.execute_with_dtensors(fd, [given := tile(whole.clone(), mesh, [S(0)])])
+    assert_tiles_near(given, whole.cumsum(1))
+    assert_tiles_near(out, whole.T)

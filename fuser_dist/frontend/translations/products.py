@@ -13,6 +13,8 @@ import torch
 from fuser_dist.frontend.call import Call
 from fuser_dist.frontend.translations.table import translates
 from fuser_dist.ir.dtypes import widened
+from fuser_dist.ir.graph import Value
+from fuser_dist.ir.ops.grouped import grouped_product
 from fuser_dist.ir.term import Scalar, Term
 
 
@@ -82,6 +84,21 @@ def linear(call: Call, x: Term, weight: Term, bias: Term | None) -> Term:
         Labelled(x, [*rows, "in"]), Labelled(weight, [*features, "in"]), [*rows, *features]
     )
     return y + bias.to(y.dtype) if bias else y
+
+
+@translates("_grouped_mm fuser_dist::grouped_mm")
+def grouped_mm(
+    call: Call, a: Term, b: Term, offsets: Term | None, bias: Term | None = None, *_: object
+) -> Value | Term | None:
+    """Each offset is where its group stops."""
+    if bias:
+        return None
+    if offsets is None:
+        return matrix_product(a, b)
+    build, stops = call.build, offsets.value
+    shifted = build.concat([build.full(0, stops.dtype, (1,)), stops], 0)
+    starts = build.slice(shifted, 0, 0, stops.shape[0])
+    return grouped_product(build, a.value, b.value, starts, stops)
 
 
 @translates("einsum")

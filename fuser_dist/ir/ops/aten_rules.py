@@ -23,8 +23,8 @@ class Batching:
     """From its number of dimensions."""
 
 
-Rule = Callable[[Mapping[str, Any], Sequence[Shape]], Batching]
-"""Takes a call's arguments by name, and its operands' shapes."""
+Rule = Callable[[Mapping[str, Any], Sequence[Shape]], Batching | None]
+"""Takes a call's arguments by name, and its operands' shapes. None keeps the operands whole."""
 
 
 def _along(named: Mapping[str, Any], shapes: Sequence[Shape]) -> Batching:
@@ -52,6 +52,11 @@ def _of_first(batch: Callable[[int], int]) -> Rule:
         return Batching([labels, *(_padded((), ndim) for ndim in others)], lambda _: labels)
 
     return rule
+
+
+def _flash_attention(named: Mapping[str, Any], shapes: Sequence[Shape]) -> Batching | None:
+    """The kernel draws its dropout by the position within a tile."""
+    return None if named["dropout"] else _within_last(2)(named, shapes)
 
 
 def _pointwise(_: Mapping[str, Any], shapes: Sequence[Shape]) -> Batching:
@@ -88,14 +93,15 @@ _NAMES: list[tuple[str, Rule]] = [
     ("convolution", _of_first(lambda _: 1)),
     ("bucketize.Tensor", _of_first(lambda ndim: ndim)),
     ("_cdist_forward _euclidean_dist", _distances),
+    ("fuser_dist::flash_attention fuser_dist::flash_attention_backward", _flash_attention),
 ]
 RULES = {name: rule for names, rule in _NAMES for name in names.split()}
-"""By `op.overload`, or by `op` for all its overloads."""
+"""By `op.overload`, or by `op` for all its overloads. Only ATen's have no namespace."""
 
 
 def rule_of(overload: Any) -> Rule | None:
     if overload.namespace != "aten":
-        return None
+        return RULES.get(overload.name())
     rule = RULES.get(overload.__name__) or RULES.get(overload.overloadpacket.__name__)
     return rule or (_pointwise if torch.Tag.pointwise in overload.tags else None)
 

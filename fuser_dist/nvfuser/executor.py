@@ -1,0 +1,174 @@
+"""`FusionExecutorCache`: compiles a fusion for each signature of its inputs, and runs it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from numbers import Number
+from typing import Any, NamedTuple
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from fuser_dist.errors import FuserError, Unsupported
+from fuser_dist.explain import Explanation
+from fuser_dist.frontend.trace import modes
+from fuser_dist.ir.builder import rounded
+from fuser_dist.ir.dtypes import is_inexact
+from fuser_dist.nvfuser.enums import CommunicatorBackend, ParallelType
+from fuser_dist.nvfuser.fusion import Fusion, evaluate, in_order
+from fuser_dist.nvfuser.mesh import DeviceMesh
+from fuser_dist.nvfuser.replay import Replayed, replay
+from fuser_dist.nvfuser.tensor_view import TensorView, Val
+from fuser_dist.runtime.executable import Executable, random_key
+from fuser_dist.runtime.executables import MOST_COMPILATIONS, executable_for
+from fuser_dist.runtime.launch import lone_team, team_among
+from fuser_dist.runtime.signature import common_device, common_mesh, signature_of
+from fuser_dist.sharding.placements import to_placements
+
+Device = torch.device | str | int | None
+
+
+@dataclass(frozen=True)
+class OutputSharding:
+    mesh: DeviceMesh
+    dims: Sequence[int]
+    """For each axis of the mesh, the dimension that it divides, or -1."""
+
+    def axis_sharded_on(self, type: ParallelType) -> int:
+        return self.dims[type.value] if -len(self.dims) <= type.value < 0 else -1
+
+
+class Compiled(NamedTuple):
+    replayed: Replayed
+    executable: Executable
+    mesh: DeviceMesh | None
+
+
+class FusionExecutorCache:
+    """Annotations are read when it first runs on inputs of some shape."""
+
+    def __init__(self, fusion: Fusion, backend: CommunicatorBackend | None = None) -> None:
+        if not fusion.results:
+            raise NotImplementedError("the fusion is empty: give it an output with add_output")
+        self._fusion, self._backend = fusion, backend or fusion.backend
+        self._scalars = fusion.run_time_scalars()
+        self._compiled_for = set(in_order(fusion.results, self._scalars))
+        self._compiled: Callable[..., Compiled] = lru_cache(MOST_COMPILATIONS)(self._compile)
+        self._latest: Compiled | None = None
+
+    def fusion(self) -> Fusion:
+        return self._fusion
+
+    def execute(
+        self,
+        inputs: Sequence[Any],
+        *,
+        device: Device = None,
+        _enable_options: Sequence[str] = (),
+        _disable_options: Sequence[str] = (),
+    ) -> list[torch.Tensor]:
+        """Takes and returns this rank's shards. The options tune nvFuser, and change no result."""
+        given = self.bind(inputs)
+        replayed, executable, _ = self._latest = self.compiled(given, device)
+        traced, team = replayed.traced, executable.team
+        originals = [given[view] for view in self._fusion.shapes]
+        tensors = [_on(team.device, x) for x in originals]
+        known = [*tensors, *self._scalar_tensors(given, team.device), *traced.capture.constants]
+        arguments = [known[index] for index in traced.used]
+        if len(team.ranks) > 1:
+            executable.agree(arguments)
+        if traced.capture.random:
+            arguments.append(random_key(team.device))
+        results, count = executable(arguments), traced.problem.returned
+        for index, contents in zip(traced.capture.mutated, results[count:], strict=True):
+            tensors[index] = originals[index].detach().copy_(contents)
+        found = [*tensors, *results[:count]]
+        return [output.among(found) for output in replayed.outputs]
+
+    def explain(self, inputs: Sequence[Any]) -> Explanation:
+        return Explanation(self.compiled(self.bind(inputs), None).executable.compilation)
+
+    def get_output_shardings(self) -> list[OutputSharding]:
+        """Of the latest run. A fusion with no mesh has none."""
+        if self._latest is None:
+            raise FuserError("the outputs have shardings only once the fusion has run")
+        replayed, executable, mesh = self._latest
+        if mesh is None:
+            return []
+        shardings = [*replayed.shardings, *executable.compilation.sharded.outputs]
+        found = []
+        for output in replayed.outputs:
+            placements = to_placements(shardings[output.result.place], mesh.grid)
+            dims = [getattr(placement, "dim", -1) for placement in placements]
+            if order := output.dims:
+                dims = [order.index(dim) if dim >= 0 else dim for dim in dims]
+            found.append(OutputSharding(mesh, dims))
+        return found
+
+    def bind(self, inputs: Sequence[Any]) -> dict[Val, Any]:
+        """Each input's tensor or number. A list, as for a vector, stands for its items."""
+        items = [item for x in inputs for item in (x if isinstance(x, list | tuple) else [x])]
+        declared = self._fusion.given
+        if len(items) != len(declared):
+            raise FuserError(f"the fusion takes {len(declared)} inputs, not {len(items)}")
+        return dict(zip(declared, map(_checked, range(len(items)), declared, items), strict=True))
+
+    def compiled(self, given: dict[Val, Any], device: Device) -> Compiled:
+        tensors = [given[view] for view in self._fusion.shapes]
+        if device is None and tensors:
+            place = common_device(tensors)
+        else:
+            usual = "cuda" if torch.cuda.is_available() else "cpu"
+            place = torch.empty(0, device=usual if device is None else device).device
+        signatures = (
+            signature_of(x) if value.is_tensor() else x if value in self._compiled_for else None
+            for value, x in given.items()
+        )
+        return self._compiled(place, common_mesh(tensors), modes(), *signatures)
+
+    def _scalar_tensors(self, given: dict[Val, Any], device: torch.device) -> list[torch.Tensor]:
+        if not self._scalars:
+            return []
+        numbers = evaluate([x.needs[0] for x in self._scalars], given)
+        return [x.filled(number, device) for x, number in zip(self._scalars, numbers, strict=True)]
+
+    def _compile(self, device: torch.device, tiled: Any, _: object, *signatures: Any) -> Compiled:
+        fusion = self._fusion
+        views = [x for x in fusion.vals() if isinstance(x, TensorView)]
+        meshes = {view.mesh for view in views if view.mesh}
+        meshes |= {DeviceMesh(tiled.mesh)} if tiled else set()
+        if len(meshes) > 1:
+            raise Unsupported(f"a fusion runs on one mesh, not on {' and '.join(map(str, meshes))}")
+        team = lone_team(device)
+        if (mesh := next(iter(meshes), None)) and mesh.position >= 0:
+            wishes = self._backend is CommunicatorBackend.cuda or any(x.memory_type for x in views)
+            team = team_among(mesh.ranks, mesh.grid.shape, device, wishes and device.type == "cuda")
+        replayed = replay(fusion, signatures, team.communicator.mesh, device, bool(tiled))
+        traced = replayed.traced
+        known = dict(zip(fusion.given, signatures, strict=True))
+        dtensors = [i for i, view in enumerate(fusion.shapes) if known[view].place == tiled]
+        is_tiled = [index in dtensors for index in traced.used] + [False] * traced.capture.random
+        return Compiled(replayed, executable_for(traced.problem, team, tiled, is_tiled), mesh)
+
+
+def _checked(index: int, declared: Val, given: Any) -> Any:
+    if declared.is_tensor():
+        if not isinstance(given, torch.Tensor):
+            raise FuserError(f"input {index} must be a tensor, not {type(given).__name__}")
+        return given
+    if not isinstance(given, Number):
+        raise FuserError(f"input {index} must be a number, not {type(given).__name__}")
+    number: Any = given
+    loses_imaginary = number.imag != 0 and not declared.type.is_complex
+    loses_fraction = not is_inexact(declared.type) and number.real % 1 != 0
+    if loses_imaginary or loses_fraction:
+        raise FuserError(f"input {index} is declared as {declared.dtype()}, which {given} is not")
+    return rounded(number, declared.type)
+
+
+def _on(device: torch.device, tensor: torch.Tensor) -> torch.Tensor:
+    """No result of a fusion has a gradient, not even a view."""
+    tensor = tensor.detach() if tensor.requires_grad else tensor
+    return tensor if isinstance(tensor, DTensor) else tensor.to(device)

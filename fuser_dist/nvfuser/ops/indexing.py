@@ -1,0 +1,97 @@
+"""Lookups and scatters."""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+
+from fuser_dist.errors import FuserError
+from fuser_dist.nvfuser.checks import dimension
+from fuser_dist.nvfuser.ops.operands import Operand, Size, as_tensor, like, scalar, size
+from fuser_dist.nvfuser.ops.table import op
+from fuser_dist.nvfuser.tensor_view import TensorView
+
+_RENORM_EPSILON = 1e-7
+"""What torch's embedding adds to a norm before it divides by it."""
+
+
+@op
+def select(arg: TensorView, index: Size, dim: int) -> TensorView:
+    operands = arg, dimension(dim, arg.ndim), size(index)
+    return TensorView(arg.type, arg.ndim - 1, torch.select, operands)
+
+
+@op
+def index_select(arg: TensorView, index: TensorView, dim: int) -> TensorView:
+    return like(arg, torch.index_select, dimension(dim, arg.ndim), check_index(index))
+
+
+@op
+def gather(arg: TensorView, index: TensorView, dim: int) -> TensorView:
+    dim = _along(arg, index, dim)
+    return like(arg, lambda x, i: x.gather(dim, i.long()), index)
+
+
+@op
+def take_along_axis(arg: TensorView, index: TensorView, dim: int) -> TensorView:
+    dim = _along(arg, index, dim)
+    return like(arg, lambda x, i: x.take_along_dim(i.long(), dim), index)
+
+
+@op
+def scatter(arg: TensorView, index: TensorView, src: Operand, dim: int) -> TensorView:
+    dim = _along(arg, index, dim)
+
+    def scattered(x: torch.Tensor, index: torch.Tensor, items: torch.Tensor) -> torch.Tensor:
+        return x.scatter(dim, index.long(), items if items.ndim else items.expand(index.shape))
+
+    return like(arg, scattered, index, as_tensor(src, arg.type))
+
+
+@op
+def index_put_accumulate(acc: TensorView, index: TensorView, value: TensorView) -> TensorView:
+    def added(x: torch.Tensor, index: torch.Tensor, items: torch.Tensor) -> torch.Tensor:
+        return x.index_put((index,), items, accumulate=True)
+
+    return like(acc, added, check_index(index), value)
+
+
+@op
+def embedding_fwd(
+    input: TensorView,
+    weight: TensorView,
+    padding_idx: Operand | None = None,
+    max_norm: Operand | None = None,
+    norm_type: Operand | None = None,
+    scale_grad_by_freq: Operand | None = None,
+    sparse: Operand | None = None,
+) -> TensorView:
+    """`max_norm` scales the rows that are returned, and leaves the weight as it is. The other
+    options concern only a gradient."""
+    if weight.ndim != 2:
+        raise FuserError(f"the weight has 2 dimensions, not {weight.ndim}")
+
+    def embedded(
+        index: torch.Tensor, table: torch.Tensor, most: float | None, order: float | None
+    ) -> torch.Tensor:
+        rows = F.embedding(index, table)
+        if most is None:
+            return rows
+        wide = rows.to(torch.promote_types(rows.dtype, torch.float32))
+        norm = torch.linalg.vector_norm(wide, 2 if order is None else order, -1, keepdim=True)
+        return torch.where(norm > most, wide * most / (norm + _RENORM_EPSILON), wide).to(rows.dtype)
+
+    operands = check_index(input), weight, scalar(max_norm), scalar(norm_type)
+    return TensorView(weight.type, input.ndim + 1, embedded, operands)
+
+
+def check_index(index: TensorView) -> TensorView:
+    if index.type not in (torch.int32, torch.int64):
+        raise FuserError(f"indices are Int or Int32, not {index.dtype().name}")
+    return index
+
+
+def _along(arg: TensorView, index: TensorView, dim: int) -> int:
+    if check_index(index).ndim != arg.ndim:
+        raise FuserError(f"the index has {index.ndim} dimensions, and the tensor {arg.ndim}")
+    return dimension(dim, arg.ndim)

@@ -15,6 +15,10 @@ neighbours. ATen evaluates any other op, as it does arithmetic on complex and 8-
 and `explain` says so. Pointwise ops, scans, sorts, `topk`, `cdist`, convolutions, pooling and
 upsampling then work on tiles along their batch dimensions. The rest get whole operands.
 
+`grouped_mm` runs as one ATen product for each group, after reading the offsets on the host. Its
+groups, rows, columns and sum can each be sharded. With sharded groups, as in expert parallelism,
+the ranks' results are summed.
+
 Attention that is written out is recognised: a product, constant scales, added biases, masks that
 fill with -inf, a softmax and a product. Its logits are then never stored, unless one of its biases
 is as large as they are.

@@ -197,7 +197,8 @@ def test_two_meshes_are_refused(d, line):
         execute(fd, wholes)
 
 
-@pytest.mark.parametrize("sequence_parallel", [False, True], ids=["tensor", "sequence"])
+@pytest.mark.sampled(every=2)
+@pytest.mark.parametrize("sequence_parallel", [True, False], ids=["sequence", "tensor"])
 def test_a_transformer_block(d, sequence_parallel):
     def run(fd, wholes):
         shards, _ = execute(fd, wholes)

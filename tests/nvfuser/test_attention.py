@@ -63,6 +63,10 @@ def test_a_bias_and_a_mask():
     added = bias.masked_fill(~mask, -math.inf)
     assert_near(out, F.scaled_dot_product_attention(q, k, v, added))
     assert_near(sums, (q @ k.mT / 2 + added).logsumexp(-1))
+    fd = define(lambda o, q, k, v, b, m: o.sdpfa_fwd(q, k, v, bias=b, mask=m)[0], tensors)
+    ops = [op for kernel in fd.explain(tensors).forward.kernels for op in kernel.ops]
+    assert "attention[scale=0.5]" in ops
+    assert "product" not in ops
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

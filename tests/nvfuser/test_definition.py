@@ -70,9 +70,10 @@ def test_only_scalars_that_decide_a_shape_are_compiled_for(compilations):
 def test_a_size_may_be_computed_in_floats():
     with FusionDefinition() as fd:
         x, rows = fd.define_tensor([-1]), fd.define_scalar(None, DataType.Int)
-        fd.add_output(fd.ops.reshape(x, [rows, fd.ops.mul(x.size(0), fd.ops.reciprocal(rows))]))
+        columns = fd.ops.mul(x.size(0), fd.ops.reciprocal(rows))
+        fd.add_output(fd.ops.reshape(x, [rows, columns, fd.define_scalar(1.0)]))
     (x,) = tensors_for("f12")
-    torch.testing.assert_close(execute(fd, [x, 4]), [x.view(4, 3)])
+    torch.testing.assert_close(execute(fd, [x, 4]), [x.view(4, 3, 1)])
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,14 @@
 """`fd.ops` against PyTorch, on one device."""
 
 import math
+import re
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 from fuser_dist import DataType, FuserError, FusionDefinition, Unsupported
+from tests.docs import ROOT
 from tests.nvfuser.definitions import define, execute, results_of, tensors_for
 from tests.ranks import DEVICE, assert_near
 
@@ -292,3 +294,9 @@ def test_an_error_of_shapes_names_the_op_and_the_line():
     fd = define(lambda o, x: o.reshape(x, [5, -1]), tensors)
     with pytest.raises(FuserError, match=r"reshape on .*\[3, 4\].*test_ops.py:\d+: fd = define"):
         fd.execute(tensors)
+
+
+def test_the_docs_list_exactly_the_ops():
+    page = (ROOT / "docs/nvfuser.md").read_text()
+    table = page.partition("| Kind | `fd.ops` |")[2].partition("\n\n")[0]
+    assert sorted(re.findall(r"`(\w+)`", table)) == dir(FusionDefinition().ops)

@@ -73,7 +73,7 @@ class Aten(Op):
 
     def factors(self, node: Node) -> FactorRule:
         if batching := self.batching(node.operands):
-            results = [batching.result(x.ndim) for x in node.results]
+            results = [batching.of_result(i, x.ndim) for i, x in enumerate(node.results)]
             return factors_of(node, batching.operands, results)
         return opaque(node)
 
@@ -152,7 +152,8 @@ class AtenGradient(Op):
     def factors(self, node: Node) -> FactorRule:
         count = len(node.operands) - len(self.given)
         if batching := self.forward.batching(node.operands[:count]):
-            cotangents = [batching.result(x.ndim) for x in node.operands[count:]]
+            given = zip(self.given, node.operands[count:], strict=True)
+            cotangents = [batching.of_result(i, x.ndim) for i, x in given]
             results = [batching.operands[index] for index in self.wanted]
             return factors_of(node, [*batching.operands, *cotangents], results)
         return opaque(node)

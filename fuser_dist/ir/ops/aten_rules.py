@@ -13,18 +13,21 @@ from fuser_dist.ir.graph import Node, Shape
 from fuser_dist.ir.ops.rules import labelled
 
 Labels = Sequence[Hashable | None]
-"""None is a dimension that is whole, and unrelated to any other."""
+"""None is a dimension that is whole, and unrelated to any other. A tuple is whole too."""
 
 
 @dataclass(frozen=True)
 class Batching:
     operands: Sequence[Labels]
-    result: Callable[[int], Labels]
-    """From its number of dimensions."""
+    result: Callable[[int], Labels] | Sequence[Labels]
+    """From its number of dimensions, or else each result's own."""
+
+    def of_result(self, index: int, ndim: int) -> Labels:
+        return self.result(ndim) if callable(self.result) else self.result[index]
 
 
-Rule = Callable[[Mapping[str, Any], Sequence[Shape]], Batching | None]
-"""Takes a call's arguments by name, and its operands' shapes. None keeps the operands whole."""
+Rule = Callable[[Mapping[str, Any], Sequence[Shape]], Batching]
+"""Takes a call's arguments by name, and its operands' shapes."""
 
 
 def _along(named: Mapping[str, Any], shapes: Sequence[Shape]) -> Batching:
@@ -54,9 +57,15 @@ def _of_first(batch: Callable[[int], int]) -> Rule:
     return rule
 
 
-def _flash_attention(named: Mapping[str, Any], shapes: Sequence[Shape]) -> Batching | None:
-    """The kernel draws its dropout by the position within a tile."""
-    return None if named["dropout"] else _within_last(2)(named, shapes)
+def _flash_attention(named: Mapping[str, Any], shapes: Sequence[Shape]) -> Batching:
+    """The kernel draws its dropout by the position within a tile, so then nothing is tiled."""
+    batch = [(dim,) if named["dropout"] else dim for dim in range(len(shapes[0]) - 2)]
+    sums = [*batch, ("query",)]
+    query, key = [*sums, ("width",)], [*batch, ("key",), ("width",)]
+    state: list[Labels] = [[None], []] if named["dropout"] else []
+    if "cotangent" in named:
+        return Batching([query, query, key, key, query, sums, *state], [query, key, key])
+    return Batching([query, key, key], [query, sums, *state])
 
 
 def _pointwise(_: Mapping[str, Any], shapes: Sequence[Shape]) -> Batching:

@@ -74,12 +74,13 @@ def as_tensor(x: Operand, dtype: torch.dtype) -> TensorView:
 
 
 def size(x: Size) -> Size:
-    """Any real scalar will do, and is truncated."""
-    if not isinstance(x, Scalar):
-        return integer(x)
-    if x.type.is_complex:
-        raise FuserError("a size cannot be complex")
-    return Scalar(torch.int64, int, (x,)) if x.value is None else int(x.value.real)
+    """One that is computed in floats is truncated."""
+    if isinstance(x, Scalar) and x.is_symbolic():
+        if x.type.is_complex:
+            raise FuserError("a size cannot be complex")
+        return Scalar(torch.int64, int, (x,))
+    number = x.value if isinstance(x, Scalar) else x
+    return integer(int(number) if isinstance(number, float) and number.is_integer() else number)
 
 
 def sizes(items: Sequence[Size], least: int | None = None) -> list[Size]:

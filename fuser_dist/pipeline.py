@@ -20,8 +20,9 @@ from fuser_dist.segment.one_pass import in_one_pass
 from fuser_dist.segment.segmenter import segment
 from fuser_dist.segment.sinking import sink_operands
 from fuser_dist.sharding.constrain import constrain_placed
+from fuser_dist.sharding.layout import Layout
 from fuser_dist.sharding.placements import expressible
-from fuser_dist.sharding.plan import Planned, Planner
+from fuser_dist.sharding.plan import Planned, plan
 from fuser_dist.sharding.propagate import Shardings
 from fuser_dist.sharding.sharding import Sharding
 from fuser_dist.sharding.stream import stream_contractions
@@ -40,11 +41,11 @@ class Sharded:
     problem: Problem
     machine: Machine
     joint: Joint
-    planner: Planner
+    layout: Layout
 
     @property
     def outputs(self) -> Sequence[Sharding]:
-        return self.planner.outputs[: len(self.problem.graph.outputs)]
+        return self.layout.outputs[: len(self.problem.graph.outputs)]
 
     @property
     def memory_limit(self) -> int:
@@ -77,10 +78,13 @@ def shard(problem: Problem, machine: Machine) -> Sharded:
     cotangents = graph.inputs[len(problem.shardings) :]
     for value, index in zip(cotangents, joint.differentiable, strict=True):
         shardings.fix(value, outputs[index], "as its output")
-    shardings.propagate(graph.outputs)
     outputs += [problem.shardings[index] for index in joint.gradients]
-    planner = Planner(shardings, outputs, len(results), machine.topology, problem.strategy)
-    return Sharded(problem, machine, joint, planner)
+    for value, sharding in list(zip(graph.outputs, outputs, strict=True))[len(results) :]:
+        if sharding.axes and not sharding.partial and not shardings.is_fixed(value):
+            shardings.fix(value, sharding, "as its input")
+    shardings.propagate(graph.outputs)
+    layout = Layout(shardings, outputs, len(results), machine.topology, problem.strategy)
+    return Sharded(problem, machine, joint, layout)
 
 
 @dataclass(frozen=True)
@@ -110,7 +114,7 @@ class Compilation:
 
     @cached_property
     def planned(self) -> Planned:
-        return self.sharded.planner.plan(self.scratch)
+        return plan(self.sharded.layout, self.scratch)
 
     @cached_property
     def halves(self) -> Cut:

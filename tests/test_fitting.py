@@ -5,39 +5,14 @@ import re
 
 import pytest
 import torch
-import torch.nn.functional as F
-from torch import nn
 
 from fuser_dist import DoesNotFit
 from fuser_dist.pipeline import Compilation
 from fuser_dist.runtime import fitting
+from tests.llama import LlamaLayer
 from tests.ranks import ATEN, S, compile_for
 
-HEADS = 8
 ROWS = torch.exp, [torch.ones(4096, 8)], [(S(0),)]
-
-
-class LlamaLayer(nn.Module):
-    def __init__(self, width):
-        super().__init__()
-        self.attention_norm, self.mlp_norm = nn.RMSNorm(width), nn.RMSNorm(width)
-        self.q, self.k, self.v, self.o = (nn.Linear(width, width, bias=False) for _ in range(4))
-        self.gate, self.up = (nn.Linear(width, 4 * width, bias=False) for _ in range(2))
-        self.down = nn.Linear(4 * width, width, bias=False)
-
-    def forward(self, x, cos, sin):
-        def rotated(t):
-            first, second = t.chunk(2, -1)
-            return t * cos + torch.cat([-second, first], -1) * sin
-
-        y = self.attention_norm(x)
-        q, k, v = (
-            p(y).unflatten(-1, (HEADS, -1)).transpose(1, 2) for p in (self.q, self.k, self.v)
-        )
-        attended = F.scaled_dot_product_attention(rotated(q), rotated(k), v, is_causal=True)
-        x = x + self.o(attended.transpose(1, 2).flatten(2))
-        y = self.mlp_norm(x)
-        return x + self.down(F.silu(self.gate(y)) * self.up(y))
 
 
 @pytest.fixture

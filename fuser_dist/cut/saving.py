@@ -14,11 +14,12 @@ from dataclasses import dataclass
 from fuser_dist.cut.minimum import cheapest_cut
 from fuser_dist.ir.graph import Graph, Node, Value
 from fuser_dist.ir.ops import Contract, Elementwise, Rearrange, Reduce
-from fuser_dist.sharding.reshard import Reshard
-from fuser_dist.sharding.tiles import is_view, sharding_of
+from fuser_dist.sharding.reshard import Kind, Reshard
+from fuser_dist.sharding.tiles import is_view, loop_of, sharding_of
 
 _SHORT_ROW = 1024
 """A reduction or a projection over at most this many elements is cheap to repeat."""
+_GATHERS = (Kind.ALL_GATHER, Kind.BROADCAST)
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,9 @@ def cut(
         if node in unrepeatable:
             return None
         if isinstance(node.op, Reshard) and node.op.group:
-            return node.result.type.nbytes // 4 + 1
+            # A gathered value is too large to keep. Any other is kept before it is sent twice.
+            size, is_gathered = node.result.type.nbytes, node.op.kind in _GATHERS
+            return (size // 4 if is_gathered or loop_of(node) else size) + 1
         return 0
 
     saved = tuple(cheapest_cut(forward.cone(needed), keep, compute))

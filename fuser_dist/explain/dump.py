@@ -42,7 +42,7 @@ def dump(compilation: Compilation, rank: int) -> None:
 def format_stage(compilation: Compilation, stage: str) -> str:
     passes = compilation.passes
     parts: dict[str, Callable[[], Iterator[str] | list[str]]] = {
-        "fusion": lambda: [format_graph(compilation.sharded.planner.shardings.graph)],
+        "fusion": lambda: [format_graph(compilation.sharded.layout.shardings.graph)],
         "sharding": lambda: [_format_shardings(compilation)],
         "segments": lambda: (format_segments(each.segments) for each in passes),
         "host_ir": lambda: (format_program(each.program) for each in passes),
@@ -61,11 +61,14 @@ def kernels(compilation: Compilation) -> Iterator[GeneratedKernel]:
 
 
 def _format_shardings(compilation: Compilation) -> str:
-    shardings = compilation.sharded.planner.shardings
+    layout = compilation.sharded.layout
+    shardings = layout.shardings
 
     def annotate(value: Value) -> str:
         sharding = shardings.of[value]
         reason = shardings.reasons.get(value, "replicated, like its operands")
+        if layout.homes[value] != layout.effective(sharding):
+            sharding, reason = layout.homes[value], "moved with its region"
         return f"{sharding}, local {list(sharding.largest_tile)}: {reason}"
 
     return format_graph(shardings.graph, annotate)

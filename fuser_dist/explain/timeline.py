@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from fuser_dist.ir.op import Work
 from fuser_dist.lower.kernels import SegmentKernel
 from fuser_dist.lower.products import ProductKernel
 from fuser_dist.sharding import cost
@@ -50,10 +51,11 @@ def _kernel_time(call: Call) -> int:
     arithmetic = 0
     if isinstance(call.kernel, ProductKernel):
         left, right = call.inputs[:2]
-        arithmetic = cost.product_time((*left.shape, right.shape[-1]), left.buffer.dtype)
+        work = Work(math.prod(left.shape) * right.shape[-1])
+        arithmetic = cost.work_time(work, left.buffer.dtype)
     elif isinstance(call.kernel, SegmentKernel):
         arithmetic = sum(
-            cost.product_time(node.op.factors(node).extents, node.operands[0].dtype)
+            cost.work_time(node.op.work([x.shape for x in node.operands]), node.operands[0].dtype)
             for node in call.kernel.graph.nodes
             if node.op.expensive and node.operands
         )

@@ -4,19 +4,28 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 import torch
 
 from fuser_dist.errors import InvalidGraph, Unsupported
 from fuser_dist.ir.factors import FactorRule
-from fuser_dist.ir.graph import Node, TensorType, Value
+from fuser_dist.ir.graph import Node, Shape, TensorType, Value
 
 if TYPE_CHECKING:
     from fuser_dist.ir.builder import Builder
 
 Origin = tuple[int, ...]
 """Where a tile starts within its whole tensor."""
+
+
+class Work(NamedTuple):
+    """What an op does beyond reading its operands and writing its results."""
+
+    multiplications: int = 0
+    """Each with its addition, as in a matrix product."""
+    logits: int = 0
+    """Each with its share of a softmax."""
 
 
 class Op(ABC):
@@ -78,6 +87,10 @@ class Op(ABC):
         results = [torch.empty(type.shape, dtype=type.dtype, device=device) for type in types]
         self.evaluate_into(operands, results)
         return results
+
+    def work(self, shapes: Sequence[Shape]) -> Work:
+        """On operands of these shapes."""
+        return Work()
 
     def workspace(self, node: Node, gpu: bool) -> int:
         """About how many bytes `evaluate_into` allocates."""

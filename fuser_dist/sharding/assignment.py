@@ -80,14 +80,33 @@ class Assignment:
                 used.update(axes_of(tiling))
         return Assignment(site, tilings)
 
+    @staticmethod
+    def following(site: Site, value: Value, sharding: Sharding) -> Assignment | None:
+        """The one in which an operand or result has this sharding, if the node can work so."""
+        dimensions = next(dims for x, dims in site.operands + site.results if x is value)
+        assignment = Assignment.first_come(site, site.offers(sharding, dimensions))
+        return assignment if assignment.sharding(value, dimensions) == sharding else None
+
+    @cached_property
+    def axes(self) -> frozenset[Axis]:
+        return frozenset(axis for tiling in self.tilings.values() for axis in axes_of(tiling))
+
+    @cached_property
+    def layouts(self) -> list[tuple[Value, Sharding]]:
+        """Of the operands, and then of the results."""
+        layouts = [(x, self.sharding(x, dimensions)) for x, dimensions in self.site.operands]
+        for index, (x, dimensions) in enumerate(self.site.results):
+            reduced = self.site.rule.reduced(index)
+            partial = [a for f, t in self.tilings.items() if f in reduced for a in axes_of(t)]
+            sharding = self.sharding(x, dimensions)
+            layouts.append((x, sharding.with_partial(partial, self.site.rule.operator)))
+        return layouts
+
     def operand(self, index: int) -> Sharding:
-        return self.sharding(*self.site.operands[index])
+        return self.layouts[index][1]
 
     def result(self, index: int = 0) -> Sharding:
-        reduced = self.site.rule.reduced(index)
-        partial = axes_of(p for f, tiling in self.tilings.items() if f in reduced for p in tiling)
-        sharding = self.sharding(*self.site.results[index])
-        return sharding.with_partial(partial, self.site.rule.operator)
+        return self.layouts[len(self.site.operands) + index][1]
 
     def result_dtype(self, index: int = 0) -> torch.dtype:
         """That of the result, but for the partial sums of a product."""
@@ -106,3 +125,6 @@ class Assignment:
                 for extent, factors in zip(value.shape, dimensions, strict=True)
             )
         )
+
+
+Assignments = Mapping[Node, Assignment]

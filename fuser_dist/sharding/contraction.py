@@ -33,6 +33,7 @@ _SLACK_PERCENT = 15
 """The cost model cannot tell plans apart that are nearer than this, so memory decides."""
 _STREAMED_PER_STRATEGY = 2
 """How many of each strategy's fastest assignments are also tried in loops."""
+_LAYOUTS_OFFERED = 3
 
 
 @dataclass(frozen=True)
@@ -104,20 +105,7 @@ class Candidate:
     @cached_property
     def time(self) -> int:
         """Picoseconds. In training it includes the operands' second trip, in backward."""
-        site, tilings = self.contraction.site, self.assignment.tilings
-        values = [
-            *map(self.assignment.operand, range(len(site.operands))),
-            self.assignment.result(),
-        ]
-        is_product = isinstance(site.node.op, Contract)
-        dtype = (site.node.operands if is_product else site.node.results)[0].dtype
-        compute = cost.memory_time(sum(map(elements, values)) * dtype.itemsize)
-        if site.node.op.expensive:
-            extents = [
-                elements(Sharding((tilings[factor],))) if factor in tilings else extent
-                for factor, extent in enumerate(site.rule.extents)
-            ]
-            compute = max(compute, cost.product_time(extents, dtype))
+        compute = cost.compute_time(self.assignment)
         looped = [step for step, _ in self._transfers(self._looped) if _in_loop(step)]
         hidden = exposed = 0
         for step, size in self._transfers(self.assignment):
@@ -130,10 +118,7 @@ class Candidate:
             traffic = self.contraction.topology.traffic_time(nbytes, group, on_rings)
             if self.contraction.trained and step.kind is not Kind.ALL_TO_ALL:
                 traffic = traffic * 3 // 2
-            if step.kind is not Kind.ALL_REDUCE:
-                # Messages are packed or unpacked by a copy.
-                larger = max(elements(step.source), elements(step.target))
-                compute += cost.memory_time(2 * larger * size)
+            compute += cost.packing_time(step, size)
             if chunked:
                 hidden += traffic
             else:
@@ -254,6 +239,33 @@ def candidates_for(contraction: Contraction) -> list[Candidate]:
     ]
     kept += [streamed for candidate in kept for streamed in candidate.streamed()]
     return sorted(kept, key=lambda candidate: (candidate.time, candidate.scratch))
+
+
+def layouts_for(contraction: Contraction) -> list[Assignment]:
+    """The best assignments for a node whose neighbours would follow it.
+
+    The axes that do not already suit it all go to one factor, with the smallest tiles first.
+    """
+    site = contraction.site
+    shardings = contraction.operands + contraction.results
+    offers = [
+        site.offers(sharding, dimensions)
+        for sharding, (_, dimensions) in zip(shardings, site.operands + site.results, strict=True)
+        if sharding.axes
+    ]
+    settled = set.intersection(*map(set, offers)) if offers else set()
+    found = [
+        assignment
+        for assignment in _assignments(contraction)
+        if len(assignment.tilings.items() - settled) == 1
+        and settled <= assignment.tilings.items()
+        and not assignment.result().partial
+    ]
+
+    def size(assignment: Assignment) -> int:
+        return sum(elements(sharding) * x.dtype.itemsize for x, sharding in assignment.layouts)
+
+    return sorted(found, key=size)[:_LAYOUTS_OFFERED]
 
 
 def choose(candidates: Sequence[Candidate], strategy: str, scratch: int | None) -> Plan:

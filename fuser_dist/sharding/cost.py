@@ -15,7 +15,9 @@ from functools import cached_property
 import numpy
 import torch
 
-from fuser_dist.sharding.reshard import Kind, Reshard
+from fuser_dist.ir.op import Work
+from fuser_dist.sharding.assignment import Assignment
+from fuser_dist.sharding.reshard import Kind, Reshard, route
 from fuser_dist.sharding.sharding import Sharding, size_of
 from host_ir.program import Mesh
 
@@ -30,6 +32,8 @@ RINGS_BYTES_PER_SECOND = 200 * 10**9
 """The most that a gather gets of all the NICs of a host."""
 HALF_OPERATIONS_PER_SECOND = 600 * 10**12
 WIDE_OPERATIONS_PER_SECOND = 50 * 10**12
+LOGITS_PER_SECOND = 1700 * 10**9
+"""What is left of `flex_attention`'s measured time after its products."""
 LATENCY = 20 * 10**6
 """Of one collective."""
 COMMUNICATOR_BYTES = 500 * 10**6
@@ -46,10 +50,37 @@ def memory_time(nbytes: int) -> int:
     return nbytes * PICOSECONDS // MEMORY_BYTES_PER_SECOND
 
 
-def product_time(extents: Sequence[int], dtype: torch.dtype) -> int:
-    """Of a multiply and an add for each point of a box."""
+def work_time(work: Work, dtype: torch.dtype) -> int:
     rate = HALF_OPERATIONS_PER_SECOND if dtype.itemsize <= 2 else WIDE_OPERATIONS_PER_SECOND
-    return 2 * math.prod(extents) * PICOSECONDS // rate
+    products = 2 * work.multiplications * PICOSECONDS // rate
+    return products + work.logits * PICOSECONDS // LOGITS_PER_SECOND
+
+
+def compute_time(assignment: Assignment) -> int:
+    """Of a node alone, on the largest tiles."""
+    node, layouts = assignment.site.node, assignment.layouts
+    moved = memory_time(sum(elements(sharding) * x.dtype.itemsize for x, sharding in layouts))
+    if not node.op.expensive or not node.operands:
+        return moved
+    work = node.op.work([sharding.largest_tile for _, sharding in layouts[: len(node.operands)]])
+    return max(moved, work_time(work, node.operands[0].dtype))
+
+
+def packing_time(step: Reshard, itemsize: int) -> int:
+    """Of the copy that packs or unpacks a step's messages."""
+    larger = max(elements(step.source), elements(step.target))
+    return 0 if step.kind is Kind.ALL_REDUCE else memory_time(2 * larger * itemsize)
+
+
+def reshard_time(source: Sharding, target: Sharding, itemsize: int, topology: Topology) -> int:
+    """With nothing beside it."""
+    time = 0
+    for step in route(source, target):
+        if group := [axis.number for axis in step.group if axis.number is not None]:
+            sent = elements_sent(step) * itemsize
+            traffic = topology.traffic_time(sent, group, runs_on_rings(step))
+            time += LATENCY + traffic + packing_time(step, itemsize)
+    return time
 
 
 def issue_time(step: Reshard) -> int:

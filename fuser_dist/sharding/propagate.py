@@ -52,6 +52,9 @@ class Shardings:
         if sharding.axes or sharding.partial:
             self._tiled.add(value)
 
+    def is_fixed(self, value: Value) -> bool:
+        return value in self._fixed
+
     def propagate(self, outputs: Sequence[Value]) -> None:
         """Settles every value that `outputs` need and that an earlier call did not."""
         cone = self.graph.cone(outputs)

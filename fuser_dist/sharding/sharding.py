@@ -184,6 +184,14 @@ class Sharding:
     partial: tuple[Axis, ...] = ()
     operator: Operator = "sum"
 
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        """Planning looks shardings up all the time."""
+        return hash((self.dimensions, self.partial, self.operator == "sum"))
+
     @staticmethod
     def replicated(shape: Shape) -> Sharding:
         return Sharding(tuple((Piece(extent),) for extent in shape))

@@ -1,10 +1,10 @@
 """Tiles the values that are quadratic in a problem's size, wherever they are born.
 
 Some dimensions of the inputs are *long*, such as those that count tokens. Length passes along the
-ops' factors. A value with two long dimensions, made from values with fewer, has them split over
-the mesh's rows and columns:
+ops' factors. A value with two long dimensions, made from values with fewer, has the first of them
+split over the mesh, in strips:
 
-    a: [N*, C]    b: [N*, C]    a[:, None] + b[None, :]: [N*/rows, N*/columns, C]
+    a: [N*, C]    b: [N*, C]    a[:, None] + b[None, :]: [N*/rows/columns, N*, C]
 
 The graph's outputs are tiled if they have two long dimensions, and are whole otherwise. A wrong
 guess at what is long can cost time or memory, but changes no value.
@@ -81,12 +81,12 @@ def tile_long_values(
 
 
 def placement_of(long_dims: Sequence[int], axes: int) -> tuple[int | None, ...]:
-    """The dimension that each axis splits. One axis takes the rows, two the rows and columns, and
-    three the batch as well."""
+    """The dimension that each axis splits: the rows, but for the first of three, which takes the
+    batch. Norms, softmaxes and attention along whole rows then need no messages."""
     if len(long_dims) < 2:
         return (None,) * axes
-    rows, columns = long_dims[:2]
-    return {1: (rows,), 2: (rows, columns), 3: (0 if rows else None, rows, columns)}[axes]
+    rows = long_dims[0]
+    return (0 if rows else None, rows, rows) if axes == 3 else (rows,) * axes
 
 
 def _kinds_of(node: Node, kinds: dict[Value, Kinds], least: int) -> list[Kinds]:

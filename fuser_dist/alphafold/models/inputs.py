@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch.distributed.tensor import Placement, Replicate, Shard
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from fuser_dist.alphafold.models.families import Family
 from fuser_dist.transforms.tiling import placement_of
@@ -48,3 +48,8 @@ def dims_of_features(features: Mapping[str, Any], family: Family) -> dict[str, D
 
 def placements_for(dims: tuple[int, ...], axes: int) -> list[Placement]:
     return [Replicate() if dim is None else Shard(dim) for dim in placement_of(dims, axes)]
+
+
+def is_in_strips(x: DTensor) -> bool:
+    last = x.placements[-2:]
+    return last[0] == last[-1] and last[0].is_shard()

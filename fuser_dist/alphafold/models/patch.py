@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Shard
 
 from fuser_dist.alphafold.models import inputs
 from fuser_dist.alphafold.models.families import Family
@@ -25,6 +25,7 @@ from fuser_dist.runtime.dead_locals import release_dead_tiles
 from fuser_dist.runtime.executables import machine_of
 from fuser_dist.runtime.invocation import History, current
 from fuser_dist.runtime.launch import team_of
+from fuser_dist.runtime.long_tensors import long_dims_of
 from fuser_dist.runtime.tracing import Options
 from fuser_dist.transforms.tiling import Tiling
 
@@ -112,10 +113,8 @@ class Patch:
     def _enter(self, arguments: list[Any], keywords: dict[str, Any]) -> Any:
         """Tiles what the user has given, and returns whole results for whole arguments."""
         shared = self._shared
-        is_given_tiles = any(
-            isinstance(x, DTensor) for x in pytree.tree_leaves((arguments, keywords))
-        )
-        gathers = shared.gathers and not is_given_tiles
+        given = [x for x in pytree.tree_leaves((arguments, keywords)) if isinstance(x, DTensor)]
+        gathers = shared.gathers and not given
         named = [*zip(self._parameters, arguments, strict=False), *keywords.items()]
         features: dict[str, Any] = next(
             (x for _, x in named if inputs.are_features(x, self._family)), {}
@@ -134,7 +133,16 @@ class Patch:
         limited = nullcontext() if shared.options.forecast else tile_memory.limited_to(room)
         with self._tiled_in_place(features, gathers), limited:
             result = self._call(arguments, keywords)
-        return pytree.tree_map_only(DTensor, whole_of, result) if gathers else result
+        if given and inputs.is_in_strips(given[0]):
+            return result
+        return pytree.tree_map_only(DTensor, whole_of if gathers else self._in_tiles, result)
+
+    def _in_tiles(self, x: DTensor) -> torch.Tensor:
+        """With its columns split too, as users are given a pair tensor."""
+        dims = long_dims_of(x, min(self._shared.tokens, _ALWAYS_LONG))
+        if len(dims) < 2 or not inputs.is_in_strips(x) or x.device_mesh.ndim == 1:
+            return x
+        return shard(x, x.device_mesh, [*x.placements[:-1], Shard(dims[1])])
 
     @contextmanager
     def _tiled_in_place(self, features: dict[str, Any], gathers: bool) -> Iterator[None]:

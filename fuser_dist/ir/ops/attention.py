@@ -12,8 +12,8 @@ import torch
 from fuser_dist.errors import require
 from fuser_dist.ir.dtypes import widened
 from fuser_dist.ir.factors import FactorRule
-from fuser_dist.ir.graph import Node, TensorType, Value
-from fuser_dist.ir.op import Op
+from fuser_dist.ir.graph import Node, Shape, TensorType, Value
+from fuser_dist.ir.op import Op, Work
 from fuser_dist.ir.ops import attention_chunks
 from fuser_dist.ir.ops.attention_kernels import KEY, KEY_WIDTH, QUERY, VALUE_WIDTH, Labels
 from fuser_dist.ir.ops.elementwise import Elementwise
@@ -70,6 +70,11 @@ class Attention(Op):
     ) -> None:
         labels, _ = self.labels(operands[0].ndim)
         attention_chunks.forward(operands, labels, self.scale, results[0])
+
+    def work(self, shapes: Sequence[Shape]) -> Work:
+        (*queries, key_width), _, (*_, keys, value_width) = shapes[:3]
+        logits = math.prod(queries) * keys
+        return Work(logits * (key_width + value_width), logits)
 
     def workspace(self, node: Node, gpu: bool) -> int:
         return attention_chunks.workspace(node.operands[:3], node.operands[3:], gpu)
@@ -134,6 +139,11 @@ class AttentionGradient(Op):
         labels, _ = self.forward.labels(cotangent.ndim)
         wanted = dict(zip(self.wanted, results, strict=True))
         attention_chunks.backward(primals, labels, self.forward.scale, cotangent, wanted)
+
+    def work(self, shapes: Sequence[Shape]) -> Work:
+        """Forward runs again, and then there are five products for its two."""
+        multiplications, logits = self.forward.work(shapes)
+        return Work(7 * multiplications // 2, 4 * logits)
 
     def workspace(self, node: Node, gpu: bool) -> int:
         return 2 * attention_chunks.workspace(node.operands[:3], node.operands[3:-1], gpu)

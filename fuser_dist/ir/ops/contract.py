@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import string
 from collections import Counter
 from collections.abc import Sequence
@@ -13,8 +14,8 @@ import torch
 from fuser_dist.errors import require
 from fuser_dist.ir.dtypes import widened
 from fuser_dist.ir.factors import FactorRule
-from fuser_dist.ir.graph import Node, TensorType, Value
-from fuser_dist.ir.op import Op
+from fuser_dist.ir.graph import Node, Shape, TensorType, Value
+from fuser_dist.ir.op import Op, Work
 from fuser_dist.ir.ops.rules import labelled
 
 if TYPE_CHECKING:
@@ -64,6 +65,10 @@ class Contract(Op):
             build.contract(g, self.result, left, self.left, self.right),
         ]
 
+    def work(self, shapes: Sequence[Shape]) -> Work:
+        extents = dict(zip(self.left + self.right, shapes[0] + shapes[1], strict=True))
+        return Work(math.prod(extents.values()))
+
     @property
     def equation(self) -> str:
         letters = dict(zip(dict.fromkeys(self.left + self.right), string.ascii_letters))  # noqa: B905
@@ -99,6 +104,9 @@ class AddProduct(Op):
     ) -> Sequence[torch.Tensor]:
         left, right, addend = (x.to(widened(x.dtype)) for x in operands)
         return [(torch.einsum(self.product.equation, left, right) + addend).to(types[0].dtype)]
+
+    def work(self, shapes: Sequence[Shape]) -> Work:
+        return self.product.work(shapes[:2])
 
     def __str__(self) -> str:
         return f"add_product[{self.product.equation}]"

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from fuser_dist.errors import Unsupported
 from fuser_dist.ir.builder import Builder
 from fuser_dist.ir.graph import Value
-from fuser_dist.ir.ops import CustomGradient, Detach, Rearrange, Reshape, Slice
+from fuser_dist.ir.ops import CustomGradient, Detach, Rearrange, Reshape, Slice, Take
 
 
 @dataclass(eq=False)
@@ -41,6 +41,8 @@ class Alias:
                     new = unseen_by_autograd(build, whole, new)
                 case Slice():
                     new = node.op.put(build, whole, new)
+                case Take(lookup):
+                    new = build.put(whole, new, node.operands[1:], lookup.dims)
                 case Reshape():
                     new = build.reshape(new, whole.shape)
                 case Rearrange(dims) if part.type.nbytes == whole.type.nbytes:

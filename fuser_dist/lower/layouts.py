@@ -15,6 +15,7 @@ from fuser_dist.lower.products import Matrices
 from fuser_dist.lower.views import Order, back_through, fresh, narrowed, order_of
 from fuser_dist.segment.fused import Fused
 from fuser_dist.sharding.reshard import Kind, Reshard
+from fuser_dist.sharding.shift import Shift
 from fuser_dist.sharding.tiles import is_view
 from host_ir.program import View
 
@@ -66,7 +67,7 @@ def _wishes(node: Node, proposals: dict[Value, View]) -> list[tuple[Value, View 
                 *batch, heads, sequence, width = range(value.ndim)
                 proposals.setdefault(value, fresh(value, [*batch, sequence, heads, width]))
         return []
-    if isinstance(node.op, Fused):
+    if isinstance(node.op, Fused | Shift):
         return []
     operand, wanted = node.operands[0], proposals.get(node.result)
     if isinstance(node.op, Concat):

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 from fuser_dist.lower.views import Order, first, is_dense, narrowed, product, substituted
 from fuser_dist.sharding.reshard import Kind, Reshard
-from fuser_dist.sharding.sharding import Span, Tiling, span_of
+from fuser_dist.sharding.sharding import Span, span_of
 from host_ir import program as host
 from host_ir.integers import Int, Variable, bounds, substitute, variables
 from host_ir.program import Buffer, Event, Instruction, Mesh, View
@@ -162,8 +162,7 @@ class _End:
     def _spans(self) -> list[tuple[Span, Span]]:
         """Along each side, this tile's range and the box's."""
 
-        def theirs(tiling: Tiling) -> Span:
-            span = span_of(tiling)
+        def theirs(span: Span) -> Span:
             return Span(
                 substitute(span.start, self.peers),
                 substitute(span.length, self.peers),
@@ -172,8 +171,8 @@ class _End:
 
         spans = []
         for side in self.step.sides:
-            source = span_of(side.source) if self.is_source else theirs(side.source)
-            target = theirs(side.target) if self.is_source else span_of(side.target)
+            source = side.source_span if self.is_source else theirs(side.source_span)
+            target = theirs(span_of(side.target)) if self.is_source else span_of(side.target)
             spans.append((source if self.is_source else target, side.overlap(source, target)))
         return spans
 

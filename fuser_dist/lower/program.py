@@ -19,6 +19,7 @@ from fuser_dist.lower.products import Matrices, ProductKernel, alignment
 from fuser_dist.segment.fused import Fused
 from fuser_dist.sharding.reshard import Kind, Reshard
 from fuser_dist.sharding.sharding import span_of
+from fuser_dist.sharding.shift import Shift
 from fuser_dist.sharding.tiles import loop_of, sharding_of
 from host_ir.integers import Int
 from host_ir.passes import manage_memory, overlap
@@ -88,6 +89,8 @@ class _Lowering:
                     (self.views[x], views.narrowed(whole, dim, a, b - a)) for x, (a, b) in spans
                 ]
                 return [self.copy(*each) for each in parts if not views.same(*each)]
+            case Shift():
+                return self._shift(node.op.steps(node), node)
             case Reshard():
                 return self._reshard(node.op, node.operands[0], node.result)
         (operand,) = node.operands
@@ -192,6 +195,20 @@ class _Lowering:
             ]
         ends = part(step, source, of_source=True), part(step, target, of_source=False)
         return [self.copy(*ends)] if not views.same(*ends) else []
+
+    def _shift(self, steps: Sequence[Reshard], node: Node) -> list[Instruction]:
+        target, instructions = self._place(node.result), list[Instruction]()
+        for number, (step, operand) in enumerate(zip(steps, node.operands, strict=True)):
+            source = self.views[operand]
+            if step.group:
+                order = wire_order(step, views.order_of(target))
+                event = Event(f"{node.result.name}_{number}")
+                ends = source, target
+                instructions += communicate(step, *ends, order, self._mesh, event, self.copy)
+            else:
+                ends = part(step, source, of_source=True), part(step, target, of_source=False)
+                instructions.append(self.copy(*ends))
+        return instructions
 
     def _fill(self, number: Scalar, target: View) -> Launch:
         return self._pointwise("copy", [], target, number)

@@ -22,6 +22,7 @@ from fuser_dist.schedulers.scheduler import Segment, Target
 from fuser_dist.segment.fused import Fused
 from fuser_dist.segment.order import in_order
 from fuser_dist.sharding.reshard import Reshard
+from fuser_dist.sharding.shift import Shift
 from fuser_dist.sharding.tiles import is_view, loop_of
 
 _MOST_CUTS = 24
@@ -64,7 +65,7 @@ class _Segmenter:
         for node in self._graph.nodes:
             if isinstance(node.op, Rearrange):
                 continue
-            if is_view(node) or isinstance(node.op, Concat | Reshard):
+            if is_view(node) or isinstance(node.op, Concat | Reshard | Shift):
                 steps[node] = None
             else:
                 alone = Graph(tuple(dict.fromkeys(node.operands)), (node,), node.results)

@@ -11,7 +11,8 @@ import torch
 from fuser_dist.ir.dtypes import partial_dtype
 from fuser_dist.ir.factors import Dimension, FactorRule
 from fuser_dist.ir.graph import Node, Value
-from fuser_dist.ir.ops import Contract
+from fuser_dist.ir.ops import Concat, Contract, Slice
+from fuser_dist.ir.ops.rules import labelled
 from fuser_dist.sharding.sharding import (
     Axis,
     Piece,
@@ -36,7 +37,22 @@ class Site:
 
     @cached_property
     def rule(self) -> FactorRule:
-        return self.node.op.factors(self.node)
+        node = self.node
+        if self.shifted is None:
+            return node.op.factors(node)
+        dims = range(node.result.ndim)
+        return labelled(node, [dims] * len(node.operands), [dims])
+
+    @cached_property
+    def shifted(self) -> int | None:
+        """The dimension along which a range is cut out or joined, which is also its factor.
+
+        It has an extent of its own in each value, and the same axes split them all.
+        """
+        op, values = self.node.op, self.node.operands + self.node.results
+        if isinstance(op, Concat) or (isinstance(op, Slice) and op.step == 1):
+            return None if any(0 in x.shape for x in values) else op.dim
+        return None
 
     @cached_property
     def operands(self) -> list[tuple[Value, Sequence[Dimension]]]:
@@ -57,7 +73,13 @@ class Site:
         for tiling, factors in zip(sharding.dimensions, dimensions, strict=True):
             if not axes_of(tiling) or not factors or (sees_positions and not is_one_range(tiling)):
                 continue
-            parts = split(tiling, [self.rule.extents[factor] for factor in factors]) or []
+            extents = [self.rule.extents[factor] for factor in factors]
+            if factors != (self.shifted,):
+                parts = split(tiling, extents) or []
+            elif len(tiling) == 1 and not sharding.loop:
+                parts = [(Piece(extents[0], tiling[0].axes),)]
+            else:
+                continue
             for factor, part in zip(factors, parts, strict=False):
                 if axes_of(part) and factor not in self.rule.whole:
                     offers.append((factor, part))
@@ -116,15 +138,15 @@ class Assignment:
         return node.results[index].dtype
 
     def sharding(self, value: Value, dimensions: Sequence[Dimension]) -> Sharding:
-        extents = self.site.rule.extents
-        return Sharding(
-            tuple(
-                join(p for f in factors for p in self.tilings.get(f, (Piece(extents[f]),)))
-                if any(factor in self.tilings for factor in factors)
-                else (Piece(extent),)
-                for extent, factors in zip(value.shape, dimensions, strict=True)
-            )
-        )
+        def tiling(extent: int, factors: Dimension) -> Tiling:
+            if not any(factor in self.tilings for factor in factors):
+                return (Piece(extent),)
+            if factors == (self.site.shifted,):
+                return (Piece(extent, axes_of(self.tilings[factors[0]])),)
+            extents = self.site.rule.extents
+            return join(p for f in factors for p in self.tilings.get(f, (Piece(extents[f]),)))
+
+        return Sharding(tuple(map(tiling, value.shape, dimensions)))
 
 
 Assignments = Mapping[Node, Assignment]

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
-from fuser_dist.sharding.sharding import Axis, Span, Tiling, extent_of, is_one_range, split
+from fuser_dist.sharding.sharding import Axis, Span, Tiling, extent_of, is_one_range, span_of, split
 from host_ir.integers import maximum, minimum
 
 
@@ -17,12 +17,14 @@ class Side:
     dim: int
     source: Tiling
     target: Tiling
+    offset: int | None = None
+    """What is added to a source's index, along a dimension that is sliced or concatenated."""
 
     @cached_property
     def _shared(self) -> int:
         """How many of the outer axes split both alike."""
         source, target = self.source[0], self.target[0]
-        if source.extent != target.extent:
+        if source.extent != target.extent or self.offset is not None:
             return 0
         pairs = zip(source.axes, target.axes, strict=False)
         return len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
@@ -35,11 +37,17 @@ class Side:
     @property
     def cuts_source(self) -> bool:
         """Whether a box holds only a part of the source tile's range."""
-        return self._shared < len(self.target[0].axes)
+        return self._shared < len(self.target[0].axes) or self.offset is not None
 
     @property
     def cuts_target(self) -> bool:
-        return bool(self.moved)
+        return bool(self.moved) or self.offset is not None
+
+    @property
+    def source_span(self) -> Span:
+        """In the target's indices."""
+        span = span_of(self.source)
+        return replace(span, start=span.start + (self.offset or 0))
 
     def overlap(self, source: Span, target: Span) -> Span:
         """Where two ranks' ranges meet, if the ranks differ only along moved axes."""

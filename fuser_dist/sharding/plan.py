@@ -16,7 +16,8 @@ from fuser_dist.sharding.layout import Layout
 from fuser_dist.sharding.loops import separate_loops
 from fuser_dist.sharding.partial_sums import CAST, is_linear, unreduced
 from fuser_dist.sharding.reshard import route
-from fuser_dist.sharding.sharding import Sharding
+from fuser_dist.sharding.sharding import Piece, Sharding, axes_of
+from fuser_dist.sharding.shift import Shift
 from fuser_dist.sharding.tiles import TileBuilder, sharding_of
 
 
@@ -118,17 +119,22 @@ class _Planner:
         return self._build.emit(node.op, shares, node.result.name, dtype, sharding)
 
     def _emit(self, assignment: Assignment, shared: bool = True) -> Node:
-        node = assignment.site.node
-        operands = [
-            self._fetch(value, assignment.operand(index), shared)
-            for index, value in enumerate(node.operands)
-        ]
+        node, dim = assignment.site.node, assignment.site.shifted
+        op, wanted = node.op, [assignment.operand(i) for i in range(len(node.operands))]
+        if dim is not None and dim in assignment.tilings:
+            op = Shift.of(node)
+            for index, value in enumerate(node.operands):
+                # What every rank has all of, or can make, need not be sent.
+                is_whole = not axes_of(self._homes[value].dimensions[dim])
+                if is_whole or value in self._layout.shardings.broadcasts:
+                    wanted[index] = wanted[index].with_tiling(dim, (Piece(value.shape[dim]),))
+        operands = [self._fetch(*each, shared) for each in zip(node.operands, wanted, strict=True)]
         results = [
             self._build.tile(value.name, assignment.result_dtype(index), assignment.result(index))
             for index, value in enumerate(node.results)
         ]
         self._build.source = node.source
-        return self._build.add(node.op, operands, results)
+        return self._build.add(op, operands, results)
 
     def _keep(self, value: Value, tile: Value) -> None:
         """Records the first tile of `value`, and one in its home."""

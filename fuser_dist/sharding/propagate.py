@@ -83,6 +83,9 @@ class Shardings:
         site = self.sites[node]
         operands = sorted(site.operands, key=lambda pair: pair[0] in self.broadcasts)
         from_operands, from_results = self._offers(site, operands), self._offers(site, site.results)
+        # A slice of what every rank has is cut out whole, with no messages.
+        if site.shifted not in dict(from_operands):
+            from_results = [offer for offer in from_results if offer[0] != site.shifted]
         assignment = Assignment.first_come(site, from_results + from_operands)
         if site.reduced or node.op.expensive:
             for factor, tiling in from_operands:

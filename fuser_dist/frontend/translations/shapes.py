@@ -8,7 +8,7 @@ from typing import Any
 
 from fuser_dist.frontend.call import Call
 from fuser_dist.frontend.translations.table import translates
-from fuser_dist.ir.graph import Value
+from fuser_dist.ir.graph import Shape, Value
 from fuser_dist.ir.ops.views import resized
 from fuser_dist.ir.term import Scalar, Term
 
@@ -152,26 +152,28 @@ translates("triu")(lambda call, x, diagonal: _triangle(call, x, diagonal, "ge"))
 
 @translates("diagonal", computes=False)
 def diagonal(call: Call, x: Term, offset: int, first: int, second: int) -> Value:
-    """A strided slice of the two dimensions, flattened, and so a view that can be written."""
-    build, pair = call.build, [first % x.ndim, second % x.ndim]
-    rows, columns = (x.shape[dim] for dim in pair)
-    matrices = build.rearrange(x.value, [dim for dim in range(x.ndim) if dim not in pair] + pair)
-    flat = build.reshape(matrices, (*call.shape[:-1], rows * columns))
-    start = (offset if offset >= 0 else -offset * columns) if call.shape[-1] else 0
-    stop = min(start + call.shape[-1] * (columns + 1), rows * columns)
-    return build.slice(flat, flat.ndim - 1, start, stop, columns + 1)
+    """A lookup, so that each rank reads only what its own tile has of it."""
+    pair = [first % x.ndim, second % x.ndim]
+    indices, dims = _on_diagonal(call, call.shape, offset, pair)
+    return call.build.take(x.value, indices, dims)
+
+
+def _on_diagonal(
+    call: Call, shape: Shape, offset: int, pair: Sequence[int]
+) -> tuple[list[Value], list[int | None]]:
+    """A lookup's indices and dimensions, for diagonals of this shape in a pair of dimensions."""
+    steps = call.term(call.build.iota(shape, len(shape) - 1))
+    places = {pair[0]: steps + max(-offset, 0), pair[1]: steps + max(offset, 0)}
+    batch = iter(range(len(shape) - 1))
+    dims = [None if dim in pair else next(batch) for dim in range(len(shape) + 1)]
+    return [places[dim].value for dim in sorted(pair)], dims
 
 
 @translates("diag_embed", computes=False)
 def diag_embed(call: Call, x: Term, offset: int, first: int, second: int) -> Value:
-    build, ndim = call.build, len(call.shape)
-    pair = [first % ndim, second % ndim]
-    steps = call.term(build.iota(x.shape, x.ndim - 1))
-    places = {pair[0]: steps + max(-offset, 0), pair[1]: steps + max(offset, 0)}
-    batch = iter(range(x.ndim - 1))
-    dims = [None if dim in pair else next(batch) for dim in range(ndim)]
-    zeros = build.full(0, x.dtype, call.shape)
-    return build.put(zeros, x.value, [places[dim].value for dim in sorted(pair)], dims)
+    pair = [first % len(call.shape), second % len(call.shape)]
+    zeros = call.build.full(0, x.dtype, call.shape)
+    return call.build.put(zeros, x.value, *_on_diagonal(call, x.shape, offset, pair))
 
 
 @translates("flip", computes=False)

@@ -45,7 +45,10 @@ def gives_quadratic(
 
 
 def warn_of_wholes(compilation: Compilation) -> None:
-    """Of the largest quadratic value that a rank holds whole."""
+    """Of the largest quadratic value that a rank holds whole, if no tile is as large.
+
+    A small one, such as attention's bias, is gathered as a matter of course.
+    """
     tiling, machine = compilation.sharded.problem.tiling, compilation.sharded.machine
     if not tiling or machine.mesh.size == 1:
         return
@@ -57,7 +60,8 @@ def warn_of_wholes(compilation: Compilation) -> None:
         if not sharding_of(x).axes and sum(extent >= tiling.least for extent in x.shape) >= 2
     ]
     size, type, source = max(wholes, key=lambda each: each[0], default=(0, "", None))
-    if size >= LARGEST_WEIGHT:
+    tiles = (x for x in compilation.forward.segments.values if sharding_of(x).axes)
+    if size >= max([LARGEST_WEIGHT, *(x.type.nbytes for x in tiles)]):
         message = f"every rank holds the whole of a {type}, {format_bytes(size)}, at {source}"
         warnings.warn(message, GatherWarning, stacklevel=1)
 

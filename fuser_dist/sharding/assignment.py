@@ -22,6 +22,7 @@ from fuser_dist.sharding.sharding import (
     can_combine,
     is_one_range,
     join,
+    size_of,
     split,
 )
 
@@ -67,7 +68,7 @@ class Site:
         return frozenset().union(*map(self.rule.reduced, range(len(self.node.results))))
 
     def offers(self, sharding: Sharding, dimensions: Sequence[Dimension]) -> list[Offer]:
-        """The tilings of `sharding` that this node could work on as they are."""
+        """The tilings of `sharding` that this node could work on as they are, or nearly."""
         sees_positions = self.node.op.sees_positions
         offers = []
         for tiling, factors in zip(sharding.dimensions, dimensions, strict=True):
@@ -75,7 +76,7 @@ class Site:
                 continue
             extents = [self.rule.extents[factor] for factor in factors]
             if factors != (self.shifted,):
-                parts = split(tiling, extents) or []
+                parts = split(tiling, extents) or _nearest(tiling, extents)
             elif len(tiling) == 1 and not sharding.loop:
                 parts = [(Piece(extents[0], tiling[0].axes),)]
             else:
@@ -84,6 +85,17 @@ class Site:
                 if axes_of(part) and factor not in self.rule.whole:
                     offers.append((factor, part))
         return offers
+
+
+def _nearest(tiling: Tiling, extents: Sequence[int]) -> list[Tiling]:
+    """Tiles that end within a run of the inner factors give way to ones of whole runs.
+
+    100 atoms on two ranks, in windows of 4, become 13 and 12 windows: two atoms move.
+    """
+    axes = axes_of(tiling)
+    if len(tiling) > 1 or extents[0] < size_of(axes) or any(axis.is_loop for axis in axes):
+        return []
+    return [(Piece(extents[0], axes),)]
 
 
 @dataclass(frozen=True)

@@ -157,16 +157,20 @@ class Layout:
         if assignment is not None:
             axes = [axis for axis in mesh_axes(self.topology.mesh) if axis.size == 1]
             tilings = {f: Sharding((t,)).without(axes) for f, t in assignment.tilings.items()}
-            return Assignment(site, {f: x.dimensions[0] for f, x in tilings.items() if x.axes})
+            local = Assignment(site, {f: x.dimensions[0] for f, x in tilings.items() if x.axes})
+            # Keys that are split along their sequence offer nothing, and would be gathered.
+            operands = local.layouts[: len(node.operands)] if node.op.expensive else []
+            gathers = any(set(homes[x].axes) - set(each.axes) for x, each in operands)
+            return None if gathers and local.axes else local
         offers = [o for x, dims in site.operands for o in site.offers(homes[x], dims)]
         assignment = Assignment.first_come(site, offers)
-        operands = [assignment.operand(index) for index in range(len(node.operands))]
+        tiles = [assignment.operand(index) for index in range(len(node.operands))]
         results = [assignment.result(index) for index in range(len(node.results))]
-        incoming = map(route, (homes[x] for x in node.operands), operands)
+        incoming = map(route, (homes[x] for x in node.operands), tiles)
         outgoing = map(route, results, (homes[x] for x in node.results))
         stays = all(step.kind is Kind.SLICE for steps in incoming for step in steps)
         summing = (Kind.SLICE, Kind.ALL_REDUCE, Kind.ACCUMULATE)
         sums = all(step.kind in summing for steps in outgoing for step in steps)
-        small = sum(map(elements, results)) <= max(sum(map(elements, operands)), _SMALL_SUM)
+        small = sum(map(elements, results)) <= max(sum(map(elements, tiles)), _SMALL_SUM)
         is_local = not any(result.partial for result in results)
         return assignment if stays and sums and (small or is_local) else None

@@ -1,13 +1,11 @@
 """Traffic and memory of the plans, and the resharding beneath them."""
 
-import itertools
 
 import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.profiler import ProfilerActivity, profile
 
 import fuser_dist
 from fuser_dist.alphafold import Transition, TriangleMultiplication
@@ -21,6 +19,7 @@ from fuser_dist.runtime.tracing import Options
 from fuser_dist.sharding.constrain import Constrain
 from fuser_dist.sharding.placements import from_placements
 from host_ir import simulate
+from tests.memory import measured_peak
 from tests.ranks import (
     ATEN,
     DEVICE,
@@ -100,8 +99,10 @@ def test_memory_falls_with_the_number_of_ranks():
 
 
 def test_slow_links_between_hosts_change_the_plan():
-    near, far = (planned((1, 8, 8), 8192, ranks_per_host=n)[0].plans[0][1].choice for n in (64, 8))
-    assert far.time > 2 * near.time
+    """Between two hosts each row of the mesh keeps its rows of the result."""
+    near, far = (planned((1, 2, 8), 8192, 16, ranks_per_host=n)[0].plans[0][1] for n in (16, 8))
+    assert str(near.choice.assignment.result()) == "[1, 8192, 8192, 16/rows/columns]"
+    assert str(far.choice.assignment.result()) == "[1, 8192/rows, 8192, 16/columns]"
 
 
 def test_a_step_keeps_three_pair_tensors():
@@ -121,18 +122,6 @@ def test_a_limit_makes_a_leaner_plan_with_the_same_values():
     call = update(8), pairs(24, 8), [TILES] * 2, (1, 2, 2)
     limit = int(0.8 * check(*call).explanation.peak_memory)
     assert check(*call, memory_limit=limit).explanation.peak_memory <= limit
-
-
-def measured_peak(call):
-    if DEVICE.type == "cuda":
-        before = torch.cuda.memory_allocated()
-        torch.cuda.reset_peak_memory_stats()
-        call()
-        return torch.cuda.max_memory_allocated() - before
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiled:
-        call()
-    events = (e for e in profiled.profiler.kineto_results.events() if e.name() == "[memory]")
-    return max(itertools.accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))
 
 
 @torch.no_grad()

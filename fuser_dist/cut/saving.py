@@ -15,7 +15,7 @@ from fuser_dist.cut.minimum import cheapest_cut
 from fuser_dist.ir.graph import Graph, Node, Value
 from fuser_dist.ir.ops import Contract, Elementwise, Rearrange, Reduce
 from fuser_dist.sharding.reshard import Kind, Reshard
-from fuser_dist.sharding.tiles import is_view, loop_of, sharding_of
+from fuser_dist.sharding.tiles import is_slight, is_view, loop_of, sharding_of
 
 _SHORT_ROW = 1024
 """A reduction or a projection over at most this many elements is cheap to repeat."""
@@ -60,9 +60,9 @@ def cut(
         if node in unrepeatable:
             return None
         if isinstance(node.op, Reshard) and node.op.group:
-            # A gathered value is too large to keep. Any other is kept before it is sent twice.
-            size, is_gathered = node.result.type.nbytes, node.op.kind in _GATHERS
-            return (size // 4 if is_gathered or loop_of(node) else size) + 1
+            # A large gathered value is not kept. Any other is, before it is sent twice.
+            is_large = node.op.kind in _GATHERS and not is_slight(node.result, primals)
+            return node.result.type.nbytes // (4 if is_large or loop_of(node) else 1) + 1
         return 0
 
     saved = tuple(cheapest_cut(forward.cone(needed), keep, compute))

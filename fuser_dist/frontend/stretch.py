@@ -93,9 +93,10 @@ def refuse_placing(nodes: Iterable[fx.Node]) -> None:
     """A tile would be taken for a tensor that all ranks share."""
     for node in nodes:
         if _PLACES_TILES.match(name_of(node)):
+            where = users_line_of(node) or "a hook of torch's, as `parallelize_module` adds"
             raise Unsupported(
-                f"{name_of(node).removeprefix('prim ')} handles a DTensor's tiles, at "
-                f"{users_line_of(node)}. Compile single-device code, and place its inputs outside."
+                f"{name_of(node).removeprefix('prim ')} handles a DTensor's tiles, at {where}. "
+                "Compile single-device code, and place its inputs and parameters outside."
             )
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -18,7 +18,7 @@ from fuser_dist.sharding.partial_sums import CAST, is_linear, unreduced
 from fuser_dist.sharding.reshard import route
 from fuser_dist.sharding.sharding import Piece, Sharding, axes_of
 from fuser_dist.sharding.shift import Shift
-from fuser_dist.sharding.tiles import TileBuilder, sharding_of
+from fuser_dist.sharding.tiles import TileBuilder, is_slight, sharding_of
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class _Planner:
             self._keep(value, tile)
         for node in layout.forward:
             self._place(node)
-        self._forget_gathered()
+        self._forget_gathered(inputs)
         for node in graph.nodes:
             if node not in layout.forward:
                 self._place(node)
@@ -165,10 +165,10 @@ class _Planner:
             return Assignment.following(shardings.sites[node], value, sharding)
         return None
 
-    def _forget_gathered(self) -> None:
-        """Backward gathers a value again rather than have it saved in more than one copy."""
+    def _forget_gathered(self, inputs: Sequence[Value]) -> None:
+        """Backward gathers a large value again rather than have it saved in more than one copy."""
         for tiles in self._tiles.values():
             home, *others = tiles
             for sharding in others:
-                if set(home.axes) - set(sharding.axes):
+                if set(home.axes) - set(sharding.axes) and not is_slight(tiles[sharding], inputs):
                     del tiles[sharding]

@@ -42,6 +42,12 @@ def is_view(node: Node | None) -> bool:
     )
 
 
+def is_slight(tile: Value, inputs: Iterable[Value]) -> bool:
+    """Whether a gathered value is so small beside the sharded inputs that it may be saved."""
+    sharded = (x.type.nbytes for x in inputs if sharding_of(x).axes)
+    return 2 * tile.type.nbytes <= max(sharded, default=0)
+
+
 class TileBuilder:
     """Makes nodes on tiles, under names that `taken` values do not have."""
 

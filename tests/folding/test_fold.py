@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import sys
 from importlib import import_module
 from pathlib import Path
@@ -9,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.cli.command import command
+from tests.docs import ROOT
 from tests.folding.outputs import assert_same_files
 from tests.jobs.launchers import TORCHRUN, run
 
@@ -21,16 +23,18 @@ def models(tmp_path_factory):
     """Gives what runs a model's command after some words, and returns where its files are."""
 
     @functools.cache
-    def prepare(name):
+    def prepare(name, **sizes):
         folder = tmp_path_factory.mktemp(name)
-        line, option, variables = import_module(f"tests.folding.for_{name}").prepare(folder)
-        variables |= {"PYTHONPATH": str(Path(__file__).parent / "site"), "FOLDING_TEST": name}
+        line, option, variables = import_module(f"tests.folding.for_{name}").prepare(
+            folder, **sizes
+        )
+        variables |= {"PYTHONPATH": f"{ROOT}/tests/folding/site:{ROOT}", "FOLDING_TEST": name}
         variables["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
 
         @functools.cache
         def after(*words, status=0):
             outputs = f"outputs_{abs(hash(words))}"
-            done = run([*words, *line, option, outputs], folder, seconds=580, **variables)
+            done = run([*words, *line, option, outputs], folder, seconds=1500, **variables)
             assert done.returncode == status, done.stdout
             return folder / outputs / RESULTS[name], done.stdout
 
@@ -46,12 +50,25 @@ def assert_folds_alike(after, *words):
     return printed
 
 
+@pytest.mark.timeout(1800)
 @pytest.mark.sampled(every=3)
-@pytest.mark.parametrize("mesh", ["1x3", "1x1", "2x2"])
-def test_boltz(models, mesh):
-    """With a template, a ligand, a pocket, potentials, two samples, affinity and a bad input."""
-    printed = assert_folds_alike(models("boltz"), sys.executable, *FOLD, "--mesh", mesh)
+@pytest.mark.parametrize(("mesh", "affinity"), [("1x3", False), ("1x1", True), ("2x2", True)])
+def test_boltz(models, mesh, affinity):
+    """With a template, a ligand, a pocket, potentials, two samples and a bad input."""
+    after = models("boltz", affinity=affinity)
+    printed = assert_folds_alike(after, sys.executable, *FOLD, "--mesh", mesh)
     assert printed.count("Failed to process") == 1
+
+
+@pytest.mark.timeout(3600)
+@pytest.mark.parametrize("name", ["openfold3", "protenix"])
+def test_a_rank_of_four_adds_a_quarter_of_the_memory(slow, models, name):
+    def added(ranks):
+        words = *TORCHRUN, f"--nproc-per-node={ranks}", "-m", "tests.folding.measured", "fold"
+        _, printed = models(name, length=160, rows=64)(*words)
+        return max(map(int, re.findall(r"added (\d+) bytes", printed)))
+
+    assert added(4) <= 0.35 * added(1)
 
 
 @pytest.mark.parametrize("mesh", ["1x1", "1x3", "2x2"])

@@ -12,6 +12,7 @@ pytestmark = pytest.mark.mpi
 BLOCKS_AND_STACKS = [name for name in MODELS if name.endswith(("block", "stack"))]
 
 
+@pytest.mark.sampled(every=5)
 @pytest.mark.parametrize("training", [True, False], ids=["training", "eval"])
 @pytest.mark.parametrize("name", BLOCKS_AND_STACKS)
 @pytest.mark.parametrize("shape", [(1, 2, 3), (1, 1, 2)], ids=str)

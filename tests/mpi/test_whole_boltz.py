@@ -5,10 +5,13 @@ from importlib import import_module
 
 import pytest
 import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from fuser_dist.alphafold import parallelize
 from fuser_dist.runtime import tile_memory
+from tests.memory import measured_peak
 from tests.mpi.tiles import assert_tiles_near
 from tests.ranks import TILES, assert_near
 
@@ -55,6 +58,21 @@ def test_a_whole_forward_on_four_ranks(meshes, boltz, gather, mode, no_room):
         assert isinstance(results[0][name], DTensor) == is_tiled, name
         assert not is_tiled or results[0][name].placements == TILES
         assert_tiles_near(results[0][name], results[1][name].cpu(), 1e-3)
+
+
+@torch.no_grad()
+def test_a_rank_of_four_adds_a_quarter_of_the_memory(slow, meshes, boltz):
+    mesh, given = meshes((1, 2, 2)), boltz.features(tokens=320, atoms=2560, rows=64)
+    alone = DeviceMesh(mesh.device_type, [[[dist.get_rank()]]], _init_backend=False)
+    alone._dim_group_names = []
+
+    def added(mesh):
+        parallelize(model := boltz.small_boltz(token_z=128), mesh, gather=False)
+        return measured_peak(lambda: model(dict(given), recycling_steps=0, num_sampling_steps=2))
+
+    among_four = added(mesh)
+    if dist.get_rank() == 0:
+        assert among_four <= 0.35 * added(alone)
 
 
 def as_given(batch, *_, **__):

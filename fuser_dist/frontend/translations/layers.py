@@ -72,7 +72,11 @@ class _LogSoftmaxGradient(_RowGradient):
 
 def normalized(x: Term, count: int, eps: float, centered: bool = True) -> Term:
     """Over the last `count` dimensions."""
-    x, dims = x.to(widened(x.dtype)), tuple(range(x.ndim - count, x.ndim))
+    return _normalized_over(x, tuple(range(x.ndim - count, x.ndim)), eps, centered)
+
+
+def _normalized_over(x: Term, dims: tuple[int, ...], eps: float, centered: bool = True) -> Term:
+    x = x.to(widened(x.dtype))
     deviation = x - x.mean(dims) if centered else x
     scale = (deviation.apply("square").mean(dims) + eps).apply("rsqrt")
     return _NormGradient(dims, centered).attach(deviation * scale, x, scale)
@@ -116,6 +120,44 @@ def group_norm(
         for each in (weight, bias)
     )
     return _affine(y, *spread)
+
+
+@translates("batch_norm")
+def batch_norm(
+    call: Call,
+    x: Term,
+    weight: Term | None,
+    bias: Term | None,
+    running_mean: Term | None,
+    running_variance: Term | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+    _: bool,
+) -> list[Term] | None:
+    """The statistics are those of the whole batch, however it is sharded."""
+    build, dims = call.build, (0, *range(2, x.ndim))
+    x, count = x.to(widened(x.dtype)), math.prod(x.shape[dim] for dim in dims)
+    if count < 2 and training:
+        return None
+
+    def spread(each: Term) -> Term:
+        return call.term(build.unsqueeze(each.value, range(1, x.ndim - 1))).to(x.dtype)
+
+    def updated(running: Term, found: Term) -> Term:
+        found = call.term(build.reshape(found.value, running.shape))
+        return running.to(x.dtype) * (1 - momentum) + found * momentum
+
+    written = []
+    if training:
+        y, mean = _normalized_over(x, dims, eps), x.mean(dims)
+        unbiased = (x - mean).apply("square").mean(dims) * (count / (count - 1))
+        pairs = (running_mean, mean), (running_variance, unbiased)
+        written = [updated(running, found) for running, found in pairs if running]
+    else:
+        assert running_mean and running_variance
+        y = (x - spread(running_mean)) * (spread(running_variance) + eps).apply("rsqrt")
+    return [_affine(y, weight and spread(weight), bias and spread(bias)), *written]
 
 
 def _shifted(x: Term, dtype: torch.dtype, dim: int) -> tuple[Term, Term, tuple[int, ...]]:

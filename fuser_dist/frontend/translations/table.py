@@ -2,7 +2,8 @@
 
 A translation takes the `Call` and then the op's arguments as its schema lists them, with a `Term`
 for each tensor. What it returns is broadcast and cast to the types that torch gives. It returns
-None to leave a form of its op to ATen. It also serves the op's in-place and `out=` forms.
+None to leave a form of its op to ATen. It also serves the op's in-place and `out=` forms. The new
+contents of running statistics follow the results.
 """
 
 from __future__ import annotations
@@ -69,9 +70,10 @@ def translate(call: Call, arguments: Any, keywords: Any) -> list[Value] | None:
     if results is None:
         return None
     build, listed = call.build, results if isinstance(results, list | tuple) else [results]
+    hidden = call.written((arguments, keywords)) if call.has_hidden_writes else []
     return [
         build.broadcast(build.cast(x.value if isinstance(x, Term) else x, type.dtype), type.shape)
-        for x, type in zip(listed, call.types, strict=True)
+        for x, type in zip(listed, call.types + [x.type for x in hidden], strict=True)
     ]
 
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from importlib import import_module, util
 from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor, Shard
 
 import fuser_dist
 from fuser_dist.alphafold import Architecture, PairformerBlock, parallelize
@@ -20,6 +21,8 @@ from fuser_dist.errors import FuserError
 from fuser_dist.explain import Explanation
 
 SINGLE_CHANNELS = Architecture().single_channels
+STRIPS = (Shard(0), Shard(1), Shard(1))
+"""How z lies between the blocks of a stack."""
 
 
 class Stack(nn.Module):
@@ -30,18 +33,22 @@ class Stack(nn.Module):
         self.blocks, self.single = nn.ModuleList(blocks), single
 
     def forward(self, z: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
-        s = self._first(z)
+        s, pairs, mask = self._first(z), _placed(z, STRIPS), _placed(mask, STRIPS)
         for block in self.blocks:
-            s, z = block(s, z, None, mask)
-        return z
+            s, pairs = block(s, pairs, None, mask)
+        return _placed(pairs, TILES)
 
     def explain(self, z: torch.Tensor, mask: torch.Tensor) -> Explanation:
         """Of the first block, if the blocks are compiled."""
         first: Any = self.blocks[0]
-        return first.explain(self._first(z), z, None, mask)
+        return first.explain(self._first(z), _placed(z, STRIPS), None, _placed(mask, STRIPS))
 
     def _first(self, z: torch.Tensor) -> torch.Tensor:
         return self.single.expand(*z.shape[:2], -1).contiguous()
+
+
+def _placed(x: torch.Tensor, placements: Sequence[Shard]) -> torch.Tensor:
+    return fuser_dist.shard(x, x.device_mesh, placements) if isinstance(x, DTensor) else x
 
 
 class Pairformer(PairWorkload):
@@ -61,7 +68,7 @@ class Pairformer(PairWorkload):
     def part(self, module: Any) -> Part:
         z, mask = super().part(module).arguments
         s = torch.empty(self.batch, self.tokens, SINGLE_CHANNELS, dtype=self.dtype, device="meta")
-        return Part(module.blocks[0], [s, z, None, mask], [None, TILES, None, TILES])
+        return Part(module.blocks[0], [s, z, None, mask], [None, STRIPS, None, STRIPS])
 
     def sample(self, module: nn.Module, elements: int) -> Sample | None:
         """Every pair depends on every other, so only a small stack is checked."""

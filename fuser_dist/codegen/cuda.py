@@ -42,8 +42,9 @@ def _parameter(parameter: Variable | Buffer) -> str:
     type = type_name(parameter.type)
     if isinstance(parameter, Buffer):
         return f"{'' if parameter.writable else 'const '}{type} __restrict__ {parameter.name}"
-    constant = "const __grid_constant__ " * isinstance(parameter.type, Structure)
-    return f"{constant}{type} {parameter.name}"
+    if isinstance(parameter.type, Structure):
+        return f"const __grid_constant__ {type} {parameter.name}"
+    return f"{type} {parameter.name}"
 
 
 def _indented(body: Body) -> Iterator[str]:
@@ -57,9 +58,11 @@ def _lines(body: Body) -> Iterator[str]:
                 yield f"// {escape(text)}"
             case Declare(Variable(name, type, mutable=mutable), value):
                 declared = "auto" if isinstance(type, Pointer) else type_name(type)
-                yield f"{'const ' * (not mutable)}{declared} {name} = {format_expression(value)};"
+                qualifier = "" if mutable else "const "
+                yield f"{qualifier}{declared} {name} = {format_expression(value)};"
             case Allocate(Buffer(name, dtype, "register", size)):
-                yield f"{'alignas(4) ' * (dtype.itemsize < 4)}{NAMES[dtype]} {name}[{size}];"
+                alignment = "alignas(4) " if dtype.itemsize < 4 else ""
+                yield f"{alignment}{NAMES[dtype]} {name}[{size}];"
             case Allocate(Buffer(name, dtype, "shared", _, offset)):
                 yield f"{NAMES[dtype]}* {name} = shared_array<{NAMES[dtype]}>({offset});"
             case Assign(target, value):

@@ -346,13 +346,18 @@ def _simplify(symbol: str, left: Expression, right: Expression) -> Expression | 
         return _combine(type, (left, constant))
     if symbol in ("/", "%"):
         return _divide(symbol, left, constant)
-    return None if constant else right if symbol == "&" else left
+    if constant:
+        return None
+    return right if symbol == "&" else left
 
 
 def _compare(symbol: str, left: Expression, right: Expression) -> Expression | None:
     low, high = _combine(left.type, (left, 1), (right, -1)).bounds
     if symbol in ("min", "max"):
-        return None if low < 0 < high else left if (high <= 0) == (symbol == "min") else right
+        if low < 0 < high:
+            return None
+        smaller, larger = (left, right) if high <= 0 else (right, left)
+        return smaller if symbol == "min" else larger
     outcomes = {_FOLDS[symbol](difference, 0) for difference in (low, min(max(0, low), high), high)}
     return lift(outcomes.pop()) if len(outcomes) == 1 else None
 

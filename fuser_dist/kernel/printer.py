@@ -113,27 +113,31 @@ def _format_literal(value: float, type: torch.dtype) -> str:
     if not type.is_floating_point:
         if value == -(2**63):
             return f"int64({value + 1} - 1)"
-        small = 0 <= value < 2**16
-        return str(value) if small else f"{value:#x}u" if value > 0 else f"{NAMES[type]}({value})"
+        if value < 0:
+            return f"{NAMES[type]}({value})"
+        return str(value) if value < 2**16 else f"{value:#x}u"
     if math.isfinite(value):
-        return repr(float(value)) + "f" * (type == torch.float32)
-    return (
-        "-" * (value < 0)
-        + f"{'not_a_number' if math.isnan(value) else 'infinity'}<{NAMES[type]}>()"
-    )
+        suffix = "f" if type == torch.float32 else ""
+        return f"{float(value)!r}{suffix}"
+    sign = "-" if value < 0 else ""
+    function = "not_a_number" if math.isnan(value) else "infinity"
+    return f"{sign}{function}<{NAMES[type]}>()"
 
 
 def _format_sum(sum: Sum) -> tuple[str, int]:
-    terms = [
-        (count < 0, format_expression(term, _PRODUCT) + f" * {abs(count)}" * (abs(count) != 1))
-        for term, count in zip(sum.terms, sum.coefficients, strict=True)
-    ]
-    terms += [(sum.constant < 0, str(abs(sum.constant)))] * (sum.constant != 0)
-    terms.sort(key=lambda term: term[0])
-    text = "".join((" - " if negative else " + ") + term for negative, term in terms)
-    if terms[0][0]:
-        return "-" + text[3:], _SUM
-    return text[3:], _SUM if len(terms) > 1 else _PRODUCT
+    added: list[str] = []
+    subtracted: list[str] = []
+    for term, count in zip(sum.terms, sum.coefficients, strict=True):
+        text = format_expression(term, _PRODUCT)
+        if abs(count) != 1:
+            text += f" * {abs(count)}"
+        (added if count > 0 else subtracted).append(text)
+    if sum.constant:
+        (added if sum.constant > 0 else subtracted).append(str(abs(sum.constant)))
+    if not added:
+        return "-" + " - ".join(subtracted), _SUM
+    level = _SUM if len(added) + len(subtracted) > 1 else _PRODUCT
+    return " - ".join([" + ".join(added), *subtracted]), level
 
 
 def _lines(body: Body) -> Iterator[str]:
@@ -148,14 +152,14 @@ def _statements(body: Body) -> Iterator[str]:
             case Declare(variable, value):
                 yield f"{variable.name}: {type_name(variable.type)} = {format_expression(value)}"
             case Allocate(Buffer(name, dtype, space, size, offset)):
-                where = f" at byte {offset}" * (space == "shared")
+                where = f" at byte {offset}" if space == "shared" else ""
                 yield f"{name}: {space} {NAMES[dtype]}[{size}]{where}"
             case Assign(target, value):
                 yield f"{format_expression(target)} = {format_expression(value)}"
             case Do(primitive):
                 yield format_expression(primitive)
             case Loop(index, start, stop, step, unrolled, inner):
-                limits = [start, stop] + [step] * (step.bounds != (1, 1))
+                limits = [start, stop] if step.bounds == (1, 1) else [start, stop, step]
                 steps = f"range({', '.join(map(format_expression, limits))})"
                 yield f"{'unroll' if unrolled else 'for'} {index.name} in {steps}:"
                 yield from _lines(inner)

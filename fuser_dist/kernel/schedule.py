@@ -75,5 +75,6 @@ class Schedule:
             if isinstance(argument, Scalar)
         ]
         launch = f"# {' x '.join(map(str, self.grid))} blocks of {kernel.threads} threads"
-        launch += f", {kernel.shared_memory} bytes of shared memory" * (kernel.shared_memory > 0)
+        if kernel.shared_memory:
+            launch += f", {kernel.shared_memory} bytes of shared memory"
         return "\n".join(["; ".join([launch, *values]), format_kernel(kernel)])

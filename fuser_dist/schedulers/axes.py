@@ -34,9 +34,13 @@ class Axes:
             tensors = list(
                 zip(node.operands + node.results, rule.operands + rule.results, strict=True)
             )
+            if isinstance(node.op, Take | Put):
+                del tensors[0]  # The table is looked up in, not looped over.
             first: dict[tuple[int, ...], Dimension] = {}
-            for value, factors in tensors[isinstance(node.op, Take | Put) :]:
-                for dim, factor in enumerate(() if is_map and value in self.loose else factors):
+            for value, factors in tensors:
+                if is_map and value in self.loose:
+                    continue
+                for dim, factor in enumerate(factors):
                     own = self.find((value, dim))
                     root = self.find(first.setdefault(factor, own))
                     if own != root:

@@ -80,7 +80,8 @@ class Scheduler(ABC):
         """The kernel and its launch, for an accepted segment with placements."""
 
     def addressed(self, segment: Segment) -> Sequence[Value]:
-        """The inputs in which the kernel finds its own way, so that it could not compute them."""
+        """The inputs that the kernel indexes in memory, such as weights and tables. They must be
+        stored before it runs."""
         return ()
 
     def misplaced(self, segment: Segment) -> Sequence[Value]:

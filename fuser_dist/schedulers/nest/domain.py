@@ -193,7 +193,8 @@ def table_of(graph: Graph, node: Node) -> tuple[Value, list[int | None]]:
 
 
 def _iterated_operands(node: Node) -> tuple[Value, ...]:
-    return node.operands[isinstance(node.op, Take | Put) :]
+    """All but a lookup's table."""
+    return node.operands[1:] if isinstance(node.op, Take | Put) else node.operands
 
 
 def _reductions(graph: Graph) -> list[Node]:

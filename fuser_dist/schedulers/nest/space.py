@@ -102,10 +102,10 @@ class Space:
         votes = Counter[int]()
         for access in self.accesses:
             for axis, stride in access.strides.items():
-                # A store that is not contiguous costs more than such a load.
-                votes[axis] += (stride == 1) * (
-                    self.size(access) + (access in self.writes.values())
-                )
+                if stride == 1:
+                    # A store that is not contiguous costs more than such a load, so it wins a tie.
+                    is_store = access in self.writes.values()
+                    votes[axis] += self.size(access) + (1 if is_store else 0)
         return votes
 
 

@@ -130,7 +130,8 @@ def _transposed(space: Space, width: int, kept: tuple[int, ...], target: Target)
     threads = min(max(_power_of_two(covered), 8), 32)
     outer = (*(axis for axis in kept if axis not in (along, across)), across)
     tiling = Tiling(width, outer, (along,), _THREADS // threads, threads, -(-covered // threads))
-    for rows in (64, 32)[min(sizes) >= 4 :]:
+    heights = (32,) if min(sizes) >= 4 else (64, 32)
+    for rows in heights:
         if rows * tiling.columns * sum(sizes) <= min(_TILE_BYTES, target.shared_memory):
             return replace(tiling, splits=-(-count // tiling.span), staged=staged, rows=rows)
     return None

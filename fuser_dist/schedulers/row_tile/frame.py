@@ -14,7 +14,7 @@ from fuser_dist.kernel.expressions import Buffer, Expression, Operand, convert, 
 from fuser_dist.kernel.ring import Ring
 from fuser_dist.kernel.tensor_map import TENSOR_MAP, TensorMap
 from fuser_dist.schedulers.row_tile.geometry import Geometry, contiguous_dim
-from fuser_dist.schedulers.row_tile.loads import stays
+from fuser_dist.schedulers.row_tile.loads import input_loads
 from fuser_dist.schedulers.row_tile.plan import (
     BOX,
     Plan,
@@ -89,7 +89,9 @@ class Frame:
             for x in plan.program.inputs
             if is_table(x)
         }
-        self.stays = stays([(self.loaded(s), panel) for s, panel in plan.steps()], plan.input_slots)
+        self.input_loads = input_loads(
+            [(self.loaded(s), panel) for s, panel in plan.steps()], plan.input_slots
+        )
         # Each of a consumer's four warps releases a slot.
         self.input_ring = Ring(build, "input", plan.input_slots, 4, copies=own)
         self.weight_ring = Ring(build, "weight", plan.weight_slots or 1, 4 * own)

@@ -49,9 +49,8 @@ class Geometry:
 
     @staticmethod
     def of(program: RowProgram, segment: Segment) -> Geometry:
-        extents: Mapping[int, int] = {a: n for a, n in enumerate(program.extents) if n > 1} or {
-            0: 1
-        }
+        longer = {axis: n for axis, n in enumerate(program.extents) if n > 1}
+        extents: Mapping[int, int] = longer or {0: 1}
         accesses = [x.access for x in program.inputs]
         accesses += [x.access for x in program.results if isinstance(x, Output)]
         layouts = {x: _layout(x, segment.placements[x.tensor], extents) for x in accesses}

@@ -13,7 +13,7 @@ from fuser_dist.kernel.hopper import FenceProxy, SyncThreads, TmaCommit, TmaStor
 from fuser_dist.kernel.ring import Cursor, Slot
 from fuser_dist.kernel.threads import SyncWarp
 from fuser_dist.schedulers.row_tile.frame import HALVES_IN_BOX, WARPGROUP, Corner, Frame
-from fuser_dist.schedulers.row_tile.loads import Stay
+from fuser_dist.schedulers.row_tile.loads import InputLoad
 from fuser_dist.schedulers.row_tile.program import Input, Output
 
 
@@ -28,21 +28,21 @@ class Handover:
         """Where each panel of an input has arrived."""
         self.multiplied = {*frame.staged.values(), *frame.passing.values()}
         """The operands that another warp's wgmma may still be reading."""
-        self._spent: list[tuple[Stay, list[Slot]]] = []
+        self._spent: list[tuple[InputLoad, list[Slot]]] = []
         """The inputs that have been read, and go back to the ring with the next fence."""
 
     def take_inputs(self, step: int) -> None:
         """Boxes that are spent must leave the producer half of the ring to run ahead in."""
-        arriving = [stay for stay in self._frame.stays if stay.first == step]
-        end = max((stay.position + stay.boxes for stay in arriving), default=0)
-        if any(end - stay.position > self._plan.input_slots // 2 for stay, _ in self._spent):
+        arriving = [load for load in self._frame.input_loads if load.first == step]
+        end = max((load.position + load.boxes for load in arriving), default=0)
+        if any(end - load.position > self._plan.input_slots // 2 for load, _ in self._spent):
             self._fence()
-        for stay in arriving:
-            self.inputs[stay.value, stay.panel] = [self._cursor.take() for _ in range(stay.boxes)]
+        for load in arriving:
+            self.inputs[load.value, load.panel] = [self._cursor.take() for _ in range(load.boxes)]
 
     def spend_inputs(self, step: int) -> None:
-        leaving = (stay for stay in self._frame.stays if stay.last == step)
-        self._spent += [(stay, self.inputs[stay.value, stay.panel]) for stay in leaving]
+        leaving = (load for load in self._frame.input_loads if load.last == step)
+        self._spent += [(load, self.inputs[load.value, load.panel]) for load in leaving]
 
     def return_inputs(self) -> None:
         """For the edges of a loop, across which nothing can be put off."""

@@ -62,8 +62,8 @@ class Rows:
         self.exists = build.registers("exists", torch.bool, 2)
         with build.loop("half", 2, unroll=True) as half:
             at = self._indices(half)
-            inside = (at[axis] < frame.extents[axis] for axis in (along, outermost))
-            build.assign(self.exists[half], next(inside) & next(inside))
+            exists = (at[along] < frame.extents[along]) & (at[outermost] < frame.extents[outermost])
+            build.assign(self.exists[half], exists)
 
     def offset(self, access: Access, half: Expression, column: Operand = 0) -> Expression:
         return self._frame.offset(access, self._indices(half), column)

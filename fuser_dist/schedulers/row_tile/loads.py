@@ -9,7 +9,7 @@ from fuser_dist.schedulers.row_tile.program import EACH, Input
 
 
 @dataclass(eq=False)
-class Stay:
+class InputLoad:
     """A panel is taken from the ring in step `first`, and given back after step `last`."""
 
     value: Input
@@ -28,29 +28,28 @@ def boxes_per_panel(value: Input) -> int:
     return value.value.dtype.itemsize // 2
 
 
-def stays(steps: Sequence[tuple[Sequence[Input], int]], slots: int) -> list[Stay]:
+def input_loads(steps: Sequence[tuple[Sequence[Input], int]], slots: int) -> list[InputLoad]:
     """`steps` holds the inputs and the panel that each step reads.
 
     A ring is refilled in order, so a panel that stays holds up all that would follow it. It stays
     for another use if that leaves room to load ahead; otherwise it comes again, from the cache.
     """
     room = max(slots - 2, min(slots, 4))
-    found: list[Stay] = []
-    latest: dict[tuple[Input, int], Stay] = {}
+    found: list[InputLoad] = []
+    latest: dict[tuple[Input, int], InputLoad] = {}
     taken = 0
     for step, (values, panel) in enumerate(steps):
         if values and panel == EACH:
             latest.clear()
-        earlier = sorted(
-            filter(None, (latest.get((x, panel)) for x in values)), key=lambda s: s.position
-        )
-        end = taken + sum(map(boxes_per_panel, values)) - sum(stay.boxes for stay in earlier)
-        while earlier and end - earlier[0].position > room:
-            end += earlier.pop(0).boxes
+        reused = [latest[value, panel] for value in values if (value, panel) in latest]
+        reused.sort(key=lambda load: load.position)
+        end = taken + sum(map(boxes_per_panel, values)) - sum(load.boxes for load in reused)
+        while reused and end - reused[0].position > room:
+            end += reused.pop(0).boxes
         for value in values:
-            if (stay := latest.get((value, panel))) not in earlier:
-                found.append(stay := Stay(value, panel, taken, step, step))
-                latest[value, panel], taken = stay, taken + stay.boxes
-            assert stay is not None
-            stay.last = step
+            if latest.get((value, panel)) not in reused:
+                latest[value, panel] = InputLoad(value, panel, taken, step, step)
+                found.append(latest[value, panel])
+                taken += boxes_per_panel(value)
+            latest[value, panel].last = step
     return found

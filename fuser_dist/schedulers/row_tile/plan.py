@@ -1,7 +1,11 @@
 """Fits a row program into a multiprocessor's registers and shared memory.
 
 Shared memory is handed out in boxes of 64 lines of 128 bytes: a panel of a tile in a half type, or
-64 x 64 elements of a weight. TMA copies one box at a time, and wgmma multiplies two.
+64 x 64 elements of a weight. One box is copied at a time, and the tensor cores multiply two.
+
+The input side of a triangle update of 128 channels, for example, has four weights of four boxes.
+On an H100 all 16 stay in shared memory, and each consumer has a ring for the panels of z and a box
+for each result. Where they do not fit, the weights too stream through a ring.
 """
 
 from __future__ import annotations
@@ -70,6 +74,17 @@ class Multiplication:
     def box(self) -> WeightBox:
         panels = {(self.weight.summed, self.summed), (self.weight.kept, self.kept)}
         return WeightBox(self.weight.tensor, frozenset(panels))
+
+
+@dataclass(frozen=True)
+class _LiveRange:
+    """Registers that fill a panel at a time in sweep `first`, and are last read in sweep `last`."""
+
+    first: int
+    last: int
+    registers: int
+    ends_by_panel: bool = True
+    """Whether each panel is free once it is read. All panels of a product read a held operand."""
 
 
 @dataclass(frozen=True)
@@ -172,41 +187,41 @@ class Plan:
 
     def _live_registers(self) -> Iterator[int]:
         """In the first and the last panel of each sweep. A panel of floats takes 32."""
-        born: dict[RowValue | Vector, int] = {}
+        lives = list(self._live_ranges())
+        for number, sweep in enumerate(self.sweeps):
+            passing = 16 * sum(isinstance(task, Accumulate) for task in sweep.tasks)
+            for done in (0, sweep.panels - 1):
+                live, making = 0, passing
+                for life in lives:
+                    if life.first == number:
+                        live += life.registers * done // sweep.panels
+                        making += life.registers // sweep.panels
+                    elif life.last == number and life.ends_by_panel:
+                        live += life.registers * (sweep.panels - done) // sweep.panels
+                        making -= life.registers // sweep.panels
+                    elif life.first < number <= life.last:
+                        live += life.registers
+                yield live + max(making, 32 * len(sweep.products), 16)
+
+    def _live_ranges(self) -> Iterator[_LiveRange]:
         last: dict[RowValue | Vector, int] = {}
         for number, sweep in enumerate(self.sweeps):
             last.update(dict.fromkeys(sweep.taken, number))
             held = [vector for product in sweep.products for vector, _ in product.terms]
             last.update((vector, number) for vector in held if vector in self.packed)
-        lives = []
+        accumulators: set[Product] = set()
         for number, sweep in enumerate(self.sweeps):
             for task in sweep.tasks:
                 if isinstance(task, Hold) and task.vector in last:
-                    lives.append(
-                        (number, last[task.vector], panels_in(task.vector.width) * 16, False)
-                    )
-                elif isinstance(task, Accumulate) and task.into not in born:
-                    born[task.into] = number
-                    lives.append(
-                        (number - 1, last[task.into], panels_in(task.into.width) * 32, True)
-                    )
+                    registers = panels_in(task.vector.width) * 16
+                    yield _LiveRange(number, last[task.vector], registers, ends_by_panel=False)
+                elif isinstance(task, Accumulate) and task.into not in accumulators:
+                    # All of an accumulator is live from its sweep's first panel.
+                    accumulators.add(task.into)
+                    yield _LiveRange(number - 1, last[task.into], panels_in(task.into.width) * 32)
             for value in sweep.computed:
-                if ends := self.takers(value, sweep):
-                    lives.append((number, ends[-1], panels_in(value.width) * 32, True))
-        for number, sweep in enumerate(self.sweeps):
-            passing = 16 * sum(isinstance(task, Accumulate) for task in sweep.tasks)
-            for done in (0, sweep.panels - 1):
-                live, making = 0, passing
-                for start, end, size, by_panel in lives:
-                    if start == number:
-                        live += size * done // sweep.panels
-                        making += size // sweep.panels
-                    elif end == number and by_panel:
-                        live += size * (sweep.panels - done) // sweep.panels
-                        making -= size // sweep.panels
-                    elif start < number <= end:
-                        live += size
-                yield live + max(making, 32 * len(sweep.products), 16)
+                if takers := self.takers(value, sweep):
+                    yield _LiveRange(number, takers[-1], panels_in(value.width) * 32)
 
     def takers(self, value: RowValue, sweep: Sweep) -> list[int]:
         """The numbers of the sweeps that take a value as `sweep` computed it."""
@@ -216,8 +231,9 @@ class Plan:
 
     def __str__(self) -> str:
         weights = f"stream through {self.weight_slots} boxes" if self.weight_slots else "stay"
+        parts = f" in {self.parts} parts" if self.parts > 1 else ""
         return (
-            f"{len(self.sweeps)} sweeps{f' in {self.parts} parts' * (self.parts > 1)}, "
+            f"{len(self.sweeps)} sweeps{parts}, "
             f"{self.consumers} consumers of about {self.registers} registers; weights {weights}; "
             f"inputs stream through {self.input_slots} boxes a consumer"
         )
@@ -231,7 +247,8 @@ def choose_plan(program: RowProgram, target: Target) -> Plan:
             continue
         least_registers.append(plan.registers)
         # A third consumer gains less than a spill costs, so it must fit with room to spare.
-        if plan.registers + 16 * (plan.consumers == 3) <= REGISTERS[plan.consumers][0]:
+        margin = 16 if plan.consumers == 3 else 0
+        if plan.registers + margin <= REGISTERS[plan.consumers][0]:
             least_memory.append(plan.shared_memory)
             if plan.shared_memory <= target.shared_memory:
                 return _deepened(plan, target)
@@ -301,7 +318,7 @@ def _candidates(program: RowProgram, target: Target) -> Iterator[Plan]:
         isinstance(task, Result) for task in last.tasks
     )
     for parts in dict.fromkeys([1, last.panels if divisible else 1]):
-        whole = len(bare) - (parts > 1)
+        whole = len(bare) - 1 if parts > 1 else len(bare)
         variants = [tuple(connect(program, bare, carrying)) for carrying in (whole, 0)]
         if parts > 1 and (variants[0][-1].taken or parts > target.multiprocessors):
             return
@@ -309,12 +326,12 @@ def _candidates(program: RowProgram, target: Target) -> Iterator[Plan]:
             (0, 4), SHAPES, variants
         ):
             slots = max(sum(map(boxes_per_panel, loaded_by_tma(sweep))) for sweep in sweeps)
-            slots = max(slots, 2) * (slots > 0)
+            slots = max(slots, 2) if slots else 0
             plan = Plan(program, sweeps, parts, consumers, in_registers, weight_slots, slots)
-            if plan.outer_sums:
+            if plan.outer_sums and not weight_slots:
                 # A kernel that would starve for the sake of a weight gradient is better as two.
-                plan = replace(plan, input_slots=max(slots, 4))
-            if not weight_slots if plan.outer_sums else parts == 1:
+                yield replace(plan, input_slots=max(slots, 4))
+            elif not plan.outer_sums and parts == 1:
                 yield plan
 
 

@@ -26,10 +26,10 @@ def _feed(frame: Frame, consumer: Expression) -> None:
     with frame.turns() as turn:
         corner = frame.corner(turn, consumer)
         for step, _ in (each for sweep in frame.plan.sweeps for each in frame.steps(sweep)):
-            for stay in (stay for stay in frame.stays if stay.first == step):
-                for box in range(stay.boxes):
+            for load in (load for load in frame.input_loads if load.first == step):
+                for box in range(load.boxes):
                     slot = cursor.fill(BOX)
-                    copy = frame.copy(stay.value.access, corner, frame.column(stay.panel), box)
+                    copy = frame.copy(load.value.access, corner, frame.column(load.panel), box)
                     _load(frame, frame.inputs, slot.number, copy, slot)
 
 

@@ -100,7 +100,8 @@ def order(program: RowProgram) -> list[Sweep]:
         for value in shared:
             other = first_users.setdefault((level(task), value), task)
             if task not in groups[other]:
-                groups.update(dict.fromkeys(joined := groups[other] + groups[task], joined))
+                joined = groups[other] + groups[task]
+                groups.update(dict.fromkeys(joined, joined))
 
     ordered: dict[tuple[Task, ...], None] = {}
 
@@ -165,7 +166,8 @@ def _varying(program: RowProgram) -> set[RowValue]:
     varying: set[RowValue] = set()
     for value in program.values:
         if isinstance(value, Input | Generated):
-            varying.update([value] * value.access.has_rows)
+            if value.access.has_rows:
+                varying.add(value)
         elif not value.operands or varying.intersection(value.operands):
             varying.add(value)
     return varying

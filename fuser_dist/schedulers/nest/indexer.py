@@ -9,11 +9,11 @@ from dataclasses import dataclass
 
 import torch
 
-from fuser_dist.ir.graph import Value
 from fuser_dist.kernel.builder import KernelBuilder
 from fuser_dist.kernel.expressions import Buffer, Expression, Operand, convert, lift, minimum
 from fuser_dist.kernel.threads import Load, Store
-from fuser_dist.schedulers.nest.space import Access, Space
+from fuser_dist.schedulers.access import Access, Addressing
+from fuser_dist.schedulers.nest.space import Space
 
 Indices = Mapping[int, Expression]
 """By axis. Along the vector axis it is that of a vector's first element."""
@@ -30,27 +30,22 @@ class Vectors:
     width: int
 
 
-class Indexer:
-    """Extents and strides are launch arguments. Only strides of 0 and 1 show in the source."""
+class Indexer(Addressing):
+    """Extents are launch arguments too. Indices and offsets have 32 bits where those suffice."""
 
     def __init__(self, build: KernelBuilder, space: Space) -> None:
-        self._build, self._space = build, space
-        graph, placements = space.domain.graph, space.segment.placements
+        self._space, placements = space, space.segment.placements
         self.type = _integer_for(math.prod(space.extents.values()))
         self.extents = {
             axis: build.scalar("extent", n, self.type) for axis, n in space.extents.items()
         }
-        self.tensors: dict[Value, Buffer] = {
-            x: build.tensor(x.name, x.dtype, position, writable=x in space.writes)
-            for position, x in enumerate(graph.inputs + graph.outputs)
-        }
+        super().__init__(build, space.segment)
         self._offset_types = {
             x: _integer_for(
                 sum(n * stride for n, stride in zip(x.shape, placements[x].strides, strict=True))
             )
             for x in self.tensors
         }
-        self._strides: dict[tuple[Access, object], Expression] = {}
 
     def count(self, axes: Sequence[int], vectors: Vectors) -> Expression:
         """How many positions the axes have."""
@@ -69,17 +64,6 @@ class Indexer:
             )
             position = position if is_first else self._build.let("rest", position // count)
         return found
-
-    def offset(
-        self, access: Access, indices: Indices, looked_up: Sequence[Expression] = ()
-    ) -> Expression:
-        type = self._offset_type(access)
-        terms = [
-            (indices[axis], self._stride(access, axis, n)) for axis, n in access.strides.items()
-        ]
-        for number, (index, n) in enumerate(zip(looked_up, access.indexed, strict=True)):
-            terms.append((index, self._stride(access, f"index {number}", n)))
-        return sum((convert(index, type) * stride for index, stride in terms), lift(0, type))
 
     def load(
         self,
@@ -131,10 +115,7 @@ class Indexer:
         if vectors.axis is None or vectors.axis not in access.strides:
             yield lift(0), lift(0)
             return
-        stride, tail = (
-            self._stride(access, vectors.axis, access.strides[vectors.axis]),
-            self._tail(at, vectors),
-        )
+        stride, tail = self.stride(access, vectors.axis), self._tail(at, vectors)
         with (
             self._build.loop("i", vectors.width, unroll=True) as lane,
             self._build.when(lift(True) if tail is None else lane < tail),
@@ -154,14 +135,8 @@ class Indexer:
         width = vectors.width if axis == vectors.axis else 1
         return (self.extents[axis] + (width - 1)) // width
 
-    def _stride(self, access: Access, key: object, stride: int) -> Expression:
-        if (access, key) not in self._strides:
-            type, name = self._offset_type(access), access.tensor.name if access.tensor else "iota"
-            known = stride in (0, 1)
-            self._strides[access, key] = (
-                lift(stride, type) if known else self._build.scalar(f"{name}_stride", stride, type)
-            )
-        return self._strides[access, key]
+    def _stride_name(self, access: Access) -> str:
+        return f"{access.tensor.name if access.tensor else 'iota'}_stride"
 
     def _offset_type(self, access: Access) -> torch.dtype:
         return self._offset_types[access.tensor] if access.tensor else torch.int64

@@ -10,32 +10,13 @@ from functools import cached_property
 
 from fuser_dist.ir.graph import Value
 from fuser_dist.ir.ops import Iota, Take
+from fuser_dist.schedulers.access import Access, can_merge
 from fuser_dist.schedulers.nest.domain import Domain, Scatter, Use, table_of
 from fuser_dist.schedulers.scheduler import Segment
 
 _SHORTEST_TRANSPOSED = 8
 _SMALL_BYTES = 1 << 18
 LONGEST_STAGED_ROW = 512
-
-
-@dataclass(frozen=True, eq=False)
-class Access:
-    tensor: Value | None
-    """None for an `Iota`, whose values are the offsets themselves."""
-    strides: Mapping[int, int]
-    """By axis, but for those that it does not move along."""
-    alignment: int = 16
-    indexed: tuple[int, ...] = ()
-    """The strides of the dimensions that are looked up."""
-
-    def is_vector(self, axis: int | None, width: int) -> bool:
-        """Whether `width` neighbours along `axis` are always one aligned piece of memory."""
-        if self.tensor is None or axis is None or self.strides.get(axis) != 1:
-            return False
-        size = self.tensor.dtype.itemsize
-        unit = min(width * size, 16)
-        others = [*(stride for each, stride in self.strides.items() if each != axis), *self.indexed]
-        return self.alignment % unit == 0 and all(stride * size % unit == 0 for stride in others)
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,11 +67,7 @@ class Space:
         return None
 
     def is_turnable(self, access: Access) -> bool:
-        return (
-            bool(access.tensor)
-            and not access.indexed
-            and access.strides.get(self.along or 0, 0) > 1
-        )
+        return bool(access.tensor) and not access.indexed and access.stride(self.along or 0) > 1
 
     def size(self, access: Access) -> int:
         """In bytes."""
@@ -120,10 +97,8 @@ def space_of(domain: Domain, segment: Segment) -> Space:
     ) -> Access:
         placement = segment.placements[tensor]
         steps = [0 if dim is None else placement.strides[dim] for dim in dims]
-        strides = {
-            axis: step for axis, step in zip(axes, steps, strict=True) if axis is not None and step
-        }
-        return Access(tensor, strides, placement.alignment, tuple(steps[d] for d in indexed))
+        looked_up = tuple(steps[dim] for dim in indexed)
+        return Access.of(tensor, placement, zip(axes, dims, strict=True), looked_up)
 
     roots, writes = [], {}
     for output in graph.outputs:
@@ -159,20 +134,11 @@ def _merged(space: Space) -> Space:
         if (
             inner is not None
             and (axis in space.domain.reduced) == (inner in space.domain.reduced)
-            and all(
-                x.strides.get(axis, 0) == x.strides.get(inner, 0) * extents[inner]
-                for x in space.accesses
-            )
+            and can_merge(space.accesses, axis, inner, extents[inner])
         ):
             extents[inner] *= space.extents[axis]
         else:
             extents = {axis: space.extents[axis], **extents}
-
-    def merged(access: Access) -> Access:
-        return replace(
-            access, strides={a: access.strides[a] for a in extents if a in access.strides}
-        )
-
-    reads = {use: merged(access) for use, access in space.reads.items()}
-    writes = {value: merged(access) for value, access in space.writes.items()}
+    reads = {use: access.along(extents) for use, access in space.reads.items()}
+    writes = {value: access.along(extents) for value, access in space.writes.items()}
     return replace(space, extents=extents, reads=reads, writes=writes)

@@ -10,8 +10,9 @@ import torch
 from fuser_dist.kernel.builder import KernelBuilder
 from fuser_dist.kernel.expressions import Address, Buffer, Element, Expression, convert
 from fuser_dist.kernel.threads import Load, Store, SyncBlock
+from fuser_dist.schedulers.access import Access
 from fuser_dist.schedulers.nest.indexer import Indexer, Indices, Vectors
-from fuser_dist.schedulers.nest.space import Access, Space
+from fuser_dist.schedulers.nest.space import Space
 from fuser_dist.schedulers.nest.tiling import Tiling
 
 

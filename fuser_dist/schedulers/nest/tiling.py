@@ -9,7 +9,8 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
-from fuser_dist.schedulers.nest.space import Access, Space
+from fuser_dist.schedulers.access import Access
+from fuser_dist.schedulers.nest.space import Space
 from fuser_dist.schedulers.scheduler import Target
 
 _THREADS = 256

@@ -16,9 +16,10 @@ from fuser_dist.kernel.elementwise import constant, elementwise
 from fuser_dist.kernel.expressions import Buffer, Expression, Operand, convert, lift
 from fuser_dist.kernel.grid import ATOMICS
 from fuser_dist.kernel.threads import CheckIndex
+from fuser_dist.schedulers.access import Access
 from fuser_dist.schedulers.nest.domain import Scatter, Use
 from fuser_dist.schedulers.nest.indexer import Indexer, Indices, Vectors
-from fuser_dist.schedulers.nest.space import Access, Space
+from fuser_dist.schedulers.nest.space import Space
 from fuser_dist.schedulers.nest.staging import Stage
 
 

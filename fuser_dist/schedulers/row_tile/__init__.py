@@ -37,9 +37,7 @@ class RowTile(Scheduler):
 
     def misplaced(self, segment: Segment) -> Sequence[Value]:
         weights = lift(segment.graph).weights
-        wrong = (
-            w.tensor for w in weights if contiguous_dim(w, segment.placements[w.tensor]) is None
-        )
+        wrong = (weight.tensor for weight in weights if contiguous_dim(weight, segment) is None)
         return list(dict.fromkeys(wrong))
 
 

@@ -58,7 +58,7 @@ class Consumer:
             self._cores.settle()
             for result in plan.program.results:
                 if not result.vector.width:
-                    tile.store_number(result.vector.source, result.access)
+                    tile.store_number(result.vector.source, result.view)
         self._boxes.await_stores()
 
     def _sweep(self, sweep: Sweep, tile: Tile) -> None:
@@ -191,12 +191,12 @@ class Consumer:
     ) -> None:
         frame, vector, elements = self._frame, task.vector, registers.at(8 * at.number)
         match task:
-            case Output(access=access) if task in frame.stored(sweep):
+            case Output(view=view) if task in frame.stored(sweep):
                 box = self._boxes.store_box(frame.stored(sweep).index(task))
-                transposed = frame.geometry.is_transposed(access)
+                transposed = frame.geometry.is_transposed(view)
                 tile.write(elements, vector.dtype, frame.outputs, box, at, transposed)
-            case Output(access=access):
-                tile.store(registers, access, at)
+            case Output(view=view):
+                tile.store(registers, view, at)
             case ColumnSum():
                 self.sums.add_rows(task, panel, at.number, elements, tile.rows.exists)
             case OuterSum():

@@ -14,14 +14,15 @@ from fuser_dist.kernel.expressions import Address, Buffer, Expression, Operand, 
 from fuser_dist.kernel.hopper import LoadFragment, StoreFragment
 from fuser_dist.kernel.threads import Load, Store, SyncWarp
 from fuser_dist.schedulers.row_tile.frame import HALVES_IN_BOX, Frame
+from fuser_dist.schedulers.row_tile.geometry import COLUMNS
 from fuser_dist.schedulers.row_tile.lanes import Lanes, NextTile, Rows, half_of, is_within
 from fuser_dist.schedulers.row_tile.program import (
     PANEL,
-    Access,
     Generated,
     Input,
     Mapped,
     RowValue,
+    View,
     cone,
 )
 
@@ -77,19 +78,19 @@ class Tile:
                 operands = [self.compute(each, known, half, column) for each in value.operands]
                 return elementwise(build, node, operands, _QUICK if type == torch.float32 else None)
             case Generated(node=node) if isinstance(node.op, Iota):
-                position = self.rows.offset(value.access, half, column)
+                position = self.rows.offset(value.view, half, column)
                 return build.let("iota", position + build.scalar("start", node.op.start, type))
             case Generated(node=node):
                 return constant(build, node)
         assert isinstance(value, Input)
-        element = self.rows.element(value.access, half, column)
+        element = self.rows.element(value.view, half, column)
         return build.let(value.value.name, convert(element, type))
 
     def read(self, value: Input, slots: Sequence[Expression], fragment: Expression) -> Buffer:
         """From the boxes in the input ring's `slots`."""
         build, frame, lanes = self._build, self._frame, self._lanes
         registers = build.registers(f"{value.value.name}_in", torch.float32, 8)
-        dtype, transposed = value.value.dtype, frame.geometry.is_transposed(value.access)
+        dtype, transposed = value.value.dtype, frame.geometry.is_transposed(value.view)
         if dtype in HALVES:
             line = lanes.line(frame.inputs, slots[0], fragment, transposed)
             build.do(LoadFragment(dtype, transposed, registers, line))
@@ -136,27 +137,26 @@ class Tile:
                     )
                     build.do(Store(16, memory.at(first), zeros))
 
-    def store(self, panel: Buffer, access: Access, at: Fragment) -> None:
+    def store(self, panel: Buffer, view: View, at: Fragment) -> None:
         """Straight to global memory, in pairs if neighbours lie together."""
-        build, layout = self._build, self._frame.geometry.layouts[access]
-        in_pairs = layout.column == 1 and 1 not in layout.rows.values() and access.width % 2 == 0
-        width = 2 if in_pairs and layout.is_aligned(2 * layout.itemsize) else 1
+        build, access = self._build, self._frame.geometry.accesses[view]
+        width = 2 if view.width % 2 == 0 and access.is_vector(COLUMNS, 2) else 1
         with build.loop("i", 8, step=width, unroll=True) as i:
             column = at.panel_column + self._lanes.column(at.number, i)
-            offset = self.rows.offset(access, half_of(i), column)
-            with build.when(self.rows.exists[half_of(i)] & is_within(column, access.width)):
-                memory = self._frame.tensors[access.tensor].at(offset)
+            offset = self.rows.offset(view, half_of(i), column)
+            with build.when(self.rows.exists[half_of(i)] & is_within(column, view.width)):
+                memory = self._frame.tensors[view.tensor].at(offset)
                 build.do(Store(width, memory, panel.at(8 * at.number + i)))
 
-    def store_number(self, value: RowValue, access: Access) -> None:
+    def store_number(self, value: RowValue, view: View) -> None:
         """A row's four threads all have it."""
-        build, memory = self._build, self._frame.tensors[access.tensor]
+        build, memory = self._build, self._frame.tensors[view.tensor]
         self.prepare([value])
         with (
             build.loop("half", 2, unroll=True) as half,
             build.when(self.rows.exists[half] & (self._lanes.lane % 4 < 1)),
         ):
-            offset = self.rows.offset(access, half)
+            offset = self.rows.offset(view, half)
             build.assign(memory[offset], convert(self.numbers[value][half], memory.dtype))
 
 
@@ -166,5 +166,5 @@ def fill_tables(frame: Frame) -> None:
     for value, table in frame.tables.items():
         with build.loop("column", value.width, build.thread, build.threads) as column:
             place = column // 16 * 16 + column % 8 // 2 * 4 + column % 16 // 8 * 2 + column % 2
-            element = frame.tensors[value.value][frame.offset(value.access, {}, column)]
+            element = frame.tensors[value.value][frame.offset(value.view, {}, column)]
             build.assign(table[place], convert(element, torch.float32))

@@ -10,10 +10,11 @@ import torch
 
 from fuser_dist.ir.graph import Value
 from fuser_dist.kernel.builder import KernelBuilder
-from fuser_dist.kernel.expressions import Buffer, Expression, Operand, convert, lift
+from fuser_dist.kernel.expressions import Buffer, Expression, Operand, lift
 from fuser_dist.kernel.ring import Ring
 from fuser_dist.kernel.tensor_map import TENSOR_MAP, TensorMap
-from fuser_dist.schedulers.row_tile.geometry import Geometry, contiguous_dim
+from fuser_dist.schedulers.access import Addressing
+from fuser_dist.schedulers.row_tile.geometry import COLUMNS, Geometry, contiguous_dim
 from fuser_dist.schedulers.row_tile.loads import input_loads
 from fuser_dist.schedulers.row_tile.plan import (
     BOX,
@@ -27,9 +28,9 @@ from fuser_dist.schedulers.row_tile.program import (
     EACH,
     PANEL,
     PART,
-    Access,
     Input,
     Output,
+    View,
     panels_in,
 )
 from fuser_dist.schedulers.row_tile.sweeps import Sweep
@@ -55,21 +56,15 @@ class Frame:
     ) -> None:
         self.build, self.plan, self.geometry, self.segment = build, plan, geometry, segment
         self.blocks = blocks
-        graph = segment.graph
-        self._positions = {x: i for i, x in enumerate(graph.inputs + graph.outputs)}
-        self.tensors = {
-            x: build.tensor(x.name, x.dtype, i, writable=x in graph.outputs)
-            for x, i in self._positions.items()
-        }
+        self.addressing = Addressing(build, segment)
+        self.tensors = self.addressing.tensors
         self.extents = {axis: build.scalar("extent", n) for axis, n in geometry.extents.items()}
         self._turns = build.scalar("turns", -(-geometry.tiles // plan.consumers))
         self.first_turn, self.turn_step = build.block() // plan.parts, build.blocks() // plan.parts
         self._panels = {PART: build.let("part", build.block() % plan.parts)}
-        self._maps: dict[Access | Value, Expression] = {}
-        self._strides: dict[object, Expression] = {}
+        self._maps: dict[View | Value, Expression] = {}
         self.along_lines = {
-            weight.tensor: contiguous_dim(weight, segment.placements[weight.tensor])
-            for weight in plan.program.weights
+            weight.tensor: contiguous_dim(weight, segment) for weight in plan.program.weights
         }
 
         own = plan.consumers
@@ -97,10 +92,10 @@ class Frame:
         self.weight_ring = Ring(build, "weight", plan.weight_slots or 1, 4 * own)
 
     def loaded(self, sweep: Sweep) -> list[Input]:
-        return [x for x in loaded_by_tma(sweep) if self.geometry.is_boxed(x.access)]
+        return [x for x in loaded_by_tma(sweep) if self.geometry.is_boxed(x.view)]
 
     def stored(self, sweep: Sweep) -> list[Output]:
-        return [x for x in stored_by_tma(sweep) if self.geometry.is_boxed(x.access)]
+        return [x for x in stored_by_tma(sweep) if self.geometry.is_boxed(x.view)]
 
     def column(self, panel: int) -> Expression:
         return self._panels.get(panel, lift(panel)) * PANEL
@@ -129,17 +124,17 @@ class Frame:
             rest = build.let("rest", rest // count)
         return corner
 
-    def copy(self, access: Access, corner: Corner, column: Expression, box: int = 0) -> Copy:
+    def copy(self, view: View, corner: Corner, column: Expression, box: int = 0) -> Copy:
         """For the panel at `column`. A panel of floats has a second `box`."""
-        geometry, layout = self.geometry, self.geometry.layouts[access]
-        (dim,) = access.columns
-        sides = [(access.tensor.shape[dim], layout.column, column)]
+        geometry, access = self.geometry, self.geometry.accesses[view]
+        (dim,) = view.columns
+        sides = [(view.tensor.shape[dim], access.stride(COLUMNS), column)]
         for axis in reversed(self.extents):
-            if axis in layout.rows:
-                sides.append((geometry.extents[axis], layout.rows[axis], corner[axis]))
-        if geometry.is_transposed(access):
+            if axis in access.strides:
+                sides.append((geometry.extents[axis], access.stride(axis), corner[axis]))
+        if geometry.is_transposed(view):
             sides[:2] = sides[1::-1]
-        return self._copy(access, access.tensor, sides, box * PANEL // 2)
+        return self._copy(view, view.tensor, sides, box * PANEL // 2)
 
     def weight_copy(self, box: WeightBox) -> Copy:
         tensor, strides = box.tensor, self.segment.placements[box.tensor].strides
@@ -147,26 +142,12 @@ class Frame:
         sides = [(tensor.shape[dim], strides[dim], self.column(panel)) for dim, panel in panels]
         return self._copy(tensor, tensor, sides, 0)
 
-    def stride(self, key: object, stride: int) -> Expression:
-        """Only strides of 0 and 1 show in the source."""
-        if key not in self._strides:
-            self._strides[key] = (
-                lift(stride, torch.int64)
-                if stride in (0, 1)
-                else self.build.scalar("stride", stride, torch.int64)
-            )
-        return self._strides[key]
-
-    def offset(self, access: Access, indices: Corner, column: Operand = 0) -> Expression:
-        layout = self.geometry.layouts[access]
-        total = convert(column, torch.int64) * self.stride(access, layout.column)
-        for axis, stride in layout.rows.items():
-            total += convert(indices[axis], torch.int64) * self.stride((access, axis), stride)
-        return total
+    def offset(self, view: View, indices: Corner, column: Operand = 0) -> Expression:
+        return self.addressing.offset(self.geometry.accesses[view], {COLUMNS: column, **indices})
 
     def _copy(
         self,
-        key: Access | Value,
+        key: View | Value,
         tensor: Value,
         sides: list[tuple[int, int, Expression]],
         shift: int,
@@ -175,7 +156,10 @@ class Frame:
         if key not in self._maps:
             size = tensor.dtype.itemsize
             described = TensorMap(
-                self._positions[tensor], size, extents, tuple(n * size for n in strides[1:])
+                self.addressing.positions[tensor],
+                size,
+                extents,
+                tuple(n * size for n in strides[1:]),
             )
             self._maps[key] = self.build.encoded(f"{tensor.name}_map", TENSOR_MAP, described)
         return Copy(self._maps[key], (first + shift, *others))

@@ -5,66 +5,48 @@ from __future__ import annotations
 import itertools
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Container, Iterable, Mapping
 from dataclasses import dataclass
 
+from fuser_dist.ir.graph import Value
 from fuser_dist.ir.ops import Iota
+from fuser_dist.schedulers.access import Access, can_merge
 from fuser_dist.schedulers.row_tile.program import (
     PANEL,
-    Access,
     Generated,
     Output,
     RowProgram,
+    View,
     Weight,
 )
 from fuser_dist.schedulers.scheduler import Placement, Segment
 
+COLUMNS = -1
+"""The axis of a row's columns. Those of the rows count from 0."""
 _SHORT_AXIS = 256
 """A longer axis wastes little in its last tile. It is left unmerged, so that one kernel serves
 padded and unpadded tensors."""
 
 
 @dataclass(frozen=True)
-class Layout:
-    """Strides in elements."""
-
-    rows: Mapping[int, int]
-    """By axis, but for those that it does not move along."""
-    column: int
-    itemsize: int
-    alignment: int
-
-    def is_aligned(self, unit: int, *others: int) -> bool:
-        strides = (*self.rows.values(), *others)
-        return self.alignment % unit == 0 and all(
-            n == 1 or n * self.itemsize % unit == 0 for n in strides
-        )
-
-
-@dataclass(frozen=True)
 class Geometry:
     extents: Mapping[int, int]
     """Of the row axes, outermost first. A tile is 64 neighbours along the last."""
-    layouts: Mapping[Access, Layout]
+    accesses: Mapping[View, Access]
+    """Along the row axes and `COLUMNS`."""
 
     @staticmethod
     def of(program: RowProgram, segment: Segment) -> Geometry:
         longer = {axis: n for axis, n in enumerate(program.extents) if n > 1}
-        extents: Mapping[int, int] = longer or {0: 1}
-        accesses = [x.access for x in program.inputs]
-        accesses += [x.access for x in program.results if isinstance(x, Output)]
-        layouts = {x: _layout(x, segment.placements[x.tensor], extents) for x in accesses}
+        views = [x.view for x in program.inputs]
+        views += [x.view for x in program.results if isinstance(x, Output)]
+        accesses = {x: _access(x, x.tensor, segment.placements[x.tensor], longer) for x in views}
         for value in program.values:
             if isinstance(value, Generated) and isinstance(value.node.op, Iota):
-                layouts[value.access] = _layout(value.access, Placement((1,)), extents)
-        extents = _merged(extents, layouts)
-        layouts = {
-            access: Layout(
-                {a: n for a, n in x.rows.items() if a in extents}, x.column, x.itemsize, x.alignment
-            )
-            for access, x in layouts.items()
-        }
-        return Geometry(_ordered(extents, layouts), layouts)
+                accesses[value.view] = _access(value.view, None, Placement((1,)), longer)
+        extents = _merged(longer or {0: 1}, accesses.values())
+        accesses = {view: x.along([COLUMNS, *sorted(extents)]) for view, x in accesses.items()}
+        return Geometry(_ordered(extents, accesses.values()), accesses)
 
     @property
     def along(self) -> int:
@@ -75,54 +57,54 @@ class Geometry:
         *outer, inner = self.extents.values()
         return math.prod(outer) * -(-inner // PANEL)
 
-    def is_boxed(self, access: Access) -> bool:
-        """Whether TMA can copy its panels. Otherwise threads move its elements one by one."""
-        layout = self.layouts[access]
-        step = layout.rows.get(self.along, 0)
-        units = [n for n in (*layout.rows.values(), layout.column) if n == 1]
-        is_plane = 1 in (step, layout.column) and 0 not in (step, layout.column)
+    def is_boxed(self, view: View) -> bool:
+        """Whether its panels can be copied as boxes, whose lines are made of aligned 16 bytes.
+        Otherwise threads move its elements one by one."""
         fits = self.extents[self.along] < 2**31 - 4 * PANEL
-        return is_plane and fits and len(units) == 1 and layout.is_aligned(16, layout.column)
+        return fits and _along_lines(self.accesses[view], self.along, COLUMNS) is not None
 
-    def is_transposed(self, access: Access) -> bool:
+    def is_transposed(self, view: View) -> bool:
         """Whether a line of its boxes is a column."""
-        return self.layouts[access].column != 1
+        return self.accesses[view].stride(COLUMNS) != 1
 
 
-def contiguous_dim(weight: Weight, placement: Placement) -> int | None:
-    """The dimension that runs along the lines of a weight's boxes, if TMA can copy it."""
-    for inner, outer in itertools.permutations((weight.summed, weight.kept)):
-        pitch = placement.strides[outer]
-        if placement.strides[inner] == 1 and pitch and pitch % 8 == 0 and placement.alignment == 16:
+def matrix_access(tensor: Value, dims: Iterable[int], segment: Segment) -> Access:
+    """Of a weight or a sum over rows, whose axes are its own dimensions."""
+    return Access.of(tensor, segment.placements[tensor], ((dim, dim) for dim in dims))
+
+
+def contiguous_dim(weight: Weight, segment: Segment) -> int | None:
+    """The dimension that runs along the lines of a weight's boxes, if it can be copied as boxes."""
+    dims = weight.summed, weight.kept
+    return _along_lines(matrix_access(weight.tensor, dims, segment), *dims)
+
+
+def _along_lines(access: Access, first: int, second: int) -> int | None:
+    assert access.tensor is not None
+    for inner, outer in ((first, second), (second, first)):
+        if access.stride(outer) and access.is_vector(inner, 16 // access.tensor.dtype.itemsize):
             return inner
     return None
 
 
-def _layout(access: Access, placement: Placement, extents: Mapping[int, int]) -> Layout:
-    strides = placement.strides
-    rows = {
-        axis: strides[dim]
-        for axis, dim in enumerate(access.rows)
-        if dim is not None and extents.get(axis, 1) > 1 and strides[dim]
-    }
-    column = sum(strides[dim] for dim in access.columns)
-    return Layout(rows, column, access.tensor.dtype.itemsize, placement.alignment)
+def _access(view: View, tensor: Value | None, placement: Placement, axes: Container[int]) -> Access:
+    columns = [(COLUMNS, dim) for dim in view.columns]
+    rows = [(axis, dim) for axis, dim in enumerate(view.rows) if axis in axes]
+    return Access.of(tensor, placement, [*columns, *rows])
 
 
-def _merged(extents: Mapping[int, int], layouts: Mapping[Access, Layout]) -> Mapping[int, int]:
+def _merged(extents: Mapping[int, int], accesses: Collection[Access]) -> Mapping[int, int]:
     for outer, inner in itertools.permutations(extents, 2):
-        if extents[inner] < _SHORT_AXIS and all(
-            x.rows.get(outer, 0) == x.rows.get(inner, 0) * extents[inner] for x in layouts.values()
-        ):
+        if extents[inner] < _SHORT_AXIS and can_merge(accesses, outer, inner, extents[inner]):
             rest = {axis: n for axis, n in extents.items() if axis != outer}
-            return _merged(rest | {inner: extents[inner] * extents[outer]}, layouts)
+            return _merged(rest | {inner: extents[inner] * extents[outer]}, accesses)
     return extents
 
 
-def _ordered(extents: Mapping[int, int], layouts: Mapping[Access, Layout]) -> dict[int, int]:
+def _ordered(extents: Mapping[int, int], accesses: Collection[Access]) -> dict[int, int]:
     """Tiles run along the axis that transposed tensors need, or else the innermost long one."""
-    vectors = [x for x in layouts.values() if x.column and x.rows]
-    votes = Counter(axis for x in vectors for axis, stride in x.rows.items() if stride == 1)
-    lead = vectors[0].rows if vectors else {}
+    vectors = [x.strides for x in accesses if COLUMNS in x.strides and len(x.strides) > 1]
+    votes = Counter(axis for strides in vectors for axis, stride in strides.items() if stride == 1)
+    lead = vectors[0] if vectors else {}
     order = sorted(extents, key=lambda a: (votes[a], extents[a] >= PANEL, -lead.get(a, math.inf)))
     return {axis: extents[axis] for axis in order}

@@ -66,7 +66,7 @@ class Handover:
             return
         with build.when(self._is_first):
             for index, output in enumerate(stored):
-                copy = frame.copy(output.access, corner, frame.column(panel))
+                copy = frame.copy(output.view, corner, frame.column(panel))
                 box = frame.outputs.at(self.store_box(index) * HALVES_IN_BOX)
                 build.do(TmaStore(copy.map, box, copy.coordinates))
             build.do(TmaCommit())

@@ -10,7 +10,7 @@ import torch
 
 from fuser_dist.kernel.expressions import Address, Buffer, Expression, Operand, lift, select
 from fuser_dist.schedulers.row_tile.frame import HALVES_IN_BOX, Corner, Frame
-from fuser_dist.schedulers.row_tile.program import PANEL, Access
+from fuser_dist.schedulers.row_tile.program import PANEL, View
 
 
 def half_of(i: Expression) -> Expression:
@@ -65,16 +65,16 @@ class Rows:
             exists = (at[along] < frame.extents[along]) & (at[outermost] < frame.extents[outermost])
             build.assign(self.exists[half], exists)
 
-    def offset(self, access: Access, half: Expression, column: Operand = 0) -> Expression:
-        return self._frame.offset(access, self._indices(half), column)
+    def offset(self, view: View, half: Expression, column: Operand = 0) -> Expression:
+        return self._frame.offset(view, self._indices(half), column)
 
-    def element(self, access: Access, half: Expression, column: Operand = 0) -> Expression:
+    def element(self, view: View, half: Expression, column: Operand = 0) -> Expression:
         """An element that does not exist reads the first one."""
-        exists = is_within(lift(column), access.width) & (
-            self.exists[half] if access.has_rows else True
+        exists = is_within(lift(column), view.width) & (
+            self.exists[half] if view.has_rows else True
         )
-        offset = select(exists, self.offset(access, half, column), lift(0, torch.int64))
-        return self._frame.tensors[access.tensor][offset]
+        offset = select(exists, self.offset(view, half, column), lift(0, torch.int64))
+        return self._frame.tensors[view.tensor][offset]
 
     def _indices(self, half: Expression) -> Corner:
         along = self._frame.geometry.along
@@ -103,4 +103,4 @@ class NextTile:
             build.assign(index, rows.corner[axis])
         for value, registers in self.numbers.items():
             with build.loop("half", 2, unroll=True) as half:
-                build.assign(registers[half], rows.element(value.access, half))
+                build.assign(registers[half], rows.element(value.view, half))

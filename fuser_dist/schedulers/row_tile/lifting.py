@@ -16,7 +16,6 @@ from fuser_dist.kernel.types import NAMES
 from fuser_dist.schedulers.axes import Axes, Dimension
 from fuser_dist.schedulers.row_tile.program import (
     PANEL,
-    Access,
     ColumnSum,
     Folded,
     Generated,
@@ -29,6 +28,7 @@ from fuser_dist.schedulers.row_tile.program import (
     RowProgram,
     RowValue,
     Vector,
+    View,
     Weight,
     panels_in,
 )
@@ -93,8 +93,8 @@ class _Lifter:
         results = tuple(map(self._result, self._graph.outputs))
         program = RowProgram(self._extents, tuple(self._values), results)
         for result in results:
-            if isinstance(result, Output) and not program.is_complete(result.access):
-                raise Refused(f"{result.access.tensor} has neither all of the rows nor their sum")
+            if isinstance(result, Output) and not program.is_complete(result.view):
+                raise Refused(f"{result.view.tensor} has neither all of the rows nor their sum")
         return program
 
     def _result(self, output: Value) -> Result:
@@ -107,32 +107,32 @@ class _Lifter:
                 break
             node = self._graph.producers[operand]
         if not self._sums_rows(node):
-            return Output(self._vector(output), self._access(output, 1))
+            return Output(self._vector(output), self._view(output, 1))
         if math.prod(node.result.shape) != math.prod(output.shape):
             raise Refused(f"{output} is a broadcast of a sum over rows")
         if isinstance(node.op, Contract):
             return self._outer_sum(node, output)
-        vector, access = self._vector(node.operands[0]), self._access(output, 1)
-        if node.op != Reduce("sum", node.op.dims) or not access.columns:  # type: ignore[attr-defined]
+        vector, view = self._vector(node.operands[0]), self._view(output, 1)
+        if node.op != Reduce("sum", node.op.dims) or not view.columns:  # type: ignore[attr-defined]
             raise Refused(f"{node.op} of rows is not a column sum")
         if vector.dtype not in (*HALVES, torch.float32):
             raise Refused(f"column sums are kept in float32, not {vector.dtype}")
-        return ColumnSum(vector, access)
+        return ColumnSum(vector, view)
 
     def _outer_sum(self, node: Node, output: Value) -> OuterSum:
         left, right = map(self._vector, node.operands)
-        if len(self._access(node.result, 2).columns) != 2 or not left.width or not right.width:
+        if len(self._view(node.result, 2).columns) != 2 or not left.width or not right.width:
             raise Refused(f"{node.op} is not an outer product of two vectors")
         if max(left.width, right.width) < PANEL:
             raise Refused(f"a weight's gradient needs {PANEL} rows or columns")
         if panels_in(left.width) * panels_in(right.width) * PANEL**2 > LARGEST_GRADIENT:
             raise Refused(f"cuBLAS is faster for a {left.width} x {right.width} weight gradient")
         assert isinstance(node.op, Contract)
-        flipped = self._origin(output, node)[self._access(output, 2).columns[0]]
-        access = self._access(output, 2)
+        flipped = self._origin(output, node)[self._view(output, 2).columns[0]]
+        view = self._view(output, 2)
         if node.op.result[flipped] not in node.op.left:
-            access = replace(access, columns=access.columns[::-1])
-        return OuterSum(left, right, access)
+            view = replace(view, columns=view.columns[::-1])
+        return OuterSum(left, right, view)
 
     def _origin(self, value: Value, node: Node | None) -> dict[int, int]:
         """Which dimension each of `value`'s is, in the result of `node` or else in an input."""
@@ -149,16 +149,16 @@ class _Lifter:
         """Whether the node reduces the rows, of which it must then leave nothing."""
         if not isinstance(node.op, Contract | Reduce):
             return False
-        before, after = (self._access(value, 2).rows for value in (node.operands[0], node.result))
+        before, after = (self._view(value, 2).rows for value in (node.operands[0], node.result))
         if all(new is not None or old is None for old, new in zip(before, after, strict=True)):
             return False
         for operand in node.operands:
-            axes = zip(self._access(operand, 1).rows, after, self._extents, strict=True)
+            axes = zip(self._view(operand, 1).rows, after, self._extents, strict=True)
             if any(extent > 1 and (old is None or new is not None) for old, new, extent in axes):
                 raise Refused(f"{node.op} reduces only some of the row dimensions")
         return True
 
-    def _access(self, value: Value, most_columns: int) -> Access:
+    def _view(self, value: Value, most_columns: int) -> View:
         if value in self._axes.constants:
             raise Refused(f"{value} is a constant")
         axes = [self._axes.find((value, dim)) for dim in range(value.ndim)]
@@ -168,7 +168,7 @@ class _Lifter:
         columns = tuple(d for d, extent in enumerate(value.shape) if d not in rows and extent > 1)
         if len(columns) > most_columns:
             raise Refused(f"{value} is more than a vector for each row")
-        return Access(value, rows, columns)
+        return View(value, rows, columns)
 
     def _vector(self, value: Value) -> Vector:
         source = self._lift(value)
@@ -183,7 +183,7 @@ class _Lifter:
         return Vector(source, self._width(value), value.dtype)
 
     def _width(self, value: Value) -> int:
-        return self._access(value, 1).width
+        return self._view(value, 1).width
 
     def _lift(self, value: Value) -> RowValue:
         if value not in self._lifted:
@@ -193,9 +193,9 @@ class _Lifter:
     def _translate(self, value: Value) -> RowValue:
         node = self._graph.producers.get(value)
         if node is None:
-            return self._add(Input(value, self._width(value), (), self._access(value, 1)))
+            return self._add(Input(value, self._width(value), (), self._view(value, 1)))
         if isinstance(node.op, Full):
-            return self._add(Generated(value, 0, (), node, Access(value, (), ())))
+            return self._add(Generated(value, 0, (), node, View(value, (), ())))
         width = 0 if value in self._axes.constants else self._width(value)
         if self._sums_rows(node):
             raise Refused(f"{value} is a sum over rows, which only a cast may follow")
@@ -203,7 +203,7 @@ class _Lifter:
             return self._lift(node.operands[0])
         match node.op:
             case Iota():
-                return self._add(Generated(value, width, (), node, self._access(value, 1)))
+                return self._add(Generated(value, width, (), node, self._view(value, 1)))
             case Contract():
                 return self._add(Product(value, width, (), (self._term(node),)))
             case Reduce() if width == self._width(node.operands[0]):
@@ -232,7 +232,7 @@ class _Lifter:
         node = self._graph.producers.get(value)
         is_own = self._uses[value] == 1 and value not in self._axes.constants
         if node and is_own and (node.op == Elementwise("add") or self._only_moves(node)):
-            self._access(value, 1)
+            self._view(value, 1)
             return [each for operand in node.operands for each in self._addends(operand)]
         return [value]
 
@@ -246,7 +246,7 @@ class _Lifter:
         assert isinstance(node.op, Contract)
         sides = zip(node.operands, (node.op.left, node.op.right), strict=True)
         (matrix, labels), (rows, row_labels) = sorted(
-            sides, key=lambda side: self._access(side[0], 2).has_rows
+            sides, key=lambda side: self._view(side[0], 2).has_rows
         )
         summed = [label for label in labels if label in row_labels]
         if len(labels) != 2 or len(summed) != 1 or summed[0] in node.op.result:
@@ -256,8 +256,8 @@ class _Lifter:
             if not isinstance(producer.op, Rearrange):
                 raise Refused(f"the weight {matrix} is computed, and TMA can only copy it")
             (tensor,) = producer.operands
-        access, dims = self._access(matrix, 2), self._origin(matrix, None)
-        if access.has_rows or len(access.columns) != 2 or len(dims) != 2:
+        view, dims = self._view(matrix, 2), self._origin(matrix, None)
+        if view.has_rows or len(view.columns) != 2 or len(dims) != 2:
             raise Refused(f"{matrix} is not a matrix that all rows share")
         if math.prod(matrix.shape) > LARGEST_WEIGHT:
             raise Refused(f"cuBLAS is faster for a weight as large as {matrix.type}")

@@ -284,7 +284,7 @@ def closing(sweep: Sweep, panel: int) -> list[Multiplication]:
 def is_table(value: Input) -> bool:
     """Whether an input is one vector for all rows, which is copied to shared memory as floats."""
     floats = value.value.dtype in (*HALVES, torch.float32)
-    return floats and bool(value.width) and not value.access.has_rows
+    return floats and bool(value.width) and not value.view.has_rows
 
 
 def loaded_by_tma(sweep: Sweep) -> list[Input]:
@@ -293,7 +293,7 @@ def loaded_by_tma(sweep: Sweep) -> list[Input]:
         value
         for value in sweep.computed
         if isinstance(value, Input)
-        and value.access.has_rows
+        and value.view.has_rows
         and value.value.dtype in (*HALVES, torch.float32)
     ]
 

@@ -29,7 +29,7 @@ def _feed(frame: Frame, consumer: Expression) -> None:
             for load in (load for load in frame.input_loads if load.first == step):
                 for box in range(load.boxes):
                     slot = cursor.fill(BOX)
-                    copy = frame.copy(load.value.access, corner, frame.column(load.panel), box)
+                    copy = frame.copy(load.value.view, corner, frame.column(load.panel), box)
                     _load(frame, frame.inputs, slot.number, copy, slot)
 
 

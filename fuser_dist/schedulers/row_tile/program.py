@@ -1,7 +1,8 @@
 """What a segment does to one row.
 
 A row is one position in the segment's leading dimensions. Its values are numbers, or vectors of
-`width` columns. Views are gone: only an `Access` knows how a tensor's dimensions lie.
+`width` columns. Transposes and broadcasts are gone: only a `View` knows how
+a tensor's dimensions lie.
 """
 
 from __future__ import annotations
@@ -27,7 +28,7 @@ def panels_in(width: int) -> int:
 
 
 @dataclass(frozen=True)
-class Access:
+class View:
     """A tensor's dimension for each row axis, or None, and those that are columns."""
 
     tensor: Value
@@ -55,15 +56,15 @@ class RowValue:
 
 @dataclass(frozen=True, eq=False)
 class Input(RowValue):
-    access: Access
+    view: View
 
 
 @dataclass(frozen=True, eq=False)
 class Generated(RowValue):
-    """A `Full`, or an `Iota` along the rows or columns that `access` names."""
+    """A `Full`, or an `Iota` along the rows or columns that `view` names."""
 
     node: Node
-    access: Access
+    view: View
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,7 +118,7 @@ class Output:
     """A vector or number that is stored for each row."""
 
     vector: Vector
-    access: Access
+    view: View
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,7 +126,7 @@ class ColumnSum:
     """A vector, summed over all rows."""
 
     vector: Vector
-    access: Access
+    view: View
 
 
 @dataclass(frozen=True, eq=False)
@@ -134,7 +135,7 @@ class OuterSum:
 
     vector: Vector
     other: Vector
-    access: Access
+    view: View
 
 
 Result = Output | ColumnSum | OuterSum
@@ -160,9 +161,9 @@ class RowProgram:
     def weights(self) -> tuple[Weight, ...]:
         return tuple(weight for product in self.products for _, weight in product.terms)
 
-    def is_complete(self, access: Access) -> bool:
+    def is_complete(self, view: View) -> bool:
         """Whether the tensor has something of its own for every row."""
-        axes = zip(access.rows, self.extents, strict=True)
+        axes = zip(view.rows, self.extents, strict=True)
         return all(dim is not None or extent == 1 for dim, extent in axes)
 
 

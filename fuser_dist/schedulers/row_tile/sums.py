@@ -6,11 +6,12 @@ import math
 
 import torch
 
-from fuser_dist.kernel.expressions import Address, Buffer, Expression, convert, equal, lift, select
+from fuser_dist.kernel.expressions import Address, Buffer, Expression, convert, equal, select
 from fuser_dist.kernel.grid import LoadCoherent, MeetBlocks
 from fuser_dist.kernel.hopper import SumFragmentRows, SyncThreads
 from fuser_dist.kernel.threads import ShuffleXor, Store
 from fuser_dist.schedulers.row_tile.frame import WARPGROUP, Frame
+from fuser_dist.schedulers.row_tile.geometry import matrix_access
 from fuser_dist.schedulers.row_tile.lanes import Lanes, half_of, is_within
 from fuser_dist.schedulers.row_tile.program import PANEL, ColumnSum, OuterSum, panels_in
 
@@ -31,7 +32,7 @@ class Sums:
             for task in sweep.tasks:
                 if isinstance(task, Sum):
                     size = _padded(task)[1] // 2 if isinstance(task, OuterSum) else 4
-                    registers = self._build.registers(task.access.tensor.name, torch.float32, size)
+                    registers = self._build.registers(task.view.tensor.name, torch.float32, size)
                     with self._build.loop("i", size, unroll=True) as i:
                         self._build.assign(registers[i], 0.0)
                     self.totals[task, panel] = registers
@@ -111,19 +112,20 @@ class Sums:
             self._store(task, element, total, lane < elements)
 
     def _store(self, task: Sum, element: Expression, total: Expression, is_own: Expression) -> None:
-        frame, tensor, offset = self._frame, task.access.tensor, lift(0, torch.int64)
-        for dim, padded in reversed(list(zip(task.access.columns, _padded(task), strict=True))):
-            stride = frame.stride((task, dim), frame.segment.placements[tensor].strides[dim])
-            offset += convert(element % padded, torch.int64) * stride
-            is_own &= is_within(element % padded, tensor.shape[dim])
+        frame, tensor, dims = self._frame, task.view.tensor, task.view.columns[::-1]
+        indices = {}
+        for dim, padded in zip(dims, _padded(task)[::-1], strict=True):
+            indices[dim] = element % padded
+            is_own &= is_within(indices[dim], tensor.shape[dim])
             element //= padded
+        offset = frame.addressing.offset(matrix_access(tensor, dims, frame.segment), indices)
         with self._build.when(is_own):
             self._build.assign(frame.tensors[tensor][offset], convert(total, tensor.dtype))
 
 
 def _padded(task: Sum) -> list[int]:
     """The extents of its shares, in whole panels."""
-    return [PANEL * panels_in(task.access.tensor.shape[dim]) for dim in task.access.columns]
+    return [PANEL * panels_in(task.view.tensor.shape[dim]) for dim in task.view.columns]
 
 
 def _size(task: Sum) -> int:

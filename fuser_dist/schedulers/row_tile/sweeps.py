@@ -166,7 +166,7 @@ def _varying(program: RowProgram) -> set[RowValue]:
     varying: set[RowValue] = set()
     for value in program.values:
         if isinstance(value, Input | Generated):
-            if value.access.has_rows:
+            if value.view.has_rows:
                 varying.add(value)
         elif not value.operands or varying.intersection(value.operands):
             varying.add(value)
@@ -176,6 +176,6 @@ def _varying(program: RowProgram) -> set[RowValue]:
 def _oriented(result: Result, levels: Mapping[RowValue, int]) -> Result:
     """An outer sum holds the vector that is ready first, and takes the other panel by panel."""
     if isinstance(result, OuterSum) and levels[result.other.source] > levels[result.vector.source]:
-        access = replace(result.access, columns=result.access.columns[::-1])
-        return OuterSum(result.other, result.vector, access)
+        view = replace(result.view, columns=result.view.columns[::-1])
+        return OuterSum(result.other, result.vector, view)
     return result

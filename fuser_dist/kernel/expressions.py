@@ -195,6 +195,13 @@ class Address(Expression):
         return self.buffer.type
 
 
+Location = Address | Buffer
+
+
+def buffer_of(location: Location) -> Buffer:
+    return location.buffer if isinstance(location, Address) else location
+
+
 @dataclass(frozen=True)
 class Sum(Expression):
     """Integer terms, each times its coefficient, plus a constant."""

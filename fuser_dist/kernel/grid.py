@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from fuser_dist.kernel.expressions import Address, Buffer, Expression
+from fuser_dist.kernel.expressions import Address, Expression, Location
 from fuser_dist.kernel.primitive import Place, Primitive, require
 
 
@@ -14,7 +14,7 @@ from fuser_dist.kernel.primitive import Place, Primitive, require
 class _Counted(Primitive):
     header = "grid.cuh"
 
-    semaphores: Address | Buffer
+    semaphores: Location
     blocks: Expression
 
     def check(self, place: Place) -> None:
@@ -56,7 +56,7 @@ class _Atomic(Primitive):
 
     width: int
     memory: Address
-    registers: Address | Buffer
+    registers: Location
 
     def check(self, place: Place) -> None:
         require(self.memory.type.dtype == self.registers.type.dtype, "an atomic converts nothing")

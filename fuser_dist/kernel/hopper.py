@@ -7,14 +7,9 @@ from dataclasses import dataclass
 import torch
 
 from fuser_dist.ir.dtypes import HALVES
-from fuser_dist.kernel.expressions import Address, Buffer, Expression, Operand
+from fuser_dist.kernel.expressions import Expression, Location, Operand, buffer_of
+from fuser_dist.kernel.fragments import PackFragment, StoreFragment
 from fuser_dist.kernel.primitive import Place, Primitive, require
-
-Pointer = Address | Buffer
-
-
-def _buffer(pointer: Pointer) -> Buffer:
-    return pointer.buffer if isinstance(pointer, Address) else pointer
 
 
 def _latest(place: Place, *kinds: type[Primitive]) -> Primitive | None:
@@ -43,19 +38,6 @@ class ElectOne(_Hopper):
 
 
 @dataclass(frozen=True)
-class SyncThreads(_Hopper):
-    """Some whole warps meet at one of the block's named barriers."""
-
-    function = "sync_threads"
-
-    threads: int
-    barrier: Operand
-
-    def check(self, place: Place) -> None:
-        require(self.threads in range(32, place.kernel.threads + 1, 32), "whole warps meet")
-
-
-@dataclass(frozen=True)
 class SetRegisters(_Hopper):
     """A warpgroup gives up registers, or waits for those that another gave up."""
 
@@ -74,35 +56,35 @@ class MbarrierInit(_Hopper):
     function = "mbarrier_init"
 
     arrivals: int
-    barrier: Pointer
+    barrier: Location
 
     def check(self, place: Place) -> None:
-        buffer = _buffer(self.barrier)
+        buffer = buffer_of(self.barrier)
         require((buffer.space, buffer.dtype) == ("shared", torch.uint64), "it is a shared uint64")
         require(place.divergent, "one thread initialises an mbarrier")
 
 
 class _OnBarrier(_Hopper):
-    barrier: Pointer
+    barrier: Location
 
     def check(self, place: Place) -> None:
         ready = (each.barrier for each in place.before if isinstance(each, MbarrierInit))
-        buffer = _buffer(self.barrier)
-        require(buffer in map(_buffer, ready), f"{buffer.name} is used before it is initialised")
+        buffer = buffer_of(self.barrier)
+        require(buffer in map(buffer_of, ready), f"{buffer.name} is used before it is initialised")
 
 
 @dataclass(frozen=True)
 class MbarrierInvalidate(_OnBarrier):
     function = "mbarrier_invalidate"
 
-    barrier: Pointer
+    barrier: Location
 
 
 @dataclass(frozen=True)
 class MbarrierArrive(_OnBarrier):
     function = "mbarrier_arrive"
 
-    barrier: Pointer
+    barrier: Location
 
 
 @dataclass(frozen=True)
@@ -112,7 +94,7 @@ class MbarrierExpect(_OnBarrier):
     function = "mbarrier_arrive_expecting"
 
     nbytes: int
-    barrier: Pointer
+    barrier: Location
 
 
 @dataclass(frozen=True)
@@ -121,7 +103,7 @@ class MbarrierWait(_OnBarrier):
 
     function = "mbarrier_wait"
 
-    barrier: Pointer
+    barrier: Location
     parity: Operand
 
 
@@ -135,9 +117,9 @@ class FenceProxy(_Hopper):
 class TmaLoad(_OnBarrier):
     function = "tma_load"
 
-    box: Pointer
+    box: Location
     map: Expression
-    barrier: Pointer
+    barrier: Location
     coordinates: tuple[Expression, ...]
 
     def check(self, place: Place) -> None:
@@ -153,7 +135,7 @@ class TmaStore(_Hopper):
     function = "tma_store"
 
     map: Expression
-    box: Pointer
+    box: Location
     coordinates: tuple[Expression, ...]
 
     def check(self, place: Place) -> None:
@@ -162,9 +144,11 @@ class TmaStore(_Hopper):
         require(is_fenced, "TMA reads what no proxy fence has published")
 
 
-def _check_copy(place: Place, box: Pointer, coordinates: tuple[Expression, ...]) -> None:
+def _check_copy(place: Place, box: Location, coordinates: tuple[Expression, ...]) -> None:
     require(place.divergent, "one thread starts a copy")
-    require(_buffer(box).space == "shared" and _buffer(box).offset % 1024 == 0, "a box is aligned")
+    require(
+        buffer_of(box).space == "shared" and buffer_of(box).offset % 1024 == 0, "a box is aligned"
+    )
     require(2 <= len(coordinates) <= 5, "a tensor map has two to five dimensions")
     require(all(each.type == torch.int32 for each in coordinates), "coordinates are int32")
 
@@ -223,14 +207,14 @@ class Wgmma(_Hopper):
     columns: int
     transpose_a: bool
     transpose_b: bool
-    sums: Pointer
+    sums: Location
     a: Expression
     b: Expression
     accumulate: Operand
 
     def check(self, place: Place) -> None:
         require(self.dtype in HALVES and self.columns in (64, 128), "no such wgmma")
-        sums = _buffer(self.sums)
+        sums = buffer_of(self.sums)
         require((sums.space, sums.dtype) == ("register", torch.float32), "sums are in registers")
         opened = _latest(place, WgmmaFence, PackFragment, Pin)
         require(isinstance(opened, WgmmaFence), "a wgmma follows a fence")
@@ -243,58 +227,4 @@ class Pin(_Hopper):
     function = "pin_registers"
 
     count: int
-    registers: Pointer
-
-
-class _OnFragment(Primitive):
-    """A fragment is a thread's eight floats of 16 rows by 16 columns, in wgmma's order."""
-
-    header = "fragments.cuh"
-    fragment: Pointer
-
-    def check(self, place: Place) -> None:
-        buffer = _buffer(self.fragment)
-        require((buffer.space, buffer.dtype) == ("register", torch.float32), "it is eight floats")
-
-
-@dataclass(frozen=True)
-class LoadFragment(_OnFragment):
-    function = "load_fragment"
-
-    dtype: torch.dtype
-    transposed: bool
-    fragment: Pointer
-    line: Pointer
-
-
-@dataclass(frozen=True)
-class StoreFragment(_OnFragment):
-    function = "store_fragment"
-
-    dtype: torch.dtype
-    transposed: bool
-    line: Pointer
-    fragment: Pointer
-
-
-@dataclass(frozen=True)
-class PackFragment(_OnFragment):
-    """Rounds it to the four words of a wgmma's operand."""
-
-    function = "pack_fragment"
-
-    dtype: torch.dtype
-    pairs: Pointer
-    fragment: Pointer
-
-
-@dataclass(frozen=True)
-class SumFragmentRows(_OnFragment):
-    """Half of a column's sum: lanes that differ in bit 2 hold the two halves."""
-
-    function = "sum_fragment_rows"
-    type = torch.float32
-
-    fragment: Pointer
-    has_upper_row: Expression
-    has_lower_row: Expression
+    registers: Location

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 from fuser_dist.kernel.packages import cuda_package
 from fuser_dist.kernel.schedule import Encoded
+from fuser_dist.kernel.tiles.box import LINE_BYTES, LINES
 from fuser_dist.kernel.types import Structure
 
 TENSOR_MAP = Structure("TensorMap", "hopper.cuh")
-LINES, LINE_BYTES = 64, 128
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from fuser_dist.ir.dtypes import widened
-from fuser_dist.kernel.expressions import Address, Buffer, Expression, Operand
+from fuser_dist.kernel.expressions import Expression, Location, Operand, buffer_of
 from fuser_dist.kernel.primitive import Place, Primitive, require
 
 
@@ -23,8 +23,8 @@ class Load(Primitive):
     function = "load"
 
     width: int
-    registers: Address | Buffer
-    memory: Address | Buffer
+    registers: Location
+    memory: Location
     count: Operand | None = None
 
     def check(self, place: Place) -> None:
@@ -39,13 +39,13 @@ class Store(Primitive):
     function = "store"
 
     width: int
-    memory: Address | Buffer
-    registers: Address | Buffer
+    memory: Location
+    registers: Location
     count: Operand | None = None
 
     def check(self, place: Place) -> None:
         _check_vector(self.width, self.registers, self.memory)
-        buffer = self.memory.buffer if isinstance(self.memory, Address) else self.memory
+        buffer = buffer_of(self.memory)
         require(buffer.writable, f"{buffer.name} is read-only")
 
 
@@ -56,6 +56,20 @@ class SyncBlock(Primitive):
 
     def check(self, place: Place) -> None:
         require(not place.divergent, "some threads may not reach a block's barrier")
+
+
+@dataclass(frozen=True)
+class SyncThreads(Primitive):
+    """Some whole warps meet at one of the block's named barriers."""
+
+    header = "scalars.cuh"
+    function = "sync_threads"
+
+    threads: int
+    barrier: Operand
+
+    def check(self, place: Place) -> None:
+        require(self.threads in range(32, place.kernel.threads + 1, 32), "whole warps meet")
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,9 @@
 program    what the segment does to one row, as `lifting` finds it
 sweeps     that work as passes over the columns
 plan       registers and shared memory for it
-geometry   with strides known: the tiles, and which tensors TMA can copy
-emit       the kernel: a `frame`, in which a `producer` feeds each `consumer`
-consumer   built from `lanes`, `fragments`, `handover`, `products` and `sums`
+geometry   with strides known: the tiles, and which tensors can be copied as boxes
+emit       the kernel: a `frame`, in which one of the `pipelines` feeds each `consumer`
+consumer   built from `rows`, `fragments`, `products` and `sums`
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from fuser_dist.ir.graph import Graph, Value
+from fuser_dist.kernel.architectures import ARCHITECTURES, name_of
 from fuser_dist.kernel.schedule import Schedule
 from fuser_dist.schedulers.row_tile.emit import emit
 from fuser_dist.schedulers.row_tile.geometry import Geometry, contiguous_dim
@@ -44,6 +45,6 @@ class RowTile(Scheduler):
 @lru_cache(maxsize=4)
 def _plan(graph: Graph, target: Target) -> Plan:
     program = lift(graph)
-    if target.capability != (9, 0):
-        raise Refused(f"it needs sm_90, and the GPU is sm_{''.join(map(str, target.capability))}")
-    return choose_plan(program, target)
+    if (architecture := ARCHITECTURES.get(target.capability)) is None:
+        raise Refused(f"it needs sm_90, and the GPU is {name_of(target.capability)}")
+    return choose_plan(program, architecture, target)

@@ -7,18 +7,20 @@ from collections.abc import Mapping
 import torch
 
 from fuser_dist.ir.dtypes import widened
-from fuser_dist.kernel.expressions import Buffer, Expression, convert, equal, lift, select
-from fuser_dist.kernel.hopper import PackFragment
+from fuser_dist.kernel.expressions import Buffer, Expression, convert, lift, select
+from fuser_dist.kernel.fragments import PackFragment
 from fuser_dist.kernel.threads import ShuffleXor
+from fuser_dist.kernel.tiles.box import Box
+from fuser_dist.kernel.tiles.lanes import PAIRS, SUMS, Lanes
+from fuser_dist.kernel.tiles.layout import FRAGMENT, half_of
+from fuser_dist.kernel.tiles.mma import Factor
 from fuser_dist.schedulers.nest.reducers import reducer_for
 from fuser_dist.schedulers.row_tile.fragments import Fragment, Tile
 from fuser_dist.schedulers.row_tile.frame import Frame
-from fuser_dist.schedulers.row_tile.handover import Handover
-from fuser_dist.schedulers.row_tile.lanes import Lanes, NextTile, half_of, is_within
+from fuser_dist.schedulers.row_tile.pipelines.pipeline import Pipeline
 from fuser_dist.schedulers.row_tile.plan import Multiplication, closing, opening
-from fuser_dist.schedulers.row_tile.products import PAIRS, SUMS, Panel, TensorCores
+from fuser_dist.schedulers.row_tile.products import TensorCores
 from fuser_dist.schedulers.row_tile.program import (
-    PANEL,
     ColumnSum,
     OuterSum,
     Output,
@@ -27,19 +29,19 @@ from fuser_dist.schedulers.row_tile.program import (
     Vector,
     panels_in,
 )
+from fuser_dist.schedulers.row_tile.rows import NextTile, is_within
 from fuser_dist.schedulers.row_tile.sums import Sums
 from fuser_dist.schedulers.row_tile.sweeps import Accumulate, Fold, Hold, Sweep, Task
 
 
 class Consumer:
-    def __init__(self, frame: Frame, number: Expression) -> None:
-        self._frame, self._build, self._plan, self._number = frame, frame.build, frame.plan, number
-        self._lanes = Lanes(frame)
-        is_elected = self._build.let("is_elected", equal(self._lanes.lane, 0))
-        self._boxes = Handover(frame, number, is_elected)
-        self._cores = TensorCores(frame, is_elected)
-        self.sums = Sums(frame, self._lanes, number)
-        self._next = NextTile(frame, self._lanes, number)
+    def __init__(self, frame: Frame, lanes: Lanes, pipeline: Pipeline) -> None:
+        self._frame, self._build, self._plan = frame, frame.build, frame.plan
+        self._lanes, self._pipeline, self._number = lanes, pipeline, pipeline.consumer
+        self._cores = TensorCores(frame, lanes, pipeline)
+        pipeline.start()
+        self._sums = Sums(frame, lanes, self._number)
+        self._next = NextTile(frame, lanes, self._number)
         self._kept: dict[tuple[RowValue, int], Buffer] = {}
         """The panels of floats that are in registers."""
         self._packed: dict[tuple[Vector, int], Buffer] = {}
@@ -53,13 +55,14 @@ class Consumer:
             for number, sweep in enumerate(plan.sweeps):
                 build.comment(f"Sweep {number + 1} of {len(plan.sweeps)}")
                 self._sweep(sweep, tile)
-            self._boxes.return_inputs()
+            self._pipeline.flush()
             # A wgmma that is pending at the loop's end would make ptxas serialise them all.
             self._cores.settle()
             for result in plan.program.results:
                 if not result.vector.width:
                     tile.store_number(result.vector.source, result.view)
-        self._boxes.await_stores()
+        self._pipeline.finish()
+        self._sums.finish()
 
     def _sweep(self, sweep: Sweep, tile: Tile) -> None:
         build = self._build
@@ -81,12 +84,12 @@ class Consumer:
                 if is_rolled:
                     self._cores.clear(self._kept[each.product, each.kept])
         if is_rolled:
-            self._boxes.return_inputs()
+            self._pipeline.flush()
             self._cores.settle()
         for step, panel in self._frame.steps(sweep):
             self._panel(sweep, step, panel, tile)
             if is_rolled:
-                self._boxes.return_inputs()
+                self._pipeline.flush()
                 self._cores.settle()
         for folded, reducer in folds.items():
             for bit in (1, 2):
@@ -97,22 +100,22 @@ class Consumer:
                     )
 
     def _panel(self, sweep: Sweep, step: int, panel: int, tile: Tile) -> None:
-        frame, boxes = self._frame, self._boxes
+        frame, pipeline = self._frame, self._pipeline
         self._open(sweep, panel)
         if step == len(list(self._plan.steps())) - 1:
             self._next.fetch(self._turn + frame.turn_step)
-        boxes.take_inputs(step)
+        pipeline.acquire_inputs(step)
         self._cores.settle()
         stored = frame.stored(sweep)
         operands = [each for each in map(self._staging, sweep.tasks) if each is not None]
-        boxes.claim(stored, operands)
+        pipeline.claim(stored, operands)
         self._fragments(sweep, panel, tile)
         self._clear_missing_rows(sweep, panel, tile)
-        boxes.spend_inputs(step)
+        pipeline.release_inputs(step, self._turn)
         # A vector that is held is not read before all its panels are there.
         is_passing = any(isinstance(task, OuterSum) for task in sweep.tasks)
         if stored or is_passing or (operands and panel == sweep.panels - 1):
-            boxes.publish(stored, panel, tile.rows.corner)
+            pipeline.publish(stored, panel, tile.rows.corner)
         self._close(sweep, panel)
 
     def _fragments(self, sweep: Sweep, panel: int, tile: Tile) -> None:
@@ -154,7 +157,7 @@ class Consumer:
     ) -> None:
         build = self._build
         read = {
-            x: tile.read(x, [slot.number for slot in self._boxes.inputs[x, panel]], at.number)
+            x: tile.read(x, self._pipeline.inputs[x, panel], at.number)
             for x in self._frame.loaded(sweep)
         }
         tables = {x: tile.look_up(x, at) for x in self._frame.tables if x in sweep.computed}
@@ -164,7 +167,9 @@ class Consumer:
                 x: self._kept[x, panel][8 * at.number + i] for x in (*sweep.taken, *sweep.products)
             }
             known |= {value: registers[i] for value, registers in read.items()}
-            known |= {value: registers[i % 2 + i // 4 * 2] for value, registers in tables.items()}
+            known |= {
+                value: registers[FRAGMENT.own_column(i)] for value, registers in tables.items()
+            }
             for value in sweep.computed:
                 known[value] = tile.compute(value, known, half, column)
                 if value not in sweep.products and self._plan.takers(value, sweep):
@@ -192,19 +197,20 @@ class Consumer:
         frame, vector, elements = self._frame, task.vector, registers.at(8 * at.number)
         match task:
             case Output(view=view) if task in frame.stored(sweep):
-                box = self._boxes.store_box(frame.stored(sweep).index(task))
+                box = self._pipeline.store_box(frame.stored(sweep).index(task))
                 transposed = frame.geometry.is_transposed(view)
-                tile.write(elements, vector.dtype, frame.outputs, box, at, transposed)
+                self._lanes.write(elements, vector.dtype, box, at.number, transposed)
             case Output(view=view):
                 tile.store(registers, view, at)
             case ColumnSum():
-                self.sums.add_rows(task, panel, at.number, elements, tile.rows.exists)
+                self._sums.add_rows(task, panel, at.number, elements, tile.rows.exists)
             case OuterSum():
-                tile.write(elements, vector.dtype, frame.passing[task], self._number, at)
+                self._lanes.write(elements, vector.dtype, self._passing(task), at.number)
             case _:
                 if self._staging(task) is not None:
-                    staged = self._staged(vector, panel)
-                    tile.write(elements, vector.dtype, staged.memory, staged.number, at)
+                    self._lanes.write(
+                        elements, vector.dtype, self._staged(vector, panel), at.number
+                    )
                 if isinstance(task, Accumulate) or vector in self._plan.packed:
                     pairs = self._packed[vector, panel].at(4 * at.number)
                     self._build.do(PackFragment(vector.dtype, pairs, elements))
@@ -218,7 +224,7 @@ class Consumer:
             if isinstance(task, OuterSum) or (isinstance(task, Hold) and task.vector in others)
         ]
         if boxes:
-            tile.clear_missing_rows([(box.memory, box.number) for box in boxes])
+            tile.clear_missing_rows(boxes)
 
     def _open(self, sweep: Sweep, panel: int) -> None:
         """Starts the products that a panel's work begins with."""
@@ -226,50 +232,47 @@ class Consumer:
             self._keep(product, panel)
         work = [self._work(each, self._operand(each)) for each in opening(sweep, panel)]
         self._cores.multiply(work)
-        self._boxes.multiplied.update(operand.memory for _, operand, _ in work)
+        self._pipeline.in_use.update(a.memory for _, a, _ in work if isinstance(a, Box))
 
     def _keep(self, value: RowValue, panel: int) -> None:
         type = widened(value.value.dtype)
         self._kept[value, panel] = self._build.registers(value.value.name, type, SUMS)
 
-    def _passing(self, task: OuterSum) -> Panel:
-        return Panel(self._frame.passing[task], self._number)
+    def _passing(self, task: OuterSum) -> Box:
+        return Box(self._frame.passing[task], self._number)
 
     def _close(self, sweep: Sweep, panel: int) -> None:
         """Starts the products that this panel is an operand of."""
         self._cores.multiply(
-            [
-                self._work(each, Panel(self._packed[each.vector, panel]))
-                for each in closing(sweep, panel)
-            ]
+            [self._work(each, self._packed[each.vector, panel]) for each in closing(sweep, panel)]
         )
         for task in sweep.tasks:
             if isinstance(task, OuterSum):
-                self._boxes.multiplied |= {
+                self._pipeline.in_use |= {
                     self._frame.passing[task],
                     self._frame.staged[task.other],
                 }
                 self._cores.add_outer_product(
-                    self.sums.totals[task, panel],
+                    self._sums.totals[task, panel],
                     task.vector.dtype,
                     self._passing(task),
                     self._staged(task.other, 0),
-                    PANEL * panels_in(task.other.width),
+                    panels_in(task.other.width),
                 )
 
-    def _work(self, each: Multiplication, operand: Panel) -> tuple[Multiplication, Panel, Panel]:
-        return each, operand, Panel(self._kept[each.product, each.kept])
+    def _work(self, each: Multiplication, operand: Factor) -> tuple[Multiplication, Factor, Buffer]:
+        return each, operand, self._kept[each.product, each.kept]
 
-    def _operand(self, each: Multiplication) -> Panel:
+    def _operand(self, each: Multiplication) -> Factor:
         if each.vector in self._plan.packed:
-            return Panel(self._packed[each.vector, each.summed])
+            return self._packed[each.vector, each.summed]
         return self._staged(each.vector, each.summed)
 
-    def _staged(self, vector: Vector, panel: int) -> Panel:
-        return Panel(self._frame.staged[vector], self._number * (panels_in(vector.width)) + panel)
+    def _staged(self, vector: Vector, panel: int) -> Box:
+        return Box(self._frame.staged[vector], self._number * panels_in(vector.width) + panel)
 
     def _staging(self, task: Task) -> Buffer | None:
-        """The shared memory from which wgmma will read its result."""
+        """The shared memory from which the tensor cores will read its result."""
         if isinstance(task, OuterSum):
             return self._frame.passing[task]
         return self._frame.staged.get(task.vector) if isinstance(task, Hold) else None

@@ -1,4 +1,4 @@
-"""Writes a row-tile kernel: one persistent block a multiprocessor, whose warpgroups have roles."""
+"""Writes a row-tile kernel: one persistent block a multiprocessor."""
 
 from __future__ import annotations
 
@@ -7,12 +7,16 @@ from fuser_dist.kernel.expressions import equal
 from fuser_dist.kernel.hopper import FenceProxy, SetRegisters, WarpUniform
 from fuser_dist.kernel.schedule import Schedule
 from fuser_dist.kernel.threads import SyncBlock
+from fuser_dist.kernel.tiles.lanes import Lanes
+from fuser_dist.kernel.tiles.layout import WARPGROUP
 from fuser_dist.schedulers.row_tile.consumer import Consumer
 from fuser_dist.schedulers.row_tile.fragments import fill_tables
-from fuser_dist.schedulers.row_tile.frame import WARPGROUP, Frame
+from fuser_dist.schedulers.row_tile.frame import Frame
 from fuser_dist.schedulers.row_tile.geometry import Geometry
+from fuser_dist.schedulers.row_tile.pipelines.producer import Producer
+from fuser_dist.schedulers.row_tile.pipelines.tma import TmaPipeline
 from fuser_dist.schedulers.row_tile.plan import Plan
-from fuser_dist.schedulers.row_tile.producer import produce
+from fuser_dist.schedulers.row_tile.program import Sum
 from fuser_dist.schedulers.row_tile.sums import meet_consumers
 from fuser_dist.schedulers.scheduler import Segment, Target
 
@@ -23,9 +27,15 @@ def emit(plan: Plan, geometry: Geometry, segment: Segment, target: Target) -> Sc
     build.comment(plan)
     turns = -(-geometry.tiles // plan.consumers)
     blocks = min(target.multiprocessors // plan.parts, turns) * plan.parts
-    frame = Frame(build, plan, geometry, segment, blocks)
-    rings = frame.input_ring, frame.weight_ring
+    _with_producer(Frame(build, plan, geometry, segment, blocks))
+    sums_rows = any(isinstance(result, Sum) for result in plan.program.results)
+    return build.finish((blocks,), cooperative=sums_rows)
 
+
+def _with_producer(frame: Frame) -> None:
+    """The last warpgroup only starts loads, and gives its registers to the others."""
+    build, plan, producer = frame.build, frame.plan, Producer(frame)
+    rings = producer.input_ring, producer.weight_ring
     with build.when(equal(build.thread, 0)):
         for ring in rings:
             ring.initialise()
@@ -37,14 +47,12 @@ def emit(plan: Plan, geometry: Geometry, segment: Segment, target: Target) -> Sc
     role = build.let("role", WarpUniform(build.thread // WARPGROUP))
     with build.when(equal(role, plan.consumers)):
         build.do(SetRegisters(producer_registers, False))
-        produce(frame)
+        producer.run()
     with build.otherwise():
         build.do(SetRegisters(consumer_registers, True))
-        consumer = Consumer(frame, role)
-        consumer.run()
-        consumer.sums.finish()
+        lanes = Lanes(build)
+        Consumer(frame, lanes, TmaPipeline(frame, role, lanes, producer)).run()
         meet_consumers(frame)
         with build.when(equal(build.thread, 0)):
             for ring in rings:
                 ring.invalidate()
-    return build.finish((blocks,), cooperative=bool(consumer.sums.totals))

@@ -10,12 +10,13 @@ import torch
 from fuser_dist.ir.dtypes import HALVES, widened
 from fuser_dist.ir.ops import Iota
 from fuser_dist.kernel.elementwise import constant, elementwise
-from fuser_dist.kernel.expressions import Address, Buffer, Expression, Operand, convert, select
-from fuser_dist.kernel.hopper import LoadFragment, StoreFragment
+from fuser_dist.kernel.expressions import Buffer, Expression, Operand, convert
 from fuser_dist.kernel.threads import Load, Store, SyncWarp
-from fuser_dist.schedulers.row_tile.frame import HALVES_IN_BOX, Frame
+from fuser_dist.kernel.tiles.box import Box
+from fuser_dist.kernel.tiles.lanes import Lanes
+from fuser_dist.kernel.tiles.layout import FRAGMENT, half_of
+from fuser_dist.schedulers.row_tile.frame import Frame
 from fuser_dist.schedulers.row_tile.geometry import COLUMNS
-from fuser_dist.schedulers.row_tile.lanes import Lanes, NextTile, Rows, half_of, is_within
 from fuser_dist.schedulers.row_tile.program import (
     PANEL,
     Generated,
@@ -25,6 +26,7 @@ from fuser_dist.schedulers.row_tile.program import (
     View,
     cone,
 )
+from fuser_dist.schedulers.row_tile.rows import NextTile, Rows, is_within
 
 # The results are on their way to a half type, so the special function unit is exact enough.
 _QUICK = {"sigmoid": "quick_sigmoid({0})", "exp": "quick_exp({0})"}
@@ -92,37 +94,19 @@ class Tile:
         registers = build.registers(f"{value.value.name}_in", torch.float32, 8)
         dtype, transposed = value.value.dtype, frame.geometry.is_transposed(value.view)
         if dtype in HALVES:
-            line = lanes.line(frame.inputs, slots[0], fragment, transposed)
-            build.do(LoadFragment(dtype, transposed, registers, line))
-            return registers
-        with build.loop("i", 8, step=1 if transposed else 2, unroll=True) as i:
-            row, column = lanes.row + 8 * half_of(i), lanes.column(fragment, i)
-            across, along = (column, row) if transposed else (row, column)
-            box = select(lanes.warp < 2 if transposed else fragment < 2, *slots)
-            offset = box * (HALVES_IN_BOX // 2) + across * 32 + (along % 32 ^ across % 8 * 4)
-            build.do(Load(1 if transposed else 2, registers.at(i), frame.float_inputs.at(offset)))
+            lanes.read(registers, dtype, Box(frame.inputs, slots[0]), fragment, transposed)
+        else:
+            lanes.read_floats(registers, frame.float_inputs, slots, fragment, transposed)
         return registers
 
     def look_up(self, value: Input, at: Fragment) -> Buffer:
-        """A table's four columns: element `i` has number `i % 2 + i // 4 * 2`."""
+        """The thread's four columns of a table, in the order of `FRAGMENT.own_column`."""
         registers = self._build.registers(f"{value.value.name}_in", torch.float32, 4)
         first = at.panel_column + 16 * at.number + self._lanes.lane % 4 * 4
         self._build.do(Load(4, registers, self._frame.tables[value].at(first)))
         return registers
 
-    def write(
-        self,
-        elements: Address,
-        dtype: torch.dtype,
-        boxes: Buffer,
-        box: Operand,
-        at: Fragment,
-        transposed: bool = False,
-    ) -> None:
-        line = self._lanes.line(boxes, box, at.number, transposed)
-        self._build.do(StoreFragment(dtype, transposed, line, elements))
-
-    def clear_missing_rows(self, boxes: Sequence[tuple[Buffer, Operand]]) -> None:
+    def clear_missing_rows(self, boxes: Sequence[Box]) -> None:
         """Only a tile at an edge has any. Each of a row's four threads clears a quarter of it."""
         build, lanes = self._build, self._lanes
         build.do(SyncWarp())
@@ -131,11 +115,9 @@ class Tile:
             with build.loop("i", 16, unroll=True) as i:
                 build.assign(zeros[i], 0)
             with build.loop("half", 2, unroll=True) as half, build.when(~self.rows.exists[half]):
-                for memory, box in boxes:
-                    first = (
-                        box * HALVES_IN_BOX + (lanes.row + 8 * half) * PANEL + lanes.lane % 4 * 16
-                    )
-                    build.do(Store(16, memory.at(first), zeros))
+                first = (lanes.row + 8 * half) * PANEL + lanes.lane % 4 * 16
+                for box in boxes:
+                    build.do(Store(16, box.at(first), zeros))
 
     def store(self, panel: Buffer, view: View, at: Fragment) -> None:
         """Straight to global memory, in pairs if neighbours lie together."""
@@ -165,6 +147,5 @@ def fill_tables(frame: Frame) -> None:
     build = frame.build
     for value, table in frame.tables.items():
         with build.loop("column", value.width, build.thread, build.threads) as column:
-            place = column // 16 * 16 + column % 8 // 2 * 4 + column % 16 // 8 * 2 + column % 2
             element = frame.tensors[value.value][frame.offset(value.view, {}, column)]
-            build.assign(table[place], convert(element, torch.float32))
+            build.assign(table[FRAGMENT.by_lane(column)], convert(element, torch.float32))

@@ -4,25 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from fuser_dist.ir.graph import Value
 from fuser_dist.kernel.builder import KernelBuilder
-from fuser_dist.kernel.expressions import Buffer, Expression, Operand, lift
-from fuser_dist.kernel.ring import Ring
-from fuser_dist.kernel.tensor_map import TENSOR_MAP, TensorMap
-from fuser_dist.schedulers.access import Addressing
-from fuser_dist.schedulers.row_tile.geometry import COLUMNS, Geometry, contiguous_dim
-from fuser_dist.schedulers.row_tile.loads import input_loads
+from fuser_dist.kernel.expressions import Expression, Operand, lift
+from fuser_dist.kernel.tiles.box import allocate_boxes, retyped
+from fuser_dist.schedulers.access import Access, Addressing
+from fuser_dist.schedulers.row_tile.geometry import COLUMNS, Geometry, contiguous_dim, matrix_access
+from fuser_dist.schedulers.row_tile.loads import InputLoad, input_loads
 from fuser_dist.schedulers.row_tile.plan import (
-    BOX,
     Plan,
     WeightBox,
     is_table,
-    loaded_by_tma,
-    stored_by_tma,
+    loaded_in_boxes,
+    stored_in_boxes,
 )
 from fuser_dist.schedulers.row_tile.program import (
     EACH,
@@ -36,18 +34,31 @@ from fuser_dist.schedulers.row_tile.program import (
 from fuser_dist.schedulers.row_tile.sweeps import Sweep
 from fuser_dist.schedulers.scheduler import Segment
 
-WARPGROUP = 128
-HALVES_IN_BOX = BOX // 2
 Corner = Mapping[int, Expression]
 """The indices of a tile's first row, by axis."""
 
 
 @dataclass(frozen=True)
-class Copy:
-    """What TMA needs to find a box."""
+class Side:
+    """One of a tensor's axes, and where along it a box starts."""
 
-    map: Expression
-    coordinates: tuple[Expression, ...]
+    axis: int
+    extent: int
+    start: Expression
+
+
+@dataclass(frozen=True)
+class Window:
+    """The part of a tensor that one box holds. It may reach past the tensor's end."""
+
+    tensor: Value
+    access: Access
+    sides: tuple[Side, ...]
+    """Along a line, across the lines, and then the axes of which it has one index."""
+
+    @property
+    def starts(self) -> tuple[Expression, ...]:
+        return tuple(side.start for side in self.sides)
 
 
 class Frame:
@@ -62,23 +73,24 @@ class Frame:
         self._turns = build.scalar("turns", -(-geometry.tiles // plan.consumers))
         self.first_turn, self.turn_step = build.block() // plan.parts, build.blocks() // plan.parts
         self._panels = {PART: build.let("part", build.block() % plan.parts)}
-        self._maps: dict[View | Value, Expression] = {}
+        self._matrices = {
+            weight.tensor: matrix_access(weight.tensor, (weight.summed, weight.kept), segment)
+            for weight in plan.program.weights
+        }
         self.along_lines = {
             weight.tensor: contiguous_dim(weight, segment) for weight in plan.program.weights
         }
 
         own = plan.consumers
-        self.weights = self._boxes("weights", plan.weight_slots or len(plan.weight_boxes))
-        self.inputs = self._boxes("inputs", own * plan.input_slots)
-        self.float_inputs = build.shared(
-            "float_inputs", torch.float32, own * plan.input_slots * BOX // 4, at=self.inputs.offset
-        )
-        self.outputs = self._boxes("outputs", own * plan.store_depth * plan.store_boxes)
+        self.weights = allocate_boxes(build, "weights", plan.weight_slots or len(plan.weight_boxes))
+        self.inputs = allocate_boxes(build, "inputs", own * plan.input_slots)
+        self.float_inputs = retyped(build, "float_inputs", self.inputs, torch.float32)
+        self.outputs = allocate_boxes(build, "outputs", own * plan.store_depth * plan.store_boxes)
         self.staged = {
-            x: self._boxes(f"{x.source.value.name}_staged", own * panels_in(x.width))
+            x: allocate_boxes(build, f"{x.source.value.name}_staged", own * panels_in(x.width))
             for x in plan.staged
         }
-        self.passing = {task: self._boxes("passing", own) for task in plan.outer_sums}
+        self.passing = {task: allocate_boxes(build, "passing", own) for task in plan.outer_sums}
         self.tables = {
             x: build.shared(f"{x.value.name}_table", torch.float32, PANEL * panels_in(x.width))
             for x in plan.program.inputs
@@ -87,15 +99,15 @@ class Frame:
         self.input_loads = input_loads(
             [(self.loaded(s), panel) for s, panel in plan.steps()], plan.input_slots
         )
-        # Each of a consumer's four warps releases a slot.
-        self.input_ring = Ring(build, "input", plan.input_slots, 4, copies=own)
-        self.weight_ring = Ring(build, "weight", plan.weight_slots or 1, 4 * own)
+
+    def arriving(self, step: int) -> list[InputLoad]:
+        return [load for load in self.input_loads if load.first == step]
 
     def loaded(self, sweep: Sweep) -> list[Input]:
-        return [x for x in loaded_by_tma(sweep) if self.geometry.is_boxed(x.view)]
+        return [x for x in loaded_in_boxes(sweep) if self.geometry.is_boxed(x.view)]
 
     def stored(self, sweep: Sweep) -> list[Output]:
-        return [x for x in stored_by_tma(sweep) if self.geometry.is_boxed(x.view)]
+        return [x for x in stored_in_boxes(sweep) if self.geometry.is_boxed(x.view)]
 
     def column(self, panel: int) -> Expression:
         return self._panels.get(panel, lift(panel)) * PANEL
@@ -124,45 +136,23 @@ class Frame:
             rest = build.let("rest", rest // count)
         return corner
 
-    def copy(self, view: View, corner: Corner, column: Expression, box: int = 0) -> Copy:
-        """For the panel at `column`. A panel of floats has a second `box`."""
+    def window(self, view: View, corner: Corner, column: Expression, box: int = 0) -> Window:
+        """Of the panel at `column`. A panel of floats has a second `box`."""
         geometry, access = self.geometry, self.geometry.accesses[view]
-        (dim,) = view.columns
-        sides = [(view.tensor.shape[dim], access.stride(COLUMNS), column)]
+        sides = [Side(COLUMNS, view.width, column)]
         for axis in reversed(self.extents):
             if axis in access.strides:
-                sides.append((geometry.extents[axis], access.stride(axis), corner[axis]))
+                sides.append(Side(axis, geometry.extents[axis], corner[axis]))
         if geometry.is_transposed(view):
-            sides[:2] = sides[1::-1]
-        return self._copy(view, view.tensor, sides, box * PANEL // 2)
+            sides[0], sides[1] = sides[1], sides[0]
+        sides[0] = replace(sides[0], start=sides[0].start + box * PANEL // 2)
+        return Window(view.tensor, access, tuple(sides))
 
-    def weight_copy(self, box: WeightBox) -> Copy:
-        tensor, strides = box.tensor, self.segment.placements[box.tensor].strides
+    def weight_window(self, box: WeightBox) -> Window:
+        tensor = box.tensor
         panels = sorted(box.panels, key=lambda pair: pair[0] != self.along_lines[tensor])
-        sides = [(tensor.shape[dim], strides[dim], self.column(panel)) for dim, panel in panels]
-        return self._copy(tensor, tensor, sides, 0)
+        sides = (Side(dim, tensor.shape[dim], self.column(panel)) for dim, panel in panels)
+        return Window(tensor, self._matrices[tensor], tuple(sides))
 
     def offset(self, view: View, indices: Corner, column: Operand = 0) -> Expression:
         return self.addressing.offset(self.geometry.accesses[view], {COLUMNS: column, **indices})
-
-    def _copy(
-        self,
-        key: View | Value,
-        tensor: Value,
-        sides: list[tuple[int, int, Expression]],
-        shift: int,
-    ) -> Copy:
-        extents, strides, (first, *others) = zip(*sides, strict=True)
-        if key not in self._maps:
-            size = tensor.dtype.itemsize
-            described = TensorMap(
-                self.addressing.positions[tensor],
-                size,
-                extents,
-                tuple(n * size for n in strides[1:]),
-            )
-            self._maps[key] = self.build.encoded(f"{tensor.name}_map", TENSOR_MAP, described)
-        return Copy(self._maps[key], (first + shift, *others))
-
-    def _boxes(self, name: str, count: int) -> Buffer:
-        return self.build.shared(name, torch.uint16, count * HALVES_IN_BOX, alignment=1024)

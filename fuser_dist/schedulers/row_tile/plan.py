@@ -1,7 +1,7 @@
 """Fits a row program into a multiprocessor's registers and shared memory.
 
-Shared memory is handed out in boxes of 64 lines of 128 bytes: a panel of a tile in a half type, or
-64 x 64 elements of a weight. One box is copied at a time, and the tensor cores multiply two.
+A box of shared memory holds a panel of a tile in a half type, or 64 x 64 elements of a weight. One
+box is copied at a time, and the tensor cores multiply two.
 
 The input side of a triangle update of 128 channels, for example, has four weights of four boxes.
 On an H100 all 16 stay in shared memory, and each consumer has a ring for the panels of z and a box
@@ -19,6 +19,8 @@ import torch
 
 from fuser_dist.ir.dtypes import HALVES
 from fuser_dist.ir.graph import Value
+from fuser_dist.kernel.architectures import Architecture
+from fuser_dist.kernel.tiles.box import BOX
 from fuser_dist.schedulers.row_tile.loads import boxes_per_panel
 from fuser_dist.schedulers.row_tile.program import (
     EACH,
@@ -39,8 +41,6 @@ from fuser_dist.schedulers.row_tile.program import (
 from fuser_dist.schedulers.row_tile.sweeps import Accumulate, Fold, Hold, Sweep, connect, order
 from fuser_dist.schedulers.scheduler import Refused, Target
 
-BOX = PANEL * 128
-
 REGISTERS = {3: (160, 32), 2: (240, 24)}
 """For each number of consumer warpgroups, the registers of a consumer and of a producer thread."""
 
@@ -51,6 +51,7 @@ _SCRATCH_REGISTERS = 32  # Addresses, numbers of the row, and values on their wa
 _BARRIER_BYTES = 1024
 # A longer kernel overflows the instruction cache and spills, and is slower than its halves.
 _MOST_INSTRUCTIONS = 5120
+_STREAMING = 20  # The instructions that take a box of weights from a ring.
 
 
 @dataclass(frozen=True)
@@ -90,6 +91,7 @@ class _LiveRange:
 @dataclass(frozen=True)
 class Plan:
     program: RowProgram
+    architecture: Architecture
     sweeps: tuple[Sweep, ...]
     parts: int
     """Among how many blocks the last sweep's panels are dealt, each repeating the other sweeps."""
@@ -146,7 +148,7 @@ class Plan:
     @property
     def store_boxes(self) -> int:
         """The most that one panel's stores take."""
-        return max(len(stored_by_tma(sweep)) for sweep in self.sweeps)
+        return max(len(stored_in_boxes(sweep)) for sweep in self.sweeps)
 
     @property
     def boxes(self) -> int:
@@ -165,7 +167,8 @@ class Plan:
     def instructions(self) -> int:
         """An estimate of the length of a consumer's loop. A thread has 32 elements of a panel."""
         passes = sum(len(sweep.computed) + len(sweep.tasks) for sweep, _ in self.steps())
-        return 32 * passes + (32 if self.weight_slots else 12) * len(self.multiplications)
+        each = self.architecture.mma.instructions + (_STREAMING if self.weight_slots else 0)
+        return 32 * passes + each * len(self.multiplications)
 
     @property
     def registers(self) -> int:
@@ -239,10 +242,10 @@ class Plan:
         )
 
 
-def choose_plan(program: RowProgram, target: Target) -> Plan:
+def choose_plan(program: RowProgram, architecture: Architecture, target: Target) -> Plan:
     """The first plan that fits, with the shared memory that is left spent on running ahead."""
     least_registers, least_memory = [], []
-    for plan in _candidates(program, target):
+    for plan in _candidates(program, architecture, target):
         if plan.instructions > _MOST_INSTRUCTIONS:
             continue
         least_registers.append(plan.registers)
@@ -287,7 +290,7 @@ def is_table(value: Input) -> bool:
     return floats and bool(value.width) and not value.view.has_rows
 
 
-def loaded_by_tma(sweep: Sweep) -> list[Input]:
+def loaded_in_boxes(sweep: Sweep) -> list[Input]:
     """The inputs that come in boxes, strides permitting."""
     return [
         value
@@ -298,7 +301,7 @@ def loaded_by_tma(sweep: Sweep) -> list[Input]:
     ]
 
 
-def stored_by_tma(sweep: Sweep) -> list[Output]:
+def stored_in_boxes(sweep: Sweep) -> list[Output]:
     """Likewise for outputs. Wider types fill whole sectors straight from registers."""
     outputs = (task for task in sweep.tasks if isinstance(task, Output))
     return [output for output in outputs if output.vector.dtype in HALVES]
@@ -309,7 +312,7 @@ def _operands(sweeps: tuple[Sweep, ...]) -> list[Vector]:
     return list(dict.fromkeys(vector for product in products for vector, _ in product.terms))
 
 
-def _candidates(program: RowProgram, target: Target) -> Iterator[Plan]:
+def _candidates(program: RowProgram, architecture: Architecture, target: Target) -> Iterator[Plan]:
     """From fastest to smallest."""
     bare = order(program)
     last = bare[-1]
@@ -325,9 +328,11 @@ def _candidates(program: RowProgram, target: Target) -> Iterator[Plan]:
         for weight_slots, (consumers, in_registers), sweeps in itertools.product(
             (0, 4), SHAPES, variants
         ):
-            slots = max(sum(map(boxes_per_panel, loaded_by_tma(sweep))) for sweep in sweeps)
+            slots = max(sum(map(boxes_per_panel, loaded_in_boxes(sweep))) for sweep in sweeps)
             slots = max(slots, 2) if slots else 0
-            plan = Plan(program, sweeps, parts, consumers, in_registers, weight_slots, slots)
+            plan = Plan(
+                program, architecture, sweeps, parts, consumers, in_registers, weight_slots, slots
+            )
             if plan.outer_sums and not weight_slots:
                 # A kernel that would starve for the sake of a weight gradient is better as two.
                 yield replace(plan, input_slots=max(slots, 4))

@@ -1,134 +1,70 @@
-"""A consumer's use of the tensor cores: what it has started, and has yet to wait for."""
+"""A consumer's multiplications by weights, which it takes from the pipeline and gives back."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 
-from fuser_dist.kernel.expressions import Buffer, Expression, Operand, lift
-from fuser_dist.kernel.hopper import (
-    MatrixDescriptor,
-    Pin,
-    Wgmma,
-    WgmmaCommit,
-    WgmmaFence,
-    WgmmaWait,
-)
-from fuser_dist.kernel.ring import Cursor, Slot
+from fuser_dist.kernel.expressions import Buffer
+from fuser_dist.kernel.tiles.box import Box
+from fuser_dist.kernel.tiles.lanes import Lanes
+from fuser_dist.kernel.tiles.mma import Factor
 from fuser_dist.schedulers.row_tile.frame import Frame
-from fuser_dist.schedulers.row_tile.plan import BOX, Multiplication
-from fuser_dist.schedulers.row_tile.program import PANEL
-
-SUMS = PANEL // 2
-"""A thread's registers for a panel of floats."""
-PAIRS = PANEL // 4
-"""And for a panel of halves."""
-
-# A descriptor counts in 16 bytes. 16 terms are 32 bytes of each line, or else 16 whole lines.
-_BOX, _TERMS, _TRANSPOSED_TERMS = BOX // 16, 2, 128
-
-
-@dataclass(frozen=True)
-class Panel:
-    """The `number`th panel in an array of registers, or box in shared memory."""
-
-    memory: Buffer
-    number: Operand = 0
+from fuser_dist.schedulers.row_tile.pipelines.pipeline import Pipeline
+from fuser_dist.schedulers.row_tile.plan import Multiplication
 
 
 class TensorCores:
-    def __init__(self, frame: Frame, is_elected: Expression) -> None:
-        self._frame, self._build, self._is_elected = frame, frame.build, is_elected
-        self._cursor = Cursor(frame.weight_ring)
-        self._weights = self._build.let("weight_descriptor", self._descriptor(Panel(frame.weights)))
-        self._busy: dict[Buffer, None] = {}
-        self._slot: Slot | None = None
-        self._begun: set[tuple[Buffer, int]] = set()
-        if frame.plan.weight_boxes and not frame.plan.weight_slots:
-            self._cursor.take()
+    def __init__(self, frame: Frame, lanes: Lanes, pipeline: Pipeline) -> None:
+        self._frame, self._pipeline = frame, pipeline
+        self._mma = frame.plan.architecture.mma(frame.build, lanes)
+        self._mma.prepare("weight", frame.weights)
+        self._holds_weight = False
+        self._begun: set[Buffer] = set()
+        """The sums that the next multiplication adds to, and does not overwrite."""
 
     def clear(self, sums: Buffer) -> None:
         """For sums that a loop adds to, which has no first multiplication to overwrite them."""
-        with self._build.loop("i", SUMS, unroll=True) as i:
-            self._build.assign(sums[i], 0.0)
-        self._pin(sums)
-        self._begun.add((sums, 0))
+        self._mma.clear(sums)
+        self._begun.add(sums)
 
-    def multiply(self, work: Sequence[tuple[Multiplication, Panel, Panel]]) -> None:
-        """Starts each multiplication of an operand, into sums that the first one overwrites."""
-        build, plan = self._build, self._frame.plan
+    def multiply(self, work: Sequence[tuple[Multiplication, Factor, Buffer]]) -> None:
+        """Starts each multiplication of an operand, into its sums."""
+        frame, plan, mma = self._frame, self._frame.plan, self._mma
         if not work:
             return
-        self._open([panel.memory for _, *panels in work for panel in panels])
+        mma.begin(each for _, operand, sums in work for each in (operand, sums))
         for multiplication, operand, sums in work:
-            weight, slot = multiplication.weight, self._cursor.take() if plan.weight_slots else None
-            box = slot.number if slot else plan.weight_boxes.index(multiplication.box)
-            transposed = self._frame.along_lines[weight.tensor] == weight.kept
-            assert isinstance(sums.number, int)
-            is_begun = (sums.memory, sums.number) in self._begun
-            self._begun.add((sums.memory, sums.number))
-            with build.loop("terms", 4, unroll=True) as terms:
-                if operand.memory.space == "register":
-                    a: Expression = operand.memory.at(operand.number * PAIRS + 4 * terms)
-                else:
-                    a = self._descriptor(operand) + _TERMS * terms
-                b = (
-                    self._weights
-                    + _BOX * box
-                    + (_TRANSPOSED_TERMS if transposed else _TERMS) * terms
-                )
-                into, adds = sums.memory.at(sums.number * SUMS), is_begun or terms > 0
-                build.do(Wgmma(weight.tensor.dtype, PANEL, False, transposed, into, a, b, adds))
-            if slot:
+            if plan.weight_slots:
+                box = self._pipeline.acquire_weight()
+            else:
+                box = Box(frame.weights, plan.weight_boxes.index(multiplication.box))
+            weight = multiplication.weight
+            transposed = frame.along_lines[weight.tensor] == weight.kept
+            mma.start(sums, weight.tensor.dtype, operand, box, transposed, sums in self._begun)
+            self._begun.add(sums)
+            if plan.weight_slots:
                 # A box goes back to the ring while the next one is being multiplied.
-                build.do(WgmmaCommit())
-                if self._slot:
-                    build.do(WgmmaWait(1))
-                self._release()
-                self._slot = slot
+                mma.commit()
+                if self._holds_weight:
+                    mma.wait(pending=1)
+                    self._pipeline.release_weight()
+                self._holds_weight = True
         if not plan.weight_slots:
-            build.do(WgmmaCommit())
+            mma.commit()
 
     def add_outer_product(
-        self, sums: Buffer, dtype: torch.dtype, panel: Panel, other: Panel, width: int
+        self, sums: Buffer, dtype: torch.dtype, panel: Box, other: Box, panels: int
     ) -> None:
-        """Starts `sums += panel.T @ other`, which is `width` wide. Rows are the terms."""
-        build, columns = self._build, PANEL if width % (2 * PANEL) else 2 * PANEL
-        self._open([sums])
-        with build.loop("first", width, step=columns, unroll=True) as first:
-            a, b = self._descriptor(panel), self._descriptor(other) + first // PANEL * _BOX
-            with build.loop("terms", 4, unroll=True) as terms:
-                a, b = a + _TRANSPOSED_TERMS * terms, b + _TRANSPOSED_TERMS * terms
-                build.do(Wgmma(dtype, columns, True, True, sums.at(first // 2), a, b, lift(True)))
-        build.do(WgmmaCommit())
+        """Starts `sums += panel.T @ other`, which has so many `panels`. Rows are the terms."""
+        self._mma.begin([sums])
+        self._mma.start_outer(sums, dtype, panel, other, panels)
+        self._mma.commit()
 
     def settle(self) -> None:
         """After this, threads may touch the registers and boxes of all that was started."""
-        if self._busy:
-            self._build.do(WgmmaWait(0))
-            for registers in self._busy:
-                self._pin(registers)
-            self._busy.clear()
-            self._release()
-
-    def _open(self, memories: Sequence[Buffer]) -> None:
-        for registers in memories:
-            if registers.space == "register" and registers not in self._busy:
-                self._busy[registers] = None
-                if registers.dtype != torch.float32:
-                    self._pin(registers)
-        self._build.do(WgmmaFence())
-
-    def _pin(self, registers: Buffer) -> None:
-        self._build.do(Pin(registers.size or 0, registers))
-
-    def _release(self) -> None:
-        if self._slot:
-            with self._build.when(self._is_elected):
-                self._cursor.release(self._slot)
-            self._slot = None
-
-    def _descriptor(self, panel: Panel) -> Expression:
-        return MatrixDescriptor(panel.memory.offset // 16 + panel.number * _BOX)
+        self._mma.wait()
+        if self._holds_weight:
+            self._pipeline.release_weight()
+            self._holds_weight = False

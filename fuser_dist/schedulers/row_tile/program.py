@@ -138,7 +138,8 @@ class OuterSum:
     view: View
 
 
-Result = Output | ColumnSum | OuterSum
+Sum = ColumnSum | OuterSum
+Result = Output | Sum
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,15 +7,16 @@ import math
 import torch
 
 from fuser_dist.kernel.expressions import Address, Buffer, Expression, convert, equal, select
+from fuser_dist.kernel.fragments import SumFragmentRows
 from fuser_dist.kernel.grid import LoadCoherent, MeetBlocks
-from fuser_dist.kernel.hopper import SumFragmentRows, SyncThreads
-from fuser_dist.kernel.threads import ShuffleXor, Store
-from fuser_dist.schedulers.row_tile.frame import WARPGROUP, Frame
+from fuser_dist.kernel.threads import ShuffleXor, Store, SyncThreads
+from fuser_dist.kernel.tiles.lanes import Lanes
+from fuser_dist.kernel.tiles.layout import COLUMN_SUMS, WARPGROUP, half_of
+from fuser_dist.schedulers.row_tile.frame import Frame
 from fuser_dist.schedulers.row_tile.geometry import matrix_access
-from fuser_dist.schedulers.row_tile.lanes import Lanes, half_of, is_within
-from fuser_dist.schedulers.row_tile.program import PANEL, ColumnSum, OuterSum, panels_in
+from fuser_dist.schedulers.row_tile.program import PANEL, ColumnSum, OuterSum, Sum, panels_in
+from fuser_dist.schedulers.row_tile.rows import is_within
 
-Sum = ColumnSum | OuterSum
 _LOADS_IN_FLIGHT = 8
 _CONSUMERS_BARRIER = 4
 
@@ -75,8 +76,7 @@ class Sums:
         share = build.block() // plan.parts * plan.consumers + self._consumer
         column, lane = self._frame.column(panel), lanes.lane
         if isinstance(task, ColumnSum):
-            first = (4 * share + lanes.warp) * _size(task) + column
-            first += lane % 4 * 2 + lane // 8 % 2 + lane // 16 * 8
+            first = (4 * share + lanes.warp) * _size(task) + column + COLUMN_SUMS.column(lane)
             with build.loop("fragment", 4, unroll=True) as fragment:
                 total = build.let("total", registers[fragment] + ShuffleXor(registers[fragment], 4))
                 with build.when(equal(lane & 4, 0)):

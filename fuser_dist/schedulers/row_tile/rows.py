@@ -1,56 +1,18 @@
-"""Which elements of a tile a consumer thread holds, and where they are in memory.
-
-A thread has two rows, eight apart. A panel is four fragments of 16 columns; of each, the thread
-holds eight elements, in the order in which wgmma both gives its sums and takes its operands.
-"""
+"""The two rows of a tile that a consumer thread holds, and where they are in global memory."""
 
 from __future__ import annotations
 
 import torch
 
-from fuser_dist.kernel.expressions import Address, Buffer, Expression, Operand, lift, select
-from fuser_dist.schedulers.row_tile.frame import HALVES_IN_BOX, Corner, Frame
+from fuser_dist.kernel.expressions import Expression, Operand, lift, select
+from fuser_dist.kernel.tiles.lanes import Lanes
+from fuser_dist.schedulers.row_tile.frame import Corner, Frame
 from fuser_dist.schedulers.row_tile.program import PANEL, View
-
-
-def half_of(i: Expression) -> Expression:
-    """Which of a thread's two rows a fragment's element `i` is in."""
-    return i // 2 % 2
 
 
 def is_within(column: Expression, width: int) -> Expression:
     """Whether a column of a vector's panels exists."""
     return column < width if width % PANEL else lift(True)
-
-
-class Lanes:
-    """A thread's place in its warpgroup, and so in any box."""
-
-    def __init__(self, frame: Frame) -> None:
-        build = frame.build
-        self.lane = lane = build.let("lane", build.thread % 32)
-        self.warp = warp = build.let("warp", build.thread // 32 % 4)
-        self.row = build.let("own_row", 16 * warp + lane // 4)
-        self._column = build.let("own_column", lane % 4 * 2)
-        # ldmatrix and stmatrix take the address of one 16-byte piece from each lane. The swizzle
-        # moves piece p of line l to p ^ l % 8.
-        self._plain = build.let(
-            "plain", (16 * warp + lane % 16) * PANEL + (lane // 16 ^ lane % 8) * 8
-        )
-        self._transposed = build.let(
-            "transposed",
-            (lane // 16 * 8 + lane % 8) * PANEL + (2 * warp + lane // 8 % 2 ^ lane % 8) * 8,
-        )
-
-    def column(self, fragment: Operand, i: Operand) -> Expression:
-        """Within the panel."""
-        return self._column + 16 * fragment + i % 2 + i // 4 * 8
-
-    def line(self, boxes: Buffer, box: Operand, fragment: Expression, transposed: bool) -> Address:
-        within = (
-            self._transposed + 16 * PANEL * fragment if transposed else self._plain ^ 16 * fragment
-        )
-        return boxes.at(box * HALVES_IN_BOX + within)
 
 
 class Rows:

@@ -64,7 +64,8 @@ class Cursor:
         self._advance()
         return slot
 
-    def take(self) -> Slot:
+    def acquire(self) -> Slot:
+        """Waits for the next slot to be full."""
         slot = self._here()
         self._build.do(MbarrierWait(slot.full, self._lap))
         self._advance()

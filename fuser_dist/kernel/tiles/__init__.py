@@ -1,0 +1,8 @@
+"""What kernels on the tensor cores are made of. It knows no scheduler.
+
+box       the unit of shared memory, and its swizzle
+layout    which lane and register hold an element
+lanes     a thread's place in a box, and moving its fragments in and out
+mma       products of boxes and panels of registers
+ring      mbarriers between a producer's TMA and its consumers
+"""

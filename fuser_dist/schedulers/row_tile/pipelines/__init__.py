@@ -1,0 +1,5 @@
+"""How boxes reach a consumer and leave it.
+
+pipeline   what a consumer may ask
+tma        a `producer` warpgroup starts the loads, and mbarriers pass the boxes
+"""

@@ -1,6 +1,7 @@
 """NVRTC compiles every kind of kernel to a cubin, which needs no GPU; and the cache of cubins."""
 
 import os
+import re
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -9,10 +10,12 @@ from dataclasses import replace
 import pytest
 import torch
 
-from fuser_dist.alphafold import Transition
+from fuser_dist.alphafold import Transition, TriangleMultiplication
 from fuser_dist.codegen import cache, nvrtc
+from fuser_dist.codegen.targets import imitation
 from fuser_dist.explain.dump import kernels
 from fuser_dist.kernel import packages
+from fuser_dist.kernel.architectures import BY_NAME
 from fuser_dist.lower.kernels import Backend
 from fuser_dist.schedulers.scheduler import Target
 from tests.ranks import compile_for, pairs, randomized
@@ -22,6 +25,13 @@ from tests.test_triangle import update
 
 BF16 = torch.bfloat16
 CAPABILITIES = [(9, 0), (8, 0)]
+ROW_TILES = {
+    "narrow": (TriangleMultiplication, 64, BF16, 128),
+    "update": (TriangleMultiplication, 128, BF16, 128),
+    "transition": (Transition, 128, BF16, 0),
+    "wide": (TriangleMultiplication, 256, torch.float16, 256),
+}
+"""A module, its channels and its dtype, and the most bytes of a thread that may spill."""
 
 
 def assert_compiles(function, arguments, capability):
@@ -43,6 +53,31 @@ def test_the_update(dtype, capability):
 
 def test_streamed_weights():
     assert_compiles(randomized(Transition(128), BF16), pairs(9, 128, dtype=BF16)[:1], (9, 0))
+
+
+@pytest.mark.sampled(every=4)
+@pytest.mark.parametrize("program", ROW_TILES)
+@pytest.mark.parametrize("name", BY_NAME)
+def test_row_tiles_fit_each_architecture(name, program):
+    """By ptxas' own count. A multiprocessor has 65,536 registers, given to a thread in eights."""
+    record = BY_NAME[name]
+    built_for = nvrtc.architecture(record.capability)
+    if not built_for.startswith(name):
+        pytest.skip(f"this NVRTC lacks {name}")
+    make, channels, dtype, most_spilled = ROW_TILES[program]
+    z = torch.empty(1, 509, 509, channels, dtype=dtype, device="meta", requires_grad=True)
+    arguments = [z] if make is Transition else [z, torch.empty_like(z[..., 0], requires_grad=False)]
+    backend = Backend(imitation(Target(), record))
+    compilation, *_ = compile_for(make(channels).to(dtype), arguments, backend=backend)
+    tiles = {x.source: x for x in kernels(compilation) if x.scheduler.name == "row_tile"}
+    assert len(tiles) >= 2
+    options = ["--std=c++17", f"--gpu-architecture={built_for}", "--ptxas-options=-v"]
+    for source, tile in tiles.items():
+        _, log = nvrtc.compile_source(source, options)
+        registers = int(re.search(r"Used (\d+) registers", log)[1])
+        assert -(-registers // 8) * 8 * tile.schedule.kernel.threads <= 65_536
+        assert tile.schedule.kernel.shared_memory <= record.shared_memory
+        assert int(re.search(r"(\d+) bytes stack frame", log)[1]) <= most_spilled
 
 
 @pytest.mark.parametrize("capability", CAPABILITIES, ids=str)

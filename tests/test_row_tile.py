@@ -11,10 +11,11 @@ from torch import nn
 
 from fuser_dist.alphafold import Transition, TriangleMultiplication
 from fuser_dist.explain.dump import kernels
+from tests.architectures import HOPPER, OTHERS, backend_for, cases, sample_for
 from tests.ranks import (
-    KERNELS,
     ON_GPU,
     TILES,
+    assert_near,
     check,
     compile_for,
     pairs,
@@ -25,16 +26,28 @@ from tests.ranks import (
 from tests.test_triangle import DIRECTIONS, update
 
 BF16 = torch.bfloat16
-# Few multiprocessors, so that blocks take several turns and their rings wrap round.
-SMALL = replace(KERNELS, target=replace(KERNELS.target, multiprocessors=2))
 TOKENS = 75 if ON_GPU else 13
 
 
-def fused(function, arguments, **options):
-    result = check(function, arguments, backend=SMALL, **options)
+def pytest_generate_tests(metafunc):
+    if "backend" in metafunc.fixturenames:
+        metafunc.parametrize("backend", sample_for(metafunc), indirect=True)
+
+
+@pytest.fixture
+def backend(request):
+    return backend_for(request.param)
+
+
+def fused(backend, function, arguments, **options):
+    result = check(function, arguments, backend=backend, **options)
     assert "row_tile" in result.runs_as(), str(result.explanation)
     assert "ExprEval" not in result.runs_as(), str(result.explanation)
     return result
+
+
+def row_tiles(compilation):
+    return [kernel.source for kernel in kernels(compilation) if kernel.scheduler.name == "row_tile"]
 
 
 def randn(*shape, dtype=BF16, scale=1):
@@ -42,8 +55,8 @@ def randn(*shape, dtype=BF16, scale=1):
 
 
 @pytest.mark.parametrize("direction", DIRECTIONS)
-def test_the_update_is_two_kernels_around_a_product(direction):
-    result = fused(update(128, direction, BF16), pairs(TOKENS, 128, dtype=BF16))
+def test_the_update_is_two_kernels_around_a_product(backend, direction):
+    result = fused(backend, update(128, direction, BF16), pairs(TOKENS, 128, dtype=BF16))
     forward = [kernel.runs_as for kernel in result.explanation.forward.kernels]
     assert forward == ["row_tile", "cuBLAS", "row_tile"]
 
@@ -52,14 +65,16 @@ def test_the_update_is_two_kernels_around_a_product(direction):
     ("channels", "hidden", "dtype"),
     [(64, 64, torch.float16), (64, 128, BF16), (256, 256, BF16), (72, 40, BF16)],
 )
-def test_other_widths(channels, hidden, dtype):
-    fused(update(channels, dtype=dtype, hidden=hidden), pairs(TOKENS - 4, channels, 2, dtype))
+def test_other_widths(backend, channels, hidden, dtype):
+    fused(
+        backend, update(channels, dtype=dtype, hidden=hidden), pairs(TOKENS - 4, channels, 2, dtype)
+    )
 
 
-def test_no_less_accurate_than_eager():
+def test_no_less_accurate_than_eager(backend):
     module, arguments = update(64, dtype=BF16), pairs(TOKENS, 64, dtype=BF16)
     ours, exact, eager = (
-        run(module, arguments, backend=SMALL),
+        run(module, arguments, backend=backend),
         *(reference(module, arguments, w) for w in (True, False)),
     )
 
@@ -74,7 +89,9 @@ def test_no_less_accurate_than_eager():
     assert ratios.mean() < 1
 
 
-def test_biases_dropout_and_a_residual():
+def test_biases_dropout_and_a_residual(backend):
+    """Our mask is not eager's, so eager is given the one that the same key draws on its own."""
+
     class Block(nn.Module):
         def __init__(self):
             super().__init__()
@@ -82,18 +99,31 @@ def test_biases_dropout_and_a_residual():
                 nn.RMSNorm(64, 1e-5), nn.Linear(64, 192), nn.GELU(), nn.Linear(192, 64)
             )
 
-        def forward(self, x):
-            return x + self.layers(x) * (torch.arange(64) % 3).to(x.dtype)
+        def forward(self, x, mask=None):
+            y = self.layers(x)
+            return x + (F.dropout(y, 0.25) if mask is None else y * mask)
 
-    fused(randomized(Block(), BF16), [randn(3, 150, 64)])
+    block, x = randomized(Block(), BF16), randn(3, 150, 64)
+    (mask,) = run(lambda ones: F.dropout(ones, 0.25), [torch.ones(x.shape)]).outputs
+    assert (mask == 0).float().mean() == pytest.approx(0.25, abs=0.02)
+    result = run(block, [x], backend=backend)
+    (output,), gradients = reference(block, [x, mask])
+    assert_near(result.outputs[0], output)
+    assert gradients.keys() == result.gradients.keys()
+    for key, expected in gradients.items():
+        assert_near(result.gradients[key], expected)
+    assert [kernel.runs_as for kernel in result.explanation.forward.kernels] == ["row_tile"]
+    assert "philox_uniform" in row_tiles(result.explanation.compilation)[0]
 
 
 @torch.no_grad()
-def test_a_long_chain_is_cut_into_kernels_that_fit_the_instruction_cache():
+def test_a_long_chain_is_cut_into_kernels_that_fit_the_instruction_cache(backend):
     layers = [
         layer for _ in range(12) for layer in (nn.LayerNorm(64), nn.Linear(64, 64), nn.SiLU())
     ]
-    result = fused(randomized(nn.Sequential(*layers), BF16), [randn(70, 64)], tolerance=6e-2)
+    result = fused(
+        backend, randomized(nn.Sequential(*layers), BF16), [randn(70, 64)], tolerance=6e-2
+    )
     assert 1 < len(result.kernels) <= 3
 
 
@@ -102,6 +132,17 @@ def test_a_long_chain_is_cut_into_kernels_that_fit_the_instruction_cache():
 def test_random_chains(seed):
     """The fuzzer's extents are too small for this scheduler. In 214, a row's sums share a sweep
     with a weight's gradient."""
+    check_chain(backend_for(HOPPER), seed)
+
+
+@pytest.mark.sampled(every=20)
+@pytest.mark.parametrize("number", range(20))
+@pytest.mark.parametrize("name", cases(OTHERS))
+def test_random_chains_on_mma_sync(name, number):
+    check_chain(backend_for(name), seed=200 + 20 * OTHERS.index(name) + number)
+
+
+def check_chain(backend, seed):
     chance = random.Random(seed)
     widths = chance.choices([64, 64, 72, 128, 128, 192, 256], k=chance.randint(2, 4))
     rows = chance.choice([(300,), (3, 75), (2, 9, 16)])
@@ -129,18 +170,18 @@ def test_random_chains(seed):
     for before, after in itertools.pairwise(widths):
         dtype = chance.choice([BF16, BF16, torch.float32])
         arguments += [randn(after, before, scale=before**-0.5), randn(*rows, after, dtype=dtype)]
-    fused(chain, arguments, tolerance=3e-2)
+    fused(backend, chain, arguments, tolerance=3e-2)
 
 
-def test_a_transition_streams_its_weights():
-    result = fused(randomized(Transition(128), BF16), [randn(1, 20, 21, 128)])
+def test_a_transition_streams_its_weights(backend):
+    result = fused(backend, randomized(Transition(128), BF16), [randn(1, 20, 21, 128)])
     (kernel,) = result.explanation.forward.kernels
     assert "weights stream" in next(kernels(result.explanation.compilation)).source
     assert kernel.runs_as == "row_tile"
 
 
 @pytest.mark.parametrize("transposed", [False, True])
-def test_float32_under_autocast(transposed):
+def test_float32_under_autocast(backend, transposed):
     module = update(64, dtype=torch.float32)
     z, mask = pairs(12, 64, dtype=torch.float32)
     z = (
@@ -149,7 +190,7 @@ def test_float32_under_autocast(transposed):
         else z
     )
     with torch.autocast("cpu", BF16):
-        result = run(module, [z, mask], backend=SMALL)
+        result = run(module, [z, mask], backend=backend)
     outputs, gradients = reference(module, [z, mask])
     assert "row_tile" in result.runs_as()
     assert (result.outputs[0] - outputs[0]).norm() < 0.02 * outputs[0].norm()
@@ -158,7 +199,7 @@ def test_float32_under_autocast(transposed):
 
 
 @pytest.mark.parametrize("layout", ["offset", "gaps", "transposed", "expanded", "one_row"])
-def test_tensors_that_tma_cannot_copy(layout):
+def test_tensors_that_cannot_be_copied_as_boxes(backend, layout):
     def laid_out(rows):
         match layout:
             case "offset":
@@ -171,40 +212,42 @@ def test_tensors_that_tma_cannot_copy(layout):
 
     x, weight = laid_out(1 if layout == "one_row" else 70), laid_out(64)
     arguments = [x.detach().requires_grad_(), weight.detach().requires_grad_()]
-    fused(lambda x, w: F.linear(x.sigmoid(), w) * x, arguments)
+    fused(backend, lambda x, w: F.linear(x.sigmoid(), w) * x, arguments)
 
 
 @pytest.mark.parametrize("width", [4, 67])
-def test_ragged_columns_reach_no_result(width):
+def test_ragged_columns_reach_no_result(backend, width):
     def function(x, w, scale):
         y = F.linear(x, w).float().exp()
         return (y / scale).log_softmax(-1), y.mT.to(x.dtype)
 
     scale = (torch.rand(width) + 1).requires_grad_()
-    fused(function, [randn(2, 72, 64), randn(width, 64, scale=0.1), scale], tolerance=3e-2)
+    fused(backend, function, [randn(2, 72, 64), randn(width, 64, scale=0.1), scale], tolerance=3e-2)
 
 
-def test_row_reductions_and_wide_results():
+def test_row_reductions_and_wide_results(backend):
     def function(x, w, keep):
         logits = F.linear(x, w).float()
         return logits.softmax(-1), logits.logsumexp(-1), torch.where(keep, logits, 0).sum(0)
 
     fused(
+        backend,
         function,
         [randn(200, 64), randn(128, 64, scale=0.1), torch.rand(200, 128) > 0.5],
         tolerance=3e-2,
     )
 
 
-def test_rows_past_the_end_add_nothing_to_a_sum():
+def test_rows_past_the_end_add_nothing_to_a_sum(backend):
     x, w = (torch.rand(70, 64) + 1).to(BF16), randn(64, 64, scale=0.1)
-    fused(lambda x, w: F.linear(x.log(), w) / x, [x, w])
+    fused(backend, lambda x, w: F.linear(x.log(), w) / x, [x, w])
 
 
 @pytest.mark.parametrize("strategy", ["gather", "all_to_all"])
-def test_sharded(strategy):
+def test_sharded(backend, strategy):
     arguments = pairs(TOKENS - 4, 64, dtype=BF16)
     fused(
+        backend,
         update(64, dtype=BF16),
         arguments,
         placements=[TILES] * 2,
@@ -215,35 +258,40 @@ def test_sharded(strategy):
 
 @pytest.mark.parametrize(
     ("change", "reason"),
-    [({"capability": (8, 0)}, "needs sm_90"), ({"shared_memory": 40_000}, "shared memory")],
+    [
+        ({"capability": (7, 5)}, "no row tiles for sm_75"),
+        ({"shared_memory": 40_000}, "shared memory"),
+    ],
 )
 @torch.no_grad()
-def test_other_schedulers_take_what_does_not_fit(change, reason):
-    backend = replace(KERNELS, target=replace(KERNELS.target, **change))
+def test_other_schedulers_take_what_does_not_fit(backend, change, reason):
+    backend = replace(backend, target=replace(backend.target, **change))
     result = check(update(256, dtype=BF16), pairs(5, 256, dtype=BF16), backend=backend)
     assert "row_tile" not in result.runs_as()
     assert reason in str(result.explanation)
 
 
 @pytest.mark.parametrize("channels", [48, 128])
-def test_a_second_length_generates_the_same_kernels(channels):
+def test_a_second_length_generates_the_same_kernels(backend, channels):
     module = TriangleMultiplication(channels).to(BF16)
 
     def sources(tokens):
         z = torch.empty(1, tokens, tokens, channels, dtype=BF16, device="meta", requires_grad=True)
-        compilation, *_ = compile_for(module, [z, torch.empty_like(z[..., 0], requires_grad=False)])
+        mask = torch.empty_like(z[..., 0], requires_grad=False)
+        compilation, *_ = compile_for(module, [z, mask], backend=backend)
         return [kernel.source for kernel in kernels(compilation)]
 
     assert sources(512) == sources(1032)
 
 
 @torch.no_grad()
-def test_a_store_stops_at_its_last_element():
+def test_a_store_stops_at_its_last_element(backend):
     def function(x, w, y):
         return torch.cat([F.linear(x, w), y], -1)
 
-    fused(function, [randn(70, 64), randn(67, 64), randn(70, 5)])
+    fused(backend, function, [randn(70, 64), randn(67, 64), randn(70, 5)])
     fused(
+        backend,
         lambda x, w, y: torch.cat([F.linear(x, w).T, y], -1),
         [randn(67, 64), randn(64, 64), randn(64, 5)],
     )

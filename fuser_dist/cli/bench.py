@@ -20,8 +20,10 @@ from fuser_dist.cli import options as shared
 from fuser_dist.cli.benchmarks import floor, measure, one_rank, peers
 from fuser_dist.cli.benchmarks.trial import Trial
 from fuser_dist.cli.benchmarks.workloads import WORKLOADS, Workload
+from fuser_dist.codegen.targets import current_target, imitating, imitation
 from fuser_dist.errors import FuserError
 from fuser_dist.ir.dtypes import format_dtype
+from fuser_dist.kernel.architectures import BY_NAME
 
 PASSES = ("forward", "step")
 Row = dict[str, Any]
@@ -60,6 +62,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--repeats", type=shared.positive, default=2, help="calls that are compared bit for bit")
     add("--profile", action="store_true", help="also time each of our kernels")
     add("--one-rank", action="store_true", help="one rank of --mesh, with its collectives faked")
+    add(
+        "--imitate",
+        type=shared.word,
+        choices=BY_NAME,
+        help="generate our kernels for this architecture, within its shared memory",
+    )
     shared.add_mesh(parser, default="one rank")
     shared.add_blocks(parser)
     shared.add_compiler_options(parser)
@@ -71,6 +79,19 @@ def main(options: argparse.Namespace) -> int:
     if (launcher := environment.launcher()) and launcher.size > 1:
         raise FuserError(f"bench times one device: start it without {launcher.name}")
     device = torch.device(options.device)
+    architecture = BY_NAME.get(options.imitate)
+    if architecture:
+        imitation(current_target(device), architecture)  # Refuses before anything is timed.
+        print(
+            f"Our kernels imitate {architecture.name}. cuBLAS, the peers and the floor do not, "
+            "and the times are this device's.",
+            file=sys.stderr if options.json else sys.stdout,
+        )
+    with imitating(architecture):
+        return _run(device, options)
+
+
+def _run(device: torch.device, options: argparse.Namespace) -> int:
     if options.one_rank:
         return one_rank.main(list(_workloads(options)), options)
     if options.mesh not in (None, (1, 1, 1)):
@@ -88,7 +109,7 @@ def main(options: argparse.Namespace) -> int:
             print(_format(name, group, workload), file=table, flush=True)
     if options.json:
         machine = {"device": measure.device_name(device), "torch": torch.__version__}
-        print(json.dumps(machine | {"results": rows}))
+        print(json.dumps(machine | {"imitates": options.imitate, "results": rows}))
     return any("failure" in row for row in rows)
 
 

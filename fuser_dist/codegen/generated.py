@@ -5,8 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache, cached_property, reduce
-from typing import Any
+from functools import cached_property, reduce
 
 import torch
 
@@ -19,17 +18,6 @@ from host_ir import Operands
 
 Bound = Callable[[Operands], None]
 """A schedule that is ready to run."""
-
-
-@cache
-def current_target(device: torch.device) -> Target:
-    """The GPU that `device` is; for any other device, the default one."""
-    if device.type != "cuda":
-        return Target()
-    gpu: Any = torch.cuda.get_device_properties(device)
-    return Target(
-        (gpu.major, gpu.minor), gpu.multi_processor_count, gpu.shared_memory_per_block_optin
-    )
 
 
 class GeneratedKernel:
@@ -68,7 +56,9 @@ class GeneratedKernel:
         self._bound[alignments](operands)
 
     def start_compiling(self) -> None:
-        cubin_soon(self.source, self.target.capability)
+        target = self.target
+        capability = torch.cuda.get_device_capability() if target.is_imitated else target.capability
+        cubin_soon(self.source, capability)
 
     def bind(self, schedule: Schedule, device: torch.device) -> Bound:
         return Launch(schedule, device)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from fuser_dist.kernel.tiles.mma import Mma
+from fuser_dist.kernel.tiles.warp_mma import WarpMma
 from fuser_dist.kernel.tiles.warpgroup_mma import WarpgroupMma
 
 
@@ -15,8 +16,21 @@ class Architecture:
     shared_memory: int
     """The most bytes that one block may use."""
     mma: type[Mma]
-    copies: Literal["tma"]
-    """How boxes move between global and shared memory."""
+    copies: Literal["tma", "cp.async"]
+    """How boxes come from global memory."""
+    has_stmatrix: bool
+    is_proven: bool
+    """Whether its row tiles have passed their tests on a GPU. Until they have, they are generated
+    only where it is imitated."""
+
+    def __post_init__(self) -> None:
+        if (self.mma is WarpgroupMma) != (self.copies == "tma"):
+            raise ValueError("only the pipeline of TMA has the proxy fences that wgmma needs")
+
+    def has_instructions_of(self, other: Architecture) -> bool:
+        if other.mma is WarpgroupMma:
+            return self.mma is WarpgroupMma
+        return self.has_stmatrix or not other.has_stmatrix
 
     @property
     def name(self) -> str:
@@ -28,5 +42,17 @@ def name_of(capability: tuple[int, int]) -> str:
     return f"sm_{major}{minor}"
 
 
-HOPPER = Architecture((9, 0), 227 << 10, WarpgroupMma, "tma")
-ARCHITECTURES = {each.capability: each for each in (HOPPER,)}
+ARCHITECTURES = {
+    each.capability: each
+    for each in (
+        Architecture((8, 0), 163 << 10, WarpMma, "cp.async", has_stmatrix=False, is_proven=False),
+        Architecture((8, 6), 99 << 10, WarpMma, "cp.async", has_stmatrix=False, is_proven=False),
+        Architecture((8, 9), 99 << 10, WarpMma, "cp.async", has_stmatrix=False, is_proven=False),
+        Architecture((9, 0), 227 << 10, WarpgroupMma, "tma", has_stmatrix=True, is_proven=True),
+        Architecture((10, 0), 227 << 10, WarpMma, "cp.async", has_stmatrix=True, is_proven=False),
+        Architecture((10, 3), 227 << 10, WarpMma, "cp.async", has_stmatrix=True, is_proven=False),
+        Architecture((12, 0), 99 << 10, WarpMma, "cp.async", has_stmatrix=True, is_proven=False),
+        Architecture((12, 1), 99 << 10, WarpMma, "cp.async", has_stmatrix=True, is_proven=False),
+    )
+}
+BY_NAME = {each.name: each for each in ARCHITECTURES.values()}

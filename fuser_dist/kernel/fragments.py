@@ -60,3 +60,27 @@ class SumFragmentRows(_OnFragment):
     fragment: Location
     has_upper_row: Expression
     has_lower_row: Expression
+
+
+@dataclass(frozen=True)
+class LoadMatrices(Primitive):
+    """Four matrices of 8 x 8 halves, a word of each. Every lane points at one `line` of one."""
+
+    header = "fragments.cuh"
+    function = "load_matrices"
+
+    transposed: bool
+    pairs: Location
+    line: Location
+
+
+@dataclass(frozen=True)
+class StoreMatrix(Primitive):
+    """One such matrix, without stmatrix. Every lane points at its own `word` of what is stored."""
+
+    header = "fragments.cuh"
+    function = "store_matrix"
+
+    transposed: bool
+    word: Location
+    pair: Expression

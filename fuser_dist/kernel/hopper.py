@@ -12,10 +12,6 @@ from fuser_dist.kernel.fragments import PackFragment, StoreFragment
 from fuser_dist.kernel.primitive import Place, Primitive, require
 
 
-def _latest(place: Place, *kinds: type[Primitive]) -> Primitive | None:
-    return next((each for each in reversed(place.before) if isinstance(each, kinds)), None)
-
-
 class _Hopper(Primitive):
     header = "hopper.cuh"
 
@@ -125,7 +121,7 @@ class TmaLoad(_OnBarrier):
     def check(self, place: Place) -> None:
         super().check(place)
         _check_copy(place, self.box, self.coordinates)
-        expecting = _latest(place, MbarrierExpect)
+        expecting = place.latest(MbarrierExpect)
         is_expected = isinstance(expecting, MbarrierExpect) and expecting.barrier == self.barrier
         require(is_expected, "a load's barrier must expect its bytes")
 
@@ -140,7 +136,7 @@ class TmaStore(_Hopper):
 
     def check(self, place: Place) -> None:
         _check_copy(place, self.box, self.coordinates)
-        is_fenced = isinstance(_latest(place, FenceProxy, StoreFragment), FenceProxy)
+        is_fenced = isinstance(place.latest(FenceProxy, StoreFragment), FenceProxy)
         require(is_fenced, "TMA reads what no proxy fence has published")
 
 
@@ -191,7 +187,7 @@ class WgmmaWait(_Hopper):
     pending: int
 
     def check(self, place: Place) -> None:
-        require(not isinstance(_latest(place, Wgmma, WgmmaCommit), Wgmma), "a wgmma is in no group")
+        require(not isinstance(place.latest(Wgmma, WgmmaCommit), Wgmma), "a wgmma is in no group")
 
 
 @dataclass(frozen=True)
@@ -216,7 +212,7 @@ class Wgmma(_Hopper):
         require(self.dtype in HALVES and self.columns in (64, 128), "no such wgmma")
         sums = buffer_of(self.sums)
         require((sums.space, sums.dtype) == ("register", torch.float32), "sums are in registers")
-        opened = _latest(place, WgmmaFence, PackFragment, Pin)
+        opened = place.latest(WgmmaFence, PackFragment, Pin)
         require(isinstance(opened, WgmmaFence), "a wgmma follows a fence")
 
 

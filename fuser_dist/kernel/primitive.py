@@ -39,6 +39,9 @@ class Place:
     divergent: bool
     """Whether some of a block's threads may pass it by."""
 
+    def latest(self, *kinds: type[Primitive]) -> Primitive | None:
+        return next((each for each in reversed(self.before) if isinstance(each, kinds)), None)
+
 
 @dataclass(frozen=True)
 class Primitive(Expression):

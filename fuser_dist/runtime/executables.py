@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
-from dataclasses import replace
 
-import torch
 from torch.distributed.device_mesh import DeviceMesh
 
-from fuser_dist.codegen import GeneratedKernel
+from fuser_dist.codegen import GeneratedKernel, configured
 from fuser_dist.explain.dump import dump
 from fuser_dist.ir.graph import Graph
 from fuser_dist.lower.kernels import Backend
@@ -26,8 +24,7 @@ _shared: OrderedDict[Hashable, Executable] = OrderedDict()
 
 def machine_of(team: Team) -> Machine:
     communicator = team.communicator
-    deterministic = torch.are_deterministic_algorithms_enabled()
-    target = replace(team.target, deterministic=deterministic)
+    target = configured(team.target)
     backend = Backend(target, GeneratedKernel if team.device.type == "cuda" else None)
     return Machine(team.topology, backend, communicator.transport, team.memory, team.shares_gpus)
 
@@ -36,8 +33,7 @@ def executable_for(
     problem: Problem, team: Team, mesh: DeviceMesh | None, tiled: Sequence[bool]
 ) -> Executable:
     """`tiled` says which inputs are DTensors."""
-    deterministic = torch.are_deterministic_algorithms_enabled()
-    key = key_of(problem), team, mesh, tuple(tiled), deterministic
+    key = key_of(problem), team, mesh, tuple(tiled), configured(team.target)
     if (executable := _shared.pop(key, None)) is None:
         compilation = fit(problem, machine_of(team))
         dump(compilation, team.ranks[team.communicator.rank])

@@ -3,6 +3,7 @@ import torch
 
 from fuser_dist.cli.benchmarks import floor, peers, reference
 from fuser_dist.cli.benchmarks.workloads import WORKLOADS
+from fuser_dist.runtime import executables
 from tests.cli.command import command
 
 BENCH = "bench --tokens 9 --channels 8 --dtype fp32 --milliseconds 1 --json --peers eager"
@@ -32,6 +33,21 @@ def test_a_sample_finds_a_wrong_gradient(direction, monkeypatch):
     _, wrong, right = command(BENCH, "--passes", "step", "--direction", direction).report["results"]
     assert max(right[key] for key in ERRORS) < 1e-5
     assert wrong["error"] < 1e-5 and wrong["input_gradient_error"] == pytest.approx(1, abs=1e-4)
+
+
+def test_an_architecture_is_imitated_and_named(monkeypatch):
+    targets, fit = [], executables.fit
+
+    def noting(problem, machine):
+        targets.append(machine.backend.target)
+        return fit(problem, machine)
+
+    monkeypatch.setattr(executables, "fit", noting)
+    outcome = command(BENCH, "--passes", "forward", "--imitate", "sm_86")
+    assert outcome.report["imitates"] == "sm_86" and "imitate sm_86" in outcome.stderr
+    assert outcome.report["results"][1]["error"] < 1e-5
+    (target,) = targets
+    assert (target.capability, target.shared_memory, target.is_imitated) == ((8, 6), 99 << 10, True)
 
 
 def test_a_failure_does_not_stop_the_others(monkeypatch):

@@ -32,4 +32,9 @@ void sync_group(int threads);
 void publish(const void* value);
 const void* peek(int thread);
 
+// A thread's asynchronous work goes in groups. Completing does all but the last `pending` of them.
+enum Queue { LOADS, STORES, PRODUCTS, QUEUES };
+void commit(Queue queue);
+void complete(Queue queue, int pending);
+
 }  // namespace simulator

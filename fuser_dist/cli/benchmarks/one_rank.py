@@ -33,7 +33,8 @@ def main(workloads: Sequence[Workload], options: argparse.Namespace) -> int:
             _format(workload, rows[-1]), file=sys.stderr if options.json else sys.stdout, flush=True
         )
     if options.json:
-        print(json.dumps({"device": measure.device_name(device), "results": rows}))
+        machine = {"device": measure.device_name(device), "imitates": options.imitate}
+        print(json.dumps(machine | {"results": rows}))
     return 0
 
 

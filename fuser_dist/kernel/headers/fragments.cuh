@@ -1,7 +1,6 @@
-// A thread's share of 16 rows by 16 columns: eight floats, in wgmma's order. Number i lies in row
-// lane / 4 + (i & 2) * 4 and column lane % 4 * 2 + (i & 1) + (i & 4) * 2.
+// A thread's share of 16 rows by 16 columns: eight floats, as `FRAGMENT` in tiles/layout.py has them.
 #pragma once
-#include <hopper.cuh>
+#include <matrices.cuh>
 
 template <class T>
 __device__ inline void pack_fragment(uint32* pairs, const float* fragment) {
@@ -9,11 +8,21 @@ __device__ inline void pack_fragment(uint32* pairs, const float* fragment) {
   for (int i = 0; i < 4; ++i) pairs[i] = T::pack(fragment[2 * i], fragment[2 * i + 1]);
 }
 
+template <bool Transposed>
+__device__ inline void load_matrices(uint32* pairs, const void* line) {
+  if constexpr (Transposed) ldmatrix_transposed(pairs, line);
+  else ldmatrix_plain(pairs, line);
+}
+
+template <bool Transposed>
+__device__ inline void store_matrix(void* word, uint32 pair) {
+  *static_cast<uint32*>(word) = Transposed ? transpose_matrix(pair) : pair;
+}
+
 template <class T, bool Transposed>
 __device__ inline void load_fragment(float* fragment, const void* line) {
   uint32 pairs[4];
-  if constexpr (Transposed) ldmatrix_transposed(pairs, line);
-  else ldmatrix_plain(pairs, line);
+  load_matrices<Transposed>(pairs, line);
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     if constexpr (same_type<T, bfloat16>) {
@@ -34,8 +43,8 @@ __device__ inline void store_fragment(void* line, const float* fragment) {
   else stmatrix_plain(line, pairs);
 }
 
-// Lanes trade halves of what they hold, so that three shuffles do the work of eight. A lane is left
-// with column lane % 4 * 2 + (lane & 8) / 8 + (lane & 16) / 2.
+// Lanes trade halves of what they hold, so that three shuffles do the work of eight. What is left
+// lies as `COLUMN_SUMS` has it.
 __device__ inline float sum_fragment_rows(const float* fragment, bool has_upper, bool has_lower) {
   const auto column = [=](int i) {
     const float upper = has_upper ? fragment[i] : 0;

@@ -4,6 +4,15 @@
 // TMA's swizzles repeat every 1024 bytes.
 extern __shared__ __align__(1024) unsigned char shared_memory[];
 
+__device__ inline unsigned shared_address(const void* pointer) {
+  return unsigned(__cvta_generic_to_shared(pointer));
+}
+
+template <int Threads>
+__device__ inline void sync_threads(int barrier) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(Threads) : "memory");
+}
+
 // Both round to nearest even, and put `low` in the low half.
 __device__ inline unsigned pack_bfloat16(float low, float high) {
   unsigned pair;
@@ -51,3 +60,13 @@ __device__ inline float widen_float16(unsigned short bits) {
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
   return value;
 }
+
+// The special function unit: one instruction each, good to about 22 bits.
+#define APPROXIMATE(name, instruction)                         \
+  __device__ inline float approximate_##name(float x) {        \
+    float y;                                                   \
+    asm(instruction " %0, %1;" : "=f"(y) : "f"(x));            \
+    return y;                                                  \
+  }
+APPROXIMATE(exp2, "ex2.approx.ftz.f32")
+APPROXIMATE(reciprocal, "rcp.approx.ftz.f32")

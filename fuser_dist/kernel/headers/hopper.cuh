@@ -10,10 +10,6 @@ struct alignas(64) TensorMap {
 // so, and would spend a register on each descriptor that can be an immediate.
 constexpr uint32 shared_start = 1024;
 
-__device__ inline uint32 shared_address(const void* pointer) {
-  return uint32(__cvta_generic_to_shared(pointer));
-}
-
 // ---- Warps and warpgroups
 
 // The shuffle tells the compiler that a warp agrees, so that it may use uniform registers.
@@ -24,11 +20,6 @@ __device__ inline bool elect_one() {
   asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
                : "=r"(elected));
   return elected;
-}
-
-template <int Threads>
-__device__ inline void sync_threads(int barrier) {
-  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(Threads) : "memory");
 }
 
 template <int Count, bool More>
@@ -102,22 +93,6 @@ __device__ inline void tma_wait() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Pending) : "memory");
 }
 
-// ---- Four 8 x 8 matrices of half elements, between shared memory and a warp's registers
-
-#define MATRICES(name, suffix)                                                                  \
-  __device__ inline void ldmatrix_##name(uint32* r, const void* line) {                         \
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4" suffix ".shared.b16 {%0, %1, %2, %3}, [%4];"   \
-                 : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])                               \
-                 : "r"(shared_address(line)) : "memory");                                       \
-  }                                                                                             \
-  __device__ inline void stmatrix_##name(void* line, const uint32* r) {                         \
-    asm volatile("stmatrix.sync.aligned.m8n8.x4" suffix ".shared.b16 [%4], {%0, %1, %2, %3};"   \
-                 ::"r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3]), "r"(shared_address(line))        \
-                 : "memory");                                                                   \
-  }
-MATRICES(plain, "")
-MATRICES(transposed, ".trans")
-
 // ---- wgmma
 
 // The low word of a matrix descriptor: the address in units of 16 bytes, to which offsets may be
@@ -184,14 +159,3 @@ __device__ inline void wgmma(float* d, int a, int b, bool accumulate) {
           DESCRIPTOR(b), "n"(int(TransposeA)), "n"(int(TransposeB)));
   }
 }
-
-// ---- The special function unit: one instruction each, good to about 22 bits
-
-#define APPROXIMATE(name, instruction)                         \
-  __device__ inline float approximate_##name(float x) {        \
-    float y;                                                   \
-    asm(instruction " %0, %1;" : "=f"(y) : "f"(x));            \
-    return y;                                                  \
-  }
-APPROXIMATE(exp2, "ex2.approx.ftz.f32")
-APPROXIMATE(reciprocal, "rcp.approx.ftz.f32")

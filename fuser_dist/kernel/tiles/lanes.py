@@ -12,7 +12,7 @@ import torch
 
 from fuser_dist.kernel.builder import KernelBuilder
 from fuser_dist.kernel.expressions import Address, Buffer, Expression, Operand, select
-from fuser_dist.kernel.fragments import LoadFragment, StoreFragment
+from fuser_dist.kernel.fragments import LoadFragment, PackFragment, StoreFragment, StoreMatrix
 from fuser_dist.kernel.threads import Load
 from fuser_dist.kernel.tiles.box import HALVES_IN_LINE, Box, swizzled
 from fuser_dist.kernel.tiles.layout import (
@@ -33,8 +33,8 @@ PAIRS = 16
 class Lanes:
     """In a transposed box, a line is one of the panel's columns."""
 
-    def __init__(self, build: KernelBuilder) -> None:
-        self._build = build
+    def __init__(self, build: KernelBuilder, has_stmatrix: bool) -> None:
+        self._build, self._has_stmatrix = build, has_stmatrix
         self.lane = build.let("lane", build.thread % WARP)
         self.warp = build.let("warp", build.thread // WARP % 4)
         self.row = build.let("own_row", 16 * self.warp + FRAGMENT.row(self.lane))
@@ -92,5 +92,16 @@ class Lanes:
         transposed: bool = False,
     ) -> None:
         """Rounds eight floats to a fragment of a half type."""
-        line = self.line(box, fragment, transposed)
-        self._build.do(StoreFragment(dtype, transposed, line, elements))
+        build = self._build
+        if self._has_stmatrix:
+            line = self.line(box, fragment, transposed)
+            build.do(StoreFragment(dtype, transposed, line, elements))
+            return
+        pairs = build.registers("pairs", torch.uint32, 4)
+        build.do(PackFragment(dtype, pairs, elements))
+        with build.loop("matrix", 4, unroll=True) as matrix:
+            top = 16 * self.warp + FRAGMENT.row(register=2 * matrix)
+            left = 16 * fragment + FRAGMENT.column(register=2 * matrix)
+            down, along = (left, top) if transposed else (top, left)
+            word = swizzled(down + FRAGMENT.row(self.lane), along + self._column, itemsize=2)
+            build.do(StoreMatrix(transposed, box.at(word), pairs[matrix]))

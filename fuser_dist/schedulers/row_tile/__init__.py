@@ -45,6 +45,9 @@ class RowTile(Scheduler):
 @lru_cache(maxsize=4)
 def _plan(graph: Graph, target: Target) -> Plan:
     program = lift(graph)
+    name = name_of(target.capability)
     if (architecture := ARCHITECTURES.get(target.capability)) is None:
-        raise Refused(f"it needs sm_90, and the GPU is {name_of(target.capability)}")
+        raise Refused(f"there are no row tiles for {name}")
+    if not architecture.is_proven and not target.is_imitated:
+        raise Refused(f"row tiles are off on {name}, since those for it have not yet run on a GPU")
     return choose_plan(program, architecture, target)

@@ -50,7 +50,7 @@ class Consumer:
     def run(self) -> None:
         build, frame, plan = self._build, self._frame, self._plan
         self._next.fetch(frame.first_turn)
-        with frame.turns() as self._turn:
+        with frame.turns():
             tile = Tile(frame, self._lanes, self._next)
             for number, sweep in enumerate(plan.sweeps):
                 build.comment(f"Sweep {number + 1} of {len(plan.sweeps)}")
@@ -103,7 +103,7 @@ class Consumer:
         frame, pipeline = self._frame, self._pipeline
         self._open(sweep, panel)
         if step == len(list(self._plan.steps())) - 1:
-            self._next.fetch(self._turn + frame.turn_step)
+            self._next.fetch(frame.turn + frame.turn_step)
         pipeline.acquire_inputs(step)
         self._cores.settle()
         stored = frame.stored(sweep)
@@ -111,7 +111,7 @@ class Consumer:
         pipeline.claim(stored, operands)
         self._fragments(sweep, panel, tile)
         self._clear_missing_rows(sweep, panel, tile)
-        pipeline.release_inputs(step, self._turn)
+        pipeline.release_inputs(step)
         # A vector that is held is not read before all its panels are there.
         is_passing = any(isinstance(task, OuterSum) for task in sweep.tasks)
         if stored or is_passing or (operands and panel == sweep.panels - 1):

@@ -13,6 +13,7 @@ from fuser_dist.schedulers.row_tile.consumer import Consumer
 from fuser_dist.schedulers.row_tile.fragments import fill_tables
 from fuser_dist.schedulers.row_tile.frame import Frame
 from fuser_dist.schedulers.row_tile.geometry import Geometry
+from fuser_dist.schedulers.row_tile.pipelines.cp_async import CpAsyncPipeline
 from fuser_dist.schedulers.row_tile.pipelines.producer import Producer
 from fuser_dist.schedulers.row_tile.pipelines.tma import TmaPipeline
 from fuser_dist.schedulers.row_tile.plan import Plan
@@ -23,13 +24,23 @@ from fuser_dist.schedulers.scheduler import Segment, Target
 
 def emit(plan: Plan, geometry: Geometry, segment: Segment, target: Target) -> Schedule:
     name = f"row_tile_{segment.graph.outputs[0].name}"
-    build = KernelBuilder(name, WARPGROUP * (plan.consumers + 1), resident_blocks=1)
+    warpgroups = plan.consumers + 1 if plan.has_producer else plan.consumers
+    build = KernelBuilder(name, WARPGROUP * warpgroups, resident_blocks=1)
     build.comment(plan)
     turns = -(-geometry.tiles // plan.consumers)
     blocks = min(target.multiprocessors // plan.parts, turns) * plan.parts
-    _with_producer(Frame(build, plan, geometry, segment, blocks))
+    write = _with_producer if plan.has_producer else _without_producer
+    write(Frame(build, plan, geometry, segment, blocks))
     sums_rows = any(isinstance(result, Sum) for result in plan.program.results)
     return build.finish((blocks,), cooperative=sums_rows)
+
+
+def _without_producer(frame: Frame) -> None:
+    build = frame.build
+    fill_tables(frame)  # The pipeline's start has the barrier that these need.
+    lanes = Lanes(build, frame.plan.architecture.has_stmatrix)
+    consumer = build.let("consumer", build.thread // WARPGROUP)
+    Consumer(frame, lanes, CpAsyncPipeline(frame, consumer)).run()
 
 
 def _with_producer(frame: Frame) -> None:
@@ -50,7 +61,7 @@ def _with_producer(frame: Frame) -> None:
         producer.run()
     with build.otherwise():
         build.do(SetRegisters(consumer_registers, True))
-        lanes = Lanes(build)
+        lanes = Lanes(build, plan.architecture.has_stmatrix)
         Consumer(frame, lanes, TmaPipeline(frame, role, lanes, producer)).run()
         meet_consumers(frame)
         with build.when(equal(build.thread, 0)):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import torch
@@ -44,6 +44,8 @@ class Side:
 
     axis: int
     extent: int
+    end: Expression
+    """The extent, as the kernel knows it."""
     start: Expression
 
 
@@ -70,9 +72,12 @@ class Frame:
         self.addressing = Addressing(build, segment)
         self.tensors = self.addressing.tensors
         self.extents = {axis: build.scalar("extent", n) for axis, n in geometry.extents.items()}
-        self._turns = build.scalar("turns", -(-geometry.tiles // plan.consumers))
+        self.turn_count = build.scalar("turns", -(-geometry.tiles // plan.consumers))
         self.first_turn, self.turn_step = build.block() // plan.parts, build.blocks() // plan.parts
-        self._panels = {PART: build.let("part", build.block() % plan.parts)}
+        self._part = build.let("part", build.block() % plan.parts)
+        self.turn: Expression = self.first_turn
+        self.iteration: Expression = lift(0)
+        """The indices of the loop of turns and of the rolled loop that are being written."""
         self._matrices = {
             weight.tensor: matrix_access(weight.tensor, (weight.summed, weight.kept), segment)
             for weight in plan.program.weights
@@ -109,21 +114,26 @@ class Frame:
     def stored(self, sweep: Sweep) -> list[Output]:
         return [x for x in stored_in_boxes(sweep) if self.geometry.is_boxed(x.view)]
 
-    def column(self, panel: int) -> Expression:
-        return self._panels.get(panel, lift(panel)) * PANEL
+    def column(self, panel: int, iteration: Expression | None = None) -> Expression:
+        """A panel's first. That of a rolled loop is for this `iteration`, or the present one."""
+        if panel == EACH:
+            return (self.iteration if iteration is None else iteration) * PANEL
+        return (self._part if panel == PART else lift(panel)) * PANEL
 
     def steps(self, sweep: Sweep) -> Iterator[tuple[int, int]]:
         """Each panel of a sweep, with its place among all steps; within a loop, if it is rolled."""
         steps = list(self.plan.steps())
         if self.plan.is_rolled(sweep):
-            with self.build.loop("panel", sweep.panels) as self._panels[EACH]:
+            with self.build.loop("panel", sweep.panels) as self.iteration:
                 yield steps.index((sweep, EACH)), EACH
         else:
             yield from ((steps.index((sweep, panel)), panel) for panel in self.plan.panels(sweep))
 
-    def turns(self) -> AbstractContextManager[Expression]:
+    @contextmanager
+    def turns(self) -> Iterator[Expression]:
         """A block's consumers take as many turns as each other, if need be past the last tile."""
-        return self.build.loop("turn", self._turns, self.first_turn, self.turn_step)
+        with self.build.loop("turn", self.turn_count, self.first_turn, self.turn_step) as self.turn:
+            yield self.turn
 
     def corner(self, turn: Expression, consumer: Operand) -> Corner:
         build = self.build
@@ -139,19 +149,22 @@ class Frame:
     def window(self, view: View, corner: Corner, column: Expression, box: int = 0) -> Window:
         """Of the panel at `column`. A panel of floats has a second `box`."""
         geometry, access = self.geometry, self.geometry.accesses[view]
-        sides = [Side(COLUMNS, view.width, column)]
+        sides = [Side(COLUMNS, view.width, lift(view.width), column)]
         for axis in reversed(self.extents):
             if axis in access.strides:
-                sides.append(Side(axis, geometry.extents[axis], corner[axis]))
+                sides.append(Side(axis, geometry.extents[axis], self.extents[axis], corner[axis]))
         if geometry.is_transposed(view):
             sides[0], sides[1] = sides[1], sides[0]
         sides[0] = replace(sides[0], start=sides[0].start + box * PANEL // 2)
         return Window(view.tensor, access, tuple(sides))
 
-    def weight_window(self, box: WeightBox) -> Window:
+    def weight_window(self, box: WeightBox, iteration: Expression | None = None) -> Window:
         tensor = box.tensor
         panels = sorted(box.panels, key=lambda pair: pair[0] != self.along_lines[tensor])
-        sides = (Side(dim, tensor.shape[dim], self.column(panel)) for dim, panel in panels)
+        sides = (
+            Side(dim, tensor.shape[dim], lift(tensor.shape[dim]), self.column(panel, iteration))
+            for dim, panel in panels
+        )
         return Window(tensor, self._matrices[tensor], tuple(sides))
 
     def offset(self, view: View, indices: Corner, column: Operand = 0) -> Expression:

@@ -254,7 +254,7 @@ class _Lifter:
         tensor = matrix
         while (producer := self._graph.producers.get(tensor)) is not None:
             if not isinstance(producer.op, Rearrange):
-                raise Refused(f"the weight {matrix} is computed, and TMA can only copy it")
+                raise Refused(f"the weight {matrix} is computed, and can only be copied")
             (tensor,) = producer.operands
         view, dims = self._view(matrix, 2), self._origin(matrix, None)
         if view.has_rows or len(view.columns) != 2 or len(dims) != 2:

@@ -41,8 +41,10 @@ from fuser_dist.schedulers.row_tile.program import (
 from fuser_dist.schedulers.row_tile.sweeps import Accumulate, Fold, Hold, Sweep, connect, order
 from fuser_dist.schedulers.scheduler import Refused, Target
 
-REGISTERS = {3: (160, 32), 2: (240, 24)}
+_SHARED_REGISTERS = {3: (160, 32), 2: (240, 24)}
 """For each number of consumer warpgroups, the registers of a consumer and of a producer thread."""
+_OWN_REGISTERS = {3: 168, 2: 255}
+"""And those of a consumer where there is no producer."""
 
 SHAPES = ((3, True), (2, True), (2, False))
 """Consumers, and whether operands are held in registers, from fastest to slowest."""
@@ -104,6 +106,11 @@ class Plan:
     store_depth: int = 1
     """The sets of boxes, one or two, that a consumer's stores take turns with."""
 
+    @property
+    def has_producer(self) -> bool:
+        """A producer pays only where it can give its registers away, as it can with TMA."""
+        return self.architecture.copies == "tma"
+
     def is_rolled(self, sweep: Sweep) -> bool:
         """Whether its panels are turns of a loop, which they can be if no register is one panel's.
 
@@ -161,7 +168,7 @@ class Plan:
         tables = sum(
             4 * PANEL * panels_in(value.width) for value in self.program.inputs if is_table(value)
         )
-        return self.boxes * BOX + tables + _BARRIER_BYTES
+        return self.boxes * BOX + tables + (_BARRIER_BYTES if self.has_producer else 0)
 
     @property
     def instructions(self) -> int:
@@ -183,10 +190,17 @@ class Plan:
         return totals + max(self._live_registers()) + _SCRATCH_REGISTERS
 
     @property
+    def most_registers(self) -> int:
+        """That a consumer thread can have."""
+        if self.has_producer:
+            return _SHARED_REGISTERS[self.consumers][0]
+        return _OWN_REGISTERS[self.consumers]
+
+    @property
     def register_shares(self) -> tuple[int, int]:
         """Of a consumer's thread and a producer's. A producer that streams weights can use more."""
         is_spare = self.weight_slots and self.consumers == 2 and self.registers <= 208
-        return (224, 56) if is_spare else REGISTERS[self.consumers]
+        return (224, 56) if is_spare else _SHARED_REGISTERS[self.consumers]
 
     def _live_registers(self) -> Iterator[int]:
         """In the first and the last panel of each sweep. A panel of floats takes 32."""
@@ -244,14 +258,14 @@ class Plan:
 
 def choose_plan(program: RowProgram, architecture: Architecture, target: Target) -> Plan:
     """The first plan that fits, with the shared memory that is left spent on running ahead."""
-    least_registers, least_memory = [], []
+    too_large, least_memory = [], []
     for plan in _candidates(program, architecture, target):
         if plan.instructions > _MOST_INSTRUCTIONS:
             continue
-        least_registers.append(plan.registers)
+        too_large.append(plan)
         # A third consumer gains less than a spill costs, so it must fit with room to spare.
         margin = 16 if plan.consumers == 3 else 0
-        if plan.registers + margin <= REGISTERS[plan.consumers][0]:
+        if plan.registers + margin <= plan.most_registers:
             least_memory.append(plan.shared_memory)
             if plan.shared_memory <= target.shared_memory:
                 return _deepened(plan, target)
@@ -259,8 +273,9 @@ def choose_plan(program: RowProgram, architecture: Architecture, target: Target)
         raise Refused(
             f"it needs {min(least_memory)} bytes of shared memory, of {target.shared_memory}"
         )
-    if least_registers:
-        raise Refused(f"a thread would need {min(least_registers)} registers, of {REGISTERS[2][0]}")
+    if too_large:
+        needed, most = min(x.registers for x in too_large), max(x.most_registers for x in too_large)
+        raise Refused(f"a thread would need {needed} registers, of {most}")
     raise Refused(f"it would unroll to more than {_MOST_INSTRUCTIONS} instructions")
 
 
@@ -344,7 +359,7 @@ def _deepened(plan: Plan, target: Target) -> Plan:
     """Takes each of these steps, most useful first, for which there is room."""
     wishes = [
         ("weight_slots", 8),
-        ("store_depth", 2),
+        ("store_depth", 2 if plan.has_producer else 1),  # Only TMA stores while threads go on.
         *(("input_slots", slots) for slots in (3, 4)),
         ("weight_slots", 12),
         *(("input_slots", slots) for slots in range(5, 9)),

@@ -27,3 +27,8 @@ inline void atomic_add_four(float* memory, const float* values) {
 inline void fail_out_of_range() { simulator::fail("index out of range"); }
 
 inline float widen_float16(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
+
+template <int Threads> void sync_threads(int barrier) { simulator::barrier(barrier, Threads); }
+
+inline float approximate_exp2(float x) { return exp2(x); }
+inline float approximate_reciprocal(float x) { return 1 / x; }

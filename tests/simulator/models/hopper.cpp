@@ -1,13 +1,7 @@
 // The slow parts of `hopper.cuh`'s models, which are built once and optimised.
 #include <string.h>
 
-#include <array>
-#include <deque>
-#include <functional>
-#include <map>
-#include <vector>
-
-#include "../simulator.h"
+#include "groups.h"
 
 struct TensorMap {
   char* address;
@@ -16,24 +10,8 @@ struct TensorMap {
 
 namespace {
 
-using Group = std::vector<std::function<void()>>;
-struct Queue {
-  Group open;
-  std::deque<Group> committed;
-};
-
-Queue& queue_of(int number) {
-  static std::map<unsigned char*, std::array<std::array<Queue, 2>, 1024>> queues;
-  return queues[shared_memory][threadIdx.x][number];
-}
-
 // Within each 1024 bytes, the 16-byte piece p of line l lies at p ^ l.
 unsigned char* swizzled(long offset) { return shared_memory + (offset ^ (offset >> 3 & 0x70)); }
-
-float widened(unsigned short bits, bool bfloat) {
-  return bfloat ? __builtin_bit_cast(float, unsigned(bits) << 16)
-                : float(__builtin_bit_cast(_Float16, bits));
-}
 
 // An operand's term `k` for the row or column `i` of the product.
 float term(int descriptor, bool transposed, int i, int k, bool bfloat) {
@@ -42,17 +20,6 @@ float term(int descriptor, bool transposed, int i, int k, bool bfloat) {
 }
 
 }  // namespace
-
-void model_commit(int number) {
-  Queue& queue = queue_of(number);
-  queue.committed.push_back(std::move(queue.open));
-  queue.open.clear();
-}
-
-void model_wait(int number, int pending) {
-  for (auto& groups = queue_of(number).committed; groups.size() > pending; groups.pop_front())
-    for (auto& work : groups.front()) work();
-}
 
 void model_copy(const TensorMap& map, void* box, const int* coordinates, bool stores) {
   const long first = static_cast<unsigned char*>(box) - shared_memory;
@@ -73,22 +40,7 @@ void model_copy(const TensorMap& map, void* box, const int* coordinates, bool st
       if (!inside && !stores) memset(swizzled(first + offset), 0, map.itemsize);
     }
   };
-  stores ? queue_of(0).open.push_back(copy) : copy();
-}
-
-void model_matrices(unsigned* registers, void* line, bool transposed, bool stores) {
-  if (reinterpret_cast<long>(line) % 16) simulator::fail("a matrix's line is misaligned");
-  const int lane = threadIdx.x % 32, first = threadIdx.x - lane;
-  simulator::publish(line);
-  simulator::sync_group(32);
-  for (int i = 0; i < 8; ++i) {
-    const int row = lane / 4, column = lane % 4 * 2 + i % 2;
-    const void* found = simulator::peek(first + i / 2 * 8 + (transposed ? column : row));
-    auto* memory = (unsigned short*)found + (transposed ? row : column);
-    auto* own = reinterpret_cast<unsigned short*>(registers) + i;
-    *(stores ? memory : own) = *(stores ? own : memory);
-  }
-  simulator::sync_group(32);
+  stores ? groups_of(simulator::STORES).open.push_back(copy) : copy();
 }
 
 void model_wgmma(float* d, int columns, bool bfloat, const unsigned* registers, int a, int b,
@@ -106,7 +58,7 @@ void model_wgmma(float* d, int columns, bool bfloat, const unsigned* registers, 
     rows[i] = widened(quad[k % 8 / 2][k / 8 * 4 + half * 2 + k % 2], bfloat);
   }
   if (registers) simulator::sync_group(32);
-  queue_of(1).open.push_back([=]() mutable {
+  groups_of(simulator::PRODUCTS).open.push_back([=]() mutable {
     for (int i = 0; i < 32 && !registers; ++i)
       rows[i] = term(a, transpose_a, row + i / 16 * 8, i % 16, bfloat);
     for (int i = 0; i < columns / 2; ++i) {

@@ -11,14 +11,9 @@ struct TensorMap {
 void model_copy(const TensorMap& map, void* box, const int* at, bool stores);
 void model_wgmma(float* d, int columns, bool bfloat, const uint32* registers, int a, int b,
                  bool transpose_a, bool transpose_b, bool accumulate);
-void model_matrices(uint32* registers, void* line, bool transposed, bool stores);
-void model_commit(int queue);
-void model_wait(int queue, int pending);
-enum { STORES, PRODUCTS };
 
 inline int warp_uniform(int value) { return __shfl_sync(0xffffffff, value, 0); }
 inline bool elect_one() { return threadIdx.x % 32 == 0; }
-template <int Threads> void sync_threads(int barrier) { simulator::barrier(barrier, Threads); }
 template <int Count, bool More> void set_registers() {}
 
 struct Mbarrier {
@@ -64,23 +59,13 @@ void tma_store(const TensorMap& map, const void* box, Coordinates... coordinates
   model_copy(map, const_cast<void*>(box), at, true);
 }
 
-inline void tma_commit() { model_commit(STORES); }
-template <int Pending> void tma_wait() { model_wait(STORES, Pending); }
-
-#define MATRICES(name, transposed)                                      \
-  inline void ldmatrix_##name(uint32* r, const void* line) {            \
-    model_matrices(r, const_cast<void*>(line), transposed, false);      \
-  }                                                                     \
-  inline void stmatrix_##name(void* line, const uint32* r) {            \
-    model_matrices(const_cast<uint32*>(r), line, transposed, true);     \
-  }
-MATRICES(plain, false)
-MATRICES(transposed, true)
+inline void tma_commit() { simulator::commit(simulator::STORES); }
+template <int Pending> void tma_wait() { simulator::complete(simulator::STORES, Pending); }
 
 inline int matrix_descriptor(int offset) { return offset; }
 inline void wgmma_fence() {}
-inline void wgmma_commit() { model_commit(PRODUCTS); }
-template <int Pending> void wgmma_wait() { model_wait(PRODUCTS, Pending); }
+inline void wgmma_commit() { simulator::commit(simulator::PRODUCTS); }
+template <int Pending> void wgmma_wait() { simulator::complete(simulator::PRODUCTS, Pending); }
 template <int Count, class T> void pin_registers(T*) {}
 
 template <class T, int Columns, bool TransposeA, bool TransposeB>
@@ -92,6 +77,3 @@ template <class T, int Columns, bool TransposeA, bool TransposeB>
 void wgmma(float* d, int a, int b, bool accumulate) {
   model_wgmma(d, Columns, same_type<T, bfloat16>, nullptr, a, b, TransposeA, TransposeB, accumulate);
 }
-
-inline float approximate_exp2(float x) { return exp2(x); }
-inline float approximate_reciprocal(float x) { return 1 / x; }

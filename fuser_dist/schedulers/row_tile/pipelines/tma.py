@@ -61,7 +61,7 @@ class TmaPipeline(Pipeline):
             self._slots[load] = [self._input_cursor.acquire() for _ in range(load.boxes)]
             self.inputs[load.value, load.panel] = [slot.number for slot in self._slots[load]]
 
-    def release_inputs(self, step: int, turn: Expression) -> None:
+    def release_inputs(self, step: int) -> None:
         self._spent += [load for load in self._frame.input_loads if load.last == step]
 
     def claim(self, stored: Sequence[Output], operands: Sequence[Buffer]) -> None:

@@ -14,10 +14,10 @@ HOPPER = "sm_90"
 OTHERS = [name for name in BY_NAME if name != HOPPER]
 
 
-def backend_for(name):
+def backend_for(name, **changes):
     """With few multiprocessors, so that blocks take several turns and their rings wrap round."""
     try:
-        target = imitation(replace(KERNELS.target, multiprocessors=2), BY_NAME[name])
+        target = imitation(replace(KERNELS.target, multiprocessors=2, **changes), BY_NAME[name])
     except FuserError as refusal:
         pytest.skip(str(refusal))
     return replace(KERNELS, target=target)
@@ -27,8 +27,9 @@ def cases(names):
     return [pytest.param(name, marks=[pytest.mark.gpu] if ON_GPU else []) for name in names]
 
 
-def sample_for(metafunc):
-    """Hopper and one other, which differs from test to test. With --all, every one."""
+def sample_for(metafunc, is_slow):
+    """Hopper and, unless the test is slow, one other that its name picks. With --all, every one."""
     if metafunc.config.getoption("--all"):
         return cases(BY_NAME)
-    return cases([HOPPER, OTHERS[zlib.crc32(metafunc.function.__name__.encode()) % len(OTHERS)]])
+    other = OTHERS[zlib.crc32(metafunc.function.__name__.encode()) % len(OTHERS)]
+    return cases([HOPPER] if is_slow else [HOPPER, other])

@@ -10,13 +10,16 @@ import fuser_dist
 from fuser_dist.codegen.targets import imitating, imitation
 from fuser_dist.errors import FuserError
 from fuser_dist.explain import Explanation
+from fuser_dist.kernel.ampere import WaitForCopies
 from fuser_dist.kernel.architectures import ARCHITECTURES, BY_NAME
+from fuser_dist.kernel.threads import SyncWarp
 from fuser_dist.kernel.tiles.layout import FRAGMENT, Digit, Layout
 from fuser_dist.lower.kernels import Backend
+from fuser_dist.schedulers.row_tile.pipelines import cp_async
 from fuser_dist.schedulers.scheduler import Target
 from tests.architectures import OTHERS, backend_for
 from tests.cli.command import command
-from tests.ranks import assert_near, compile_for
+from tests.ranks import ON_GPU, assert_near, check, compile_for
 
 BF16 = torch.bfloat16
 
@@ -25,8 +28,8 @@ def real(name):
     return Target(BY_NAME[name].capability, 108, BY_NAME[name].shared_memory)
 
 
-def explained(target):
-    x, weight = (torch.empty(rows, 128, dtype=BF16, device="meta") for rows in (4096, 256))
+def explained(target, dtype=BF16):
+    x, weight = (torch.empty(rows, 128, dtype=dtype, device="meta") for rows in (4096, 256))
     compilation, *_ = compile_for(
         lambda x, weight: F.linear(x, weight).sigmoid(), [x, weight], backend=Backend(target)
     )
@@ -65,10 +68,56 @@ def test_an_imitation_has_compilations_of_its_own(compilations, device):
     assert len(compilations) == 2
 
 
+@pytest.mark.parametrize(
+    ("name", "allows_tf32", "said"),
+    [
+        ("sm_80", True, "row_tile"),
+        ("sm_80", False, "as torch's TF32 setting says"),
+        ("sm_90", True, "row tiles on sm_90 do not multiply torch.float32"),
+    ],
+)
+def test_floats_need_tf32_and_mma_sync(name, allows_tf32, said):
+    target = imitation(replace(real(name), allows_tf32=allows_tf32), BY_NAME[name])
+    text = explained(target, torch.float32)
+    assert said in text
+    assert ("row_tile" in text) == (said == "row_tile")
+
+
+def test_a_compiled_function_follows_the_tf32_setting(compilations, device):
+    compiled = fuser_dist.compile(lambda x, weight: F.linear(x, weight).sigmoid())
+    arguments = [torch.randn(rows, 64, device=device) / 4 for rows in (70, 128)]
+    before = torch.get_float32_matmul_precision()
+    try:
+        with imitating(BY_NAME["sm_86"]):
+            for precision in ("highest", "high", "highest"):
+                torch.set_float32_matmul_precision(precision)
+                tolerance = 1e-3 if precision == "high" else None
+                expected = F.linear(*(x.double() for x in arguments)).sigmoid()
+                assert_near(compiled(*arguments), expected, tolerance)
+                assert ("row_tile" in str(compiled.explain(*arguments))) == (precision == "high")
+    finally:
+        torch.set_float32_matmul_precision(before)
+    assert len(compilations) == 2
+
+
 def test_a_layout_checks_itself():
     twice = (Digit("lane", 1, 4, step=2), *[Digit("register", 1, 2, step) for step in (1, 8)])
     with pytest.raises(ValueError, match="leaves elements out"):
         Layout(8, FRAGMENT.rows, twice)
+
+
+@pytest.mark.skipif(ON_GPU, reason="a GPU may win the race")
+@pytest.mark.parametrize("fault", ["a late wait", "no meeting of the block"])
+def test_the_simulator_finds_a_fault_in_the_pipeline(fault, monkeypatch):
+    """The weight is too large for 99 KB, so it streams."""
+    arguments = [torch.randn(200, 256).to(BF16), torch.randn(256, 256).to(BF16)]
+    check(F.linear, arguments, backend=backend_for("sm_86"))
+    if fault == "a late wait":
+        monkeypatch.setattr(cp_async, "WaitForCopies", lambda n: WaitForCopies(n and n + 1))
+    else:
+        monkeypatch.setattr(cp_async, "SyncBlock", SyncWarp)
+    with pytest.raises(AssertionError, match="output 0"):
+        check(F.linear, arguments, backend=backend_for("sm_86"))
 
 
 @pytest.mark.gpu

@@ -30,6 +30,7 @@ ROW_TILES = {
     "update": (TriangleMultiplication, 128, BF16, 128),
     "transition": (Transition, 128, BF16, 0),
     "wide": (TriangleMultiplication, 256, torch.float16, 256),
+    "tf32": (TriangleMultiplication, 128, torch.float32, 128),
 }
 """A module, its channels and its dtype, and the most bytes of a thread that may spill."""
 
@@ -51,11 +52,20 @@ def test_the_update(dtype, capability):
     assert_compiles(update(128, dtype=dtype), pairs(67, 128, dtype=dtype), capability)
 
 
+def test_tf32():
+    arguments = [torch.empty(rows, 64, device="meta") for rows in (4096, 64)]
+    backend = Backend(imitation(Target(allows_tf32=True), BY_NAME["sm_80"]))
+    (kernel,) = kernels(compile_for(torch.matmul, arguments, backend=backend)[0])
+    ptx, _ = nvrtc.compile_source(kernel.source, ["--std=c++17", "--gpu-architecture=compute_80"])
+    assert b"m16n8k8.row.col.f32.tf32.tf32.f32" in ptx
+    assert nvrtc.cubin(kernel.source, (8, 0)).startswith(b"\x7fELF")
+
+
 def test_streamed_weights():
     assert_compiles(randomized(Transition(128), BF16), pairs(9, 128, dtype=BF16)[:1], (9, 0))
 
 
-@pytest.mark.sampled(every=4)
+@pytest.mark.sampled(every=5)
 @pytest.mark.parametrize("program", ROW_TILES)
 @pytest.mark.parametrize("name", BY_NAME)
 def test_row_tiles_fit_each_architecture(name, program):
@@ -65,9 +75,11 @@ def test_row_tiles_fit_each_architecture(name, program):
     if not built_for.startswith(name):
         pytest.skip(f"this NVRTC lacks {name}")
     make, channels, dtype, most_spilled = ROW_TILES[program]
+    if dtype not in record.mma.instructions:
+        pytest.skip(f"row tiles on {name} do not take {dtype}")
     z = torch.empty(1, 509, 509, channels, dtype=dtype, device="meta", requires_grad=True)
     arguments = [z] if make is Transition else [z, torch.empty_like(z[..., 0], requires_grad=False)]
-    backend = Backend(imitation(Target(), record))
+    backend = Backend(imitation(Target(allows_tf32=True), record))
     compilation, *_ = compile_for(make(channels).to(dtype), arguments, backend=backend)
     tiles = {x.source: x for x in kernels(compilation) if x.scheduler.name == "row_tile"}
     assert len(tiles) >= 2

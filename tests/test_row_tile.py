@@ -15,6 +15,7 @@ from tests.architectures import HOPPER, OTHERS, backend_for, cases, sample_for
 from tests.ranks import (
     ON_GPU,
     TILES,
+    TOLERANCES,
     assert_near,
     check,
     compile_for,
@@ -26,12 +27,14 @@ from tests.ranks import (
 from tests.test_triangle import DIRECTIONS, update
 
 BF16 = torch.bfloat16
+TF32_TOLERANCE = TOLERANCES[torch.float16]  # Both have 11 bits.
 TOKENS = 75 if ON_GPU else 13
 
 
 def pytest_generate_tests(metafunc):
     if "backend" in metafunc.fixturenames:
-        metafunc.parametrize("backend", sample_for(metafunc), indirect=True)
+        is_slow = metafunc.function in (test_other_widths, test_sharded)
+        metafunc.parametrize("backend", sample_for(metafunc, is_slow), indirect=True)
 
 
 @pytest.fixture
@@ -142,7 +145,15 @@ def test_random_chains_on_mma_sync(name, number):
     check_chain(backend_for(name), seed=200 + 20 * OTHERS.index(name) + number)
 
 
-def check_chain(backend, seed):
+@pytest.mark.sampled(every=15)
+@pytest.mark.parametrize("number", range(4))
+@pytest.mark.parametrize("name", cases(OTHERS))
+def test_random_chains_in_tf32(name, number):
+    backend = backend_for(name, allows_tf32=True)
+    check_chain(backend, 400 + 4 * OTHERS.index(name) + number, torch.float32, TF32_TOLERANCE)
+
+
+def check_chain(backend, seed, dtype=BF16, tolerance=3e-2):
     chance = random.Random(seed)
     widths = chance.choices([64, 64, 72, 128, 128, 192, 256], k=chance.randint(2, 4))
     rows = chance.choice([(300,), (3, 75), (2, 9, 16)])
@@ -166,11 +177,39 @@ def check_chain(backend, seed):
                 x = step(x, other.to(x.dtype), mask)
         return x, *outputs
 
-    arguments = [randn(*rows, widths[0]), (torch.rand(*rows, 1) > 0.2).to(BF16)]
+    arguments = [randn(*rows, widths[0], dtype=dtype), (torch.rand(*rows, 1) > 0.2).to(dtype)]
     for before, after in itertools.pairwise(widths):
-        dtype = chance.choice([BF16, BF16, torch.float32])
-        arguments += [randn(after, before, scale=before**-0.5), randn(*rows, after, dtype=dtype)]
-    fused(backend, chain, arguments, tolerance=3e-2)
+        other = chance.choice([dtype, dtype, torch.float32])
+        weight = randn(after, before, dtype=dtype, scale=before**-0.5)
+        arguments += [weight, randn(*rows, after, dtype=other)]
+    fused(backend, chain, arguments, tolerance=tolerance)
+
+
+@pytest.mark.sampled(every=7)
+@pytest.mark.parametrize("name", cases(OTHERS))
+def test_the_update_in_tf32(name):
+    backend, dtype = backend_for(name, allows_tf32=True), torch.float32
+    module, arguments = update(64, dtype=dtype, hidden=72), pairs(TOKENS - 1, 64, dtype=dtype)
+    result = fused(backend, module, arguments, tolerance=TF32_TOLERANCE)
+    assert {kernel.runs_as for kernel in result.explanation.forward.kernels} == {
+        "row_tile",
+        "cuBLAS",
+    }
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("name", cases(["sm_86"]))
+def test_tf32_rounds_each_operand_to_the_nearest(name, transposed):
+    """Of positive terms, whose sum would be short by a part in 2,000 if their bits were cut."""
+
+    def rounded(x):
+        mantissa, exponent = torch.frexp(x.double())
+        return torch.ldexp((mantissa * 2**11 + 0.5).floor(), exponent - 11)
+
+    x, weight = torch.rand(70, 132), torch.rand(100, 132).T if transposed else torch.rand(132, 100)
+    result = run(torch.matmul, [x, weight], backend=backend_for(name, allows_tf32=True))
+    assert result.runs_as() == {"row_tile"}
+    assert_near(result.outputs[0], rounded(x) @ rounded(weight), tolerance=1e-5)
 
 
 def test_a_transition_streams_its_weights(backend):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
@@ -28,14 +28,23 @@ def current_target(device: torch.device) -> Target:
     )
 
 
-def imitated() -> Architecture | None:
-    return _imitated
+def settings() -> Hashable:
+    """Whoever keeps a compilation puts these in its key, as `configured` depends on them."""
+    return torch.are_deterministic_algorithms_enabled(), _allows_tf32(), _imitated
 
 
 def configured(target: Target) -> Target:
-    """The target under this process's settings. A compilation is valid while that is the same."""
-    target = replace(target, deterministic=torch.are_deterministic_algorithms_enabled())
+    """The target under this process's settings."""
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    target = replace(target, deterministic=deterministic, allows_tf32=_allows_tf32())
     return imitation(target, _imitated) if _imitated else target
+
+
+def _allows_tf32() -> bool:
+    """Where torch has both settings, the older one raises once the newer has been set."""
+    matmul = torch.backends.cuda.matmul
+    precision = getattr(matmul, "fp32_precision", None)
+    return bool(matmul.allow_tf32) if precision is None else precision == "tf32"
 
 
 def imitation(target: Target, architecture: Architecture) -> Target:

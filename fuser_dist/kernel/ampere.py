@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from fuser_dist.ir.dtypes import HALVES
-from fuser_dist.kernel.expressions import Bounds, Location, Operand, buffer_of
+from fuser_dist.kernel.expressions import Bounds, Expression, Location, Operand, buffer_of
 from fuser_dist.kernel.primitive import Place, Primitive, require
 from fuser_dist.kernel.types import Pointer
 
@@ -76,9 +76,17 @@ class StorePiece(_Ampere):
 
 
 @dataclass(frozen=True)
+class RoundToTf32(_Ampere):
+    function = "round_to_tf32"
+    type = torch.uint32
+
+    value: Expression
+
+
+@dataclass(frozen=True)
 class MmaSync(_Ampere):
-    """A warp's `sums += a @ b`, 16 rows by 8 columns over 16 terms. A thread gives four floats,
-    four words and two words."""
+    """A warp's `sums += a @ b`, 16 rows by 8 columns, over 16 terms of a half type or 8 of TF32.
+    A thread gives four floats, four words and two words."""
 
     function = "mma_sync"
 
@@ -88,7 +96,7 @@ class MmaSync(_Ampere):
     b: Location
 
     def check(self, place: Place) -> None:
-        require(self.dtype in HALVES, "no such mma.sync")
+        require(self.dtype in (*HALVES, torch.float32), "no such mma.sync")
         require(self.sums.type == Pointer(torch.float32, "register"), "sums are in registers")
         words = Pointer(torch.uint32, "register")
         require(self.a.type == self.b.type == words, "operands are words in registers")

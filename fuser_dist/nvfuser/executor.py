@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.distributed.tensor import DTensor
 
+from fuser_dist.codegen.targets import settings
 from fuser_dist.errors import FuserError, Unsupported
 from fuser_dist.explain import Explanation
 from fuser_dist.frontend.trace import modes
@@ -126,7 +127,7 @@ class FusionExecutorCache:
             signature_of(x) if value.is_tensor() else x if value in self._compiled_for else None
             for value, x in given.items()
         )
-        return self._compiled(place, common_mesh(tensors), modes(), *signatures)
+        return self._compiled(place, common_mesh(tensors), (modes(), settings()), *signatures)
 
     def _scalar_tensors(self, given: dict[Val, Any], device: torch.device) -> list[torch.Tensor]:
         if not self._scalars:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fuser_dist.codegen.targets import imitated
+from fuser_dist.codegen.targets import settings
 from fuser_dist.errors import FuserError, Unsupported
 from fuser_dist.frontend import dynamo
 from fuser_dist.frontend.sources import users_line_of
@@ -126,8 +126,8 @@ class Piece:
     def _key(self, arguments: Sequence[Any], invocation: Invocation) -> Hashable:
         # As text, since 0.0 equals -0.0 and a NaN equals nothing.
         fixed = tuple(repr(arguments[place]) for place in self._fixed) if self._fixed else ()
-        settings = modes(), imitated(), invocation.options, invocation.mesh
-        return *map(signature_of, arguments), fixed, *settings
+        state = modes(), settings(), invocation.options, invocation.mesh
+        return *map(signature_of, arguments), fixed, *state
 
     def _plan(self, arguments: Sequence[Any], invocation: Invocation) -> Bound | Steps:
         plan: Bound | Steps

@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from fuser_dist.schedulers.nest import Columns, Normalization, Pointwise, Transpose
-from fuser_dist.schedulers.row_tile import RowTile
-from fuser_dist.schedulers.row_tile.lifting import NO_PRODUCT
+from fuser_dist.schedulers.row_tile import NO_PRODUCT, RowTile
 from fuser_dist.schedulers.scheduler import Scheduler, Segment, Target
 
 SCHEDULERS: tuple[Scheduler, ...] = (

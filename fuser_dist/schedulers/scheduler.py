@@ -24,6 +24,8 @@ class Target:
     """The most bytes that one block may use."""
     deterministic: bool = False
     """Whether every run must give the same bits, which rules out atomic sums of floats."""
+    allows_tf32: bool = False
+    """Whether products of floats may round their operands to 11 bits."""
     is_imitated: bool = False
     """Whether some GPU stands in for this one, to test or time kernels that are not yet proven."""
 

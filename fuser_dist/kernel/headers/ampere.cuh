@@ -1,4 +1,4 @@
-// What every GPU has from sm_80 on: cp.async, and mma.sync on half types.
+// What every GPU has from sm_80 on: cp.async, and mma.sync.
 #pragma once
 #include <scalars.cuh>
 
@@ -40,5 +40,13 @@ __device__ inline void store_piece(void* memory, const void* piece) {
 template <class T>
 __device__ inline void mma_sync(float* d, const uint32* a, const uint32* b) {
   if constexpr (same_type<T, bfloat16>) MMA_SYNC("m16n8k16", "bf16");
-  else MMA_SYNC("m16n8k16", "f16");
+  else if constexpr (same_type<T, float16>) MMA_SYNC("m16n8k16", "f16");
+  else MMA_SYNC("m16n8k8", "tf32");
+}
+
+// The tensor cores would cut the spare bits off, which biases every product towards zero.
+__device__ inline uint32 round_to_tf32(float value) {
+  uint32 word;
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(word) : "f"(value));
+  return word;
 }

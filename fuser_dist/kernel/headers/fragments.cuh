@@ -57,6 +57,3 @@ __device__ inline float sum_fragment_rows(const float* fragment, bool has_upper,
   const float even = trade(column(0), column(4), 16), odd = trade(column(1), column(5), 16);
   return trade(even, odd, 8);
 }
-
-__device__ inline float quick_exp(float x) { return approximate_exp2(1.442695041f * x); }
-__device__ inline float quick_sigmoid(float x) { return approximate_reciprocal(1 + quick_exp(-x)); }

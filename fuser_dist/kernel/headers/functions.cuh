@@ -13,6 +13,10 @@ __device__ inline double sigmoid(double x) { return 1.0 / (1.0 + exp(-x)); }
 __device__ inline float exp_below_one(float x) { return __expf(x); }
 __device__ inline double exp_below_one(double x) { return exp(x); }
 
+// For results that a product or a half type will round.
+__device__ inline float quick_exp(float x) { return approximate_exp2(1.442695041f * x); }
+__device__ inline float quick_sigmoid(float x) { return approximate_reciprocal(1 + quick_exp(-x)); }
+
 template <class T>
 __device__ inline T power(T base, T exponent) {
   if constexpr (floating<T>) {

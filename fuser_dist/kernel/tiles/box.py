@@ -29,6 +29,11 @@ class Box:
         return self.memory.at(self.number * (BOX // self.memory.dtype.itemsize) + element)
 
 
+def boxes_for(dtype: torch.dtype) -> int:
+    """Those of 64 x 64 elements. Floats have two, each with half of every line."""
+    return dtype.itemsize // 2
+
+
 def allocate_boxes(build: KernelBuilder, name: str, count: int) -> Buffer:
     """As 16-bit words. The swizzle is of addresses, and repeats every 1024 bytes."""
     return build.shared(name, torch.uint16, count * BOX // 2, alignment=1024)

@@ -26,8 +26,11 @@ from fuser_dist.kernel.tiles.layout import (
 
 SUMS = 32
 """A thread's registers for a panel of floats."""
-PAIRS = 16
-"""And for a panel of halves."""
+
+
+def words_for(dtype: torch.dtype) -> int:
+    """A thread's registers for a panel that is packed as an operand."""
+    return SUMS * dtype.itemsize // 4
 
 
 class Lanes:
@@ -75,13 +78,18 @@ class Lanes:
         transposed: bool,
     ) -> None:
         """Each of the two `boxes` has half of every line."""
-        build = self._build
-        with build.loop("i", 8, step=1 if transposed else 2, unroll=True) as i:
-            row, column = self.row + 8 * half_of(i), self.column(fragment, i)
-            line, element = (column, row) if transposed else (row, column)
-            box = Box(memory, select(self.warp < 2 if transposed else fragment < 2, *boxes))
+        box = Box(memory, select(self.warp < 2 if transposed else fragment < 2, *boxes))
+        self.read_floats_at(into, box, self.row, fragment, transposed)
+
+    def read_floats_at(
+        self, into: Buffer, box: Box, row: Expression, fragment: Expression, transposed: bool
+    ) -> None:
+        """Any fragment of the box that has it. The thread's upper `row` in it is given."""
+        with self._build.loop("i", 8, step=1 if transposed else 2, unroll=True) as i:
+            own, column = row + 8 * half_of(i), self.column(fragment, i)
+            line, element = (column, own) if transposed else (own, column)
             address = box.at(swizzled(line, element % 32, itemsize=4))
-            build.do(Load(1 if transposed else 2, into.at(i), address))
+            self._build.do(Load(1 if transposed else 2, into.at(i), address))
 
     def write(
         self,

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import ClassVar
 
 import torch
 
 from fuser_dist.kernel.builder import KernelBuilder
-from fuser_dist.kernel.expressions import Buffer
+from fuser_dist.kernel.expressions import Address, Buffer, Expression
+from fuser_dist.kernel.fragments import PackFragment
 from fuser_dist.kernel.tiles.box import Box
 from fuser_dist.kernel.tiles.lanes import SUMS, Lanes
 
@@ -17,12 +19,24 @@ Factor = Buffer | Box
 """A panel that multiplies from the left: packed in registers, or in shared memory."""
 
 
+@dataclass(frozen=True)
+class Matrix:
+    """A box that multiplies from the right."""
+
+    box: Box
+    dtype: torch.dtype
+    transposed: bool
+    """Whether a line is one of its rows, and not one of its columns."""
+    half: int = 0
+    """Which half of the lines of 64 x 64 floats it is."""
+
+
 class Mma(ABC):
     """A warpgroup's use of the tensor cores. Products go in groups: `begin`, each `start`, and
     `commit`. Until a `wait` has passed them, their registers and boxes must be left alone."""
 
-    instructions: ClassVar[int]
-    """About how many one `start` takes."""
+    instructions: ClassVar[Mapping[torch.dtype, int]]
+    """The types that it multiplies, each with about how many instructions one `start` takes."""
 
     def __init__(self, build: KernelBuilder, lanes: Lanes) -> None:
         self._build, self._lanes = build, lanes
@@ -30,6 +44,12 @@ class Mma(ABC):
     @abstractmethod
     def prepare(self, name: str, boxes: Buffer) -> None:
         """Works out once, outside all loops, how to find right operands in these boxes."""
+
+    def pack(
+        self, words: Buffer, dtype: torch.dtype, fragment: Expression, floats: Address
+    ) -> None:
+        """Rounds one fragment of a left operand."""
+        self._build.do(PackFragment(dtype, words.at(4 * fragment), floats))
 
     def clear(self, sums: Buffer) -> None:
         with self._build.loop("i", SUMS, unroll=True) as i:
@@ -40,10 +60,8 @@ class Mma(ABC):
         """Takes the left operands and the sums of the products that follow."""
 
     @abstractmethod
-    def start(
-        self, sums: Buffer, dtype: torch.dtype, a: Factor, b: Box, transposed: bool, adds: bool
-    ) -> None:
-        """`sums = a @ b`, or `+=`. A line of `b` is a column, or a row if it is `transposed`."""
+    def start(self, sums: Buffer, a: Factor, b: Matrix, adds: bool) -> None:
+        """`sums = a @ b`, or `+=`."""
 
     @abstractmethod
     def start_outer(self, sums: Buffer, dtype: torch.dtype, a: Box, b: Box, panels: int) -> None:

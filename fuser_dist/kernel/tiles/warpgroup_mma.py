@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 import torch
 
+from fuser_dist.ir.dtypes import HALVES
 from fuser_dist.kernel.builder import KernelBuilder
 from fuser_dist.kernel.expressions import Buffer, Expression, lift
 from fuser_dist.kernel.hopper import (
@@ -18,14 +19,14 @@ from fuser_dist.kernel.hopper import (
 )
 from fuser_dist.kernel.tiles.box import BOX, LINES, Box
 from fuser_dist.kernel.tiles.lanes import Lanes
-from fuser_dist.kernel.tiles.mma import Factor, Mma
+from fuser_dist.kernel.tiles.mma import Factor, Matrix, Mma
 
 # A descriptor counts in 16 bytes. 16 terms are 32 bytes of each line, or else 16 whole lines.
 _BOX, _TERMS, _TRANSPOSED_TERMS = BOX // 16, 2, 128
 
 
 class WarpgroupMma(Mma):
-    instructions = 12
+    instructions = dict.fromkeys(HALVES, 12)
 
     def __init__(self, build: KernelBuilder, lanes: Lanes) -> None:
         super().__init__(build, lanes)
@@ -49,14 +50,12 @@ class WarpgroupMma(Mma):
                     self._pin(registers)
         self._build.do(WgmmaFence())
 
-    def start(
-        self, sums: Buffer, dtype: torch.dtype, a: Factor, b: Box, transposed: bool, adds: bool
-    ) -> None:
-        with self._build.loop("terms", 4, unroll=True) as terms:
+    def start(self, sums: Buffer, a: Factor, b: Matrix, adds: bool) -> None:
+        build, step = self._build, _TRANSPOSED_TERMS if b.transposed else _TERMS
+        with build.loop("terms", 4, unroll=True) as terms:
             left = self._descriptor(a) + _TERMS * terms if isinstance(a, Box) else a.at(4 * terms)
-            right = self._descriptor(b) + (_TRANSPOSED_TERMS if transposed else _TERMS) * terms
-            accumulate = adds or terms > 0
-            self._build.do(Wgmma(dtype, LINES, False, transposed, sums, left, right, accumulate))
+            right, accumulate = self._descriptor(b.box) + step * terms, adds or terms > 0
+            build.do(Wgmma(b.dtype, LINES, False, b.transposed, sums, left, right, accumulate))
 
     def start_outer(self, sums: Buffer, dtype: torch.dtype, a: Box, b: Box, panels: int) -> None:
         build, columns = self._build, LINES if panels % 2 else 2 * LINES

@@ -13,7 +13,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import lru_cache
 
+import torch
+
 from fuser_dist.ir.graph import Graph, Value
+from fuser_dist.ir.ops import Contract
 from fuser_dist.kernel.architectures import ARCHITECTURES, name_of
 from fuser_dist.kernel.schedule import Schedule
 from fuser_dist.schedulers.row_tile.emit import emit
@@ -21,6 +24,8 @@ from fuser_dist.schedulers.row_tile.geometry import Geometry, contiguous_dim
 from fuser_dist.schedulers.row_tile.lifting import lift
 from fuser_dist.schedulers.row_tile.plan import Plan, choose_plan
 from fuser_dist.schedulers.scheduler import Refused, Scheduler, Segment, Target
+
+NO_PRODUCT = "it has no product"
 
 
 class RowTile(Scheduler):
@@ -44,10 +49,18 @@ class RowTile(Scheduler):
 
 @lru_cache(maxsize=4)
 def _plan(graph: Graph, target: Target) -> Plan:
-    program = lift(graph)
+    dtypes = [node.operands[0].dtype for node in graph.nodes if isinstance(node.op, Contract)]
+    if not dtypes:
+        raise Refused(NO_PRODUCT)
+    if torch.float32 in dtypes and not target.allows_tf32:
+        raise Refused("cuBLAS multiplies torch.float32, as torch's TF32 setting says")
     name = name_of(target.capability)
     if (architecture := ARCHITECTURES.get(target.capability)) is None:
         raise Refused(f"there are no row tiles for {name}")
+    for dtype in dtypes:
+        if dtype not in architecture.mma.instructions:
+            raise Refused(f"row tiles on {name} do not multiply {dtype}")
+    program = lift(graph)
     if not architecture.is_proven and not target.is_imitated:
         raise Refused(f"row tiles are off on {name}, since those for it have not yet run on a GPU")
     return choose_plan(program, architecture, target)

@@ -8,10 +8,9 @@ import torch
 
 from fuser_dist.ir.dtypes import widened
 from fuser_dist.kernel.expressions import Buffer, Expression, convert, lift, select
-from fuser_dist.kernel.fragments import PackFragment
 from fuser_dist.kernel.threads import ShuffleXor
 from fuser_dist.kernel.tiles.box import Box
-from fuser_dist.kernel.tiles.lanes import PAIRS, SUMS, Lanes
+from fuser_dist.kernel.tiles.lanes import SUMS, Lanes, words_for
 from fuser_dist.kernel.tiles.layout import FRAGMENT, half_of
 from fuser_dist.kernel.tiles.mma import Factor
 from fuser_dist.schedulers.nest.reducers import reducer_for
@@ -128,7 +127,8 @@ class Consumer:
                 isinstance(task, Hold) and task.vector in plan.packed
             ):
                 name = f"{task.vector.source.value.name}_packed"
-                self._packed[task.vector, panel] = build.registers(name, torch.uint32, PAIRS)
+                words = words_for(task.vector.dtype)
+                self._packed[task.vector, panel] = build.registers(name, torch.uint32, words)
         results = {
             task: build.registers("elements", widened(task.vector.dtype), SUMS)
             for task in sweep.tasks
@@ -212,8 +212,8 @@ class Consumer:
                         elements, vector.dtype, self._staged(vector, panel), at.number
                     )
                 if isinstance(task, Accumulate) or vector in self._plan.packed:
-                    pairs = self._packed[vector, panel].at(4 * at.number)
-                    self._build.do(PackFragment(vector.dtype, pairs, elements))
+                    words = self._packed[vector, panel]
+                    self._cores.mma.pack(words, vector.dtype, at.number, elements)
 
     def _clear_missing_rows(self, sweep: Sweep, panel: int, tile: Tile) -> None:
         """Rows past the end must add nothing to a sum, whatever was made of their zeros."""

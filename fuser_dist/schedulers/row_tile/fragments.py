@@ -28,7 +28,7 @@ from fuser_dist.schedulers.row_tile.program import (
 )
 from fuser_dist.schedulers.row_tile.rows import NextTile, Rows, is_within
 
-# The results are on their way to a half type, so the special function unit is exact enough.
+# The results meet a product of 11 bits or fewer, so the special function unit is exact enough.
 _QUICK = {"sigmoid": "quick_sigmoid({0})", "exp": "quick_exp({0})"}
 
 

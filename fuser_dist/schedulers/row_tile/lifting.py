@@ -35,22 +35,17 @@ from fuser_dist.schedulers.row_tile.program import (
 from fuser_dist.schedulers.scheduler import Refused
 
 # A larger weight, streamed past a block's few rows, costs more in L2 traffic than fusion saves.
-LARGEST_WEIGHT = 256 * 512
+LARGEST_WEIGHT_BYTES = 256 * 512 * 2
 # A larger gradient would be split among so many blocks that each repeats too much row work.
 LARGEST_GRADIENT = 128 * 128
-NO_PRODUCT = "it has no product"
 
 
 def lift(graph: Graph) -> RowProgram:
     """The segment's first product says which dimensions are rows. Raises `Refused`."""
-    products = [node for node in graph.nodes if isinstance(node.op, Contract)]
-    if not products:
-        raise Refused(NO_PRODUCT)
+    first = next(node for node in graph.nodes if isinstance(node.op, Contract))
     for node in graph.nodes:
         if not isinstance(node.op, Contract | Elementwise | Full | Iota | Rearrange | Reduce):
             raise Refused(f"{node.op} is not local to a row")
-        if isinstance(node.op, Contract) and node.operands[0].dtype not in HALVES:
-            raise Refused(f"cuBLAS multiplies {node.result.dtype}, as torch's TF32 setting says")
     for value in graph.values:
         if value.dtype not in NAMES or value.dtype.is_complex:
             raise Refused(f"{value} is a {value.dtype}")
@@ -58,7 +53,7 @@ def lift(graph: Graph) -> RowProgram:
             raise Refused(f"{value} is empty")
     axes = Axes(graph)
     refusals = []
-    for rows in _possible_rows(products[0]):
+    for rows in _possible_rows(first):
         try:
             return _Lifter(graph, axes, rows).program()
         except Refused as refusal:
@@ -123,6 +118,8 @@ class _Lifter:
         left, right = map(self._vector, node.operands)
         if len(self._view(node.result, 2).columns) != 2 or not left.width or not right.width:
             raise Refused(f"{node.op} is not an outer product of two vectors")
+        if left.dtype not in HALVES:
+            raise Refused(f"cuBLAS sums a weight gradient of {left.dtype}")
         if max(left.width, right.width) < PANEL:
             raise Refused(f"a weight's gradient needs {PANEL} rows or columns")
         if panels_in(left.width) * panels_in(right.width) * PANEL**2 > LARGEST_GRADIENT:
@@ -259,9 +256,10 @@ class _Lifter:
         view, dims = self._view(matrix, 2), self._origin(matrix, None)
         if view.has_rows or len(view.columns) != 2 or len(dims) != 2:
             raise Refused(f"{matrix} is not a matrix that all rows share")
-        if math.prod(matrix.shape) > LARGEST_WEIGHT:
+        if matrix.type.nbytes > LARGEST_WEIGHT_BYTES:
             raise Refused(f"cuBLAS is faster for a weight as large as {matrix.type}")
-        if max(matrix.shape) < PANEL or tensor.shape[max(dims.values())] % 8:
+        row_bytes = tensor.shape[max(dims.values())] * tensor.dtype.itemsize
+        if max(matrix.shape) < PANEL or row_bytes % 16:
             raise Refused(f"a weight needs {PANEL} rows or columns, and rows of whole 16 bytes")
         dim = labels.index(summed[0])
         return self._vector(rows), Weight(tensor, dims[dim], dims[1 - dim])

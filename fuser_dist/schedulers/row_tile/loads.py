@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from fuser_dist.kernel.tiles.box import boxes_for
 from fuser_dist.schedulers.row_tile.program import EACH, Input
 
 
@@ -25,7 +26,7 @@ class InputLoad:
 
 
 def boxes_per_panel(value: Input) -> int:
-    return value.value.dtype.itemsize // 2
+    return boxes_for(value.value.dtype)
 
 
 def input_loads(steps: Sequence[tuple[Sequence[Input], int]], slots: int) -> list[InputLoad]:

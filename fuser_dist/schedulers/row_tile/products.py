@@ -9,7 +9,7 @@ import torch
 from fuser_dist.kernel.expressions import Buffer
 from fuser_dist.kernel.tiles.box import Box
 from fuser_dist.kernel.tiles.lanes import Lanes
-from fuser_dist.kernel.tiles.mma import Factor
+from fuser_dist.kernel.tiles.mma import Factor, Matrix
 from fuser_dist.schedulers.row_tile.frame import Frame
 from fuser_dist.schedulers.row_tile.pipelines.pipeline import Pipeline
 from fuser_dist.schedulers.row_tile.plan import Multiplication
@@ -18,20 +18,20 @@ from fuser_dist.schedulers.row_tile.plan import Multiplication
 class TensorCores:
     def __init__(self, frame: Frame, lanes: Lanes, pipeline: Pipeline) -> None:
         self._frame, self._pipeline = frame, pipeline
-        self._mma = frame.plan.architecture.mma(frame.build, lanes)
-        self._mma.prepare("weight", frame.weights)
+        self.mma = frame.plan.architecture.mma(frame.build, lanes)
+        self.mma.prepare("weight", frame.weights)
         self._holds_weight = False
         self._begun: set[Buffer] = set()
         """The sums that the next multiplication adds to, and does not overwrite."""
 
     def clear(self, sums: Buffer) -> None:
         """For sums that a loop adds to, which has no first multiplication to overwrite them."""
-        self._mma.clear(sums)
+        self.mma.clear(sums)
         self._begun.add(sums)
 
     def multiply(self, work: Sequence[tuple[Multiplication, Factor, Buffer]]) -> None:
         """Starts each multiplication of an operand, into its sums."""
-        frame, plan, mma = self._frame, self._frame.plan, self._mma
+        frame, plan, mma = self._frame, self._frame.plan, self.mma
         if not work:
             return
         mma.begin(each for _, operand, sums in work for each in (operand, sums))
@@ -42,7 +42,8 @@ class TensorCores:
                 box = Box(frame.weights, plan.weight_boxes.index(multiplication.box))
             weight = multiplication.weight
             transposed = frame.along_lines[weight.tensor] == weight.kept
-            mma.start(sums, weight.tensor.dtype, operand, box, transposed, sums in self._begun)
+            matrix = Matrix(box, weight.tensor.dtype, transposed, multiplication.half)
+            mma.start(sums, operand, matrix, adds=sums in self._begun)
             self._begun.add(sums)
             if plan.weight_slots:
                 # A box goes back to the ring while the next one is being multiplied.
@@ -58,13 +59,13 @@ class TensorCores:
         self, sums: Buffer, dtype: torch.dtype, panel: Box, other: Box, panels: int
     ) -> None:
         """Starts `sums += panel.T @ other`, which has so many `panels`. Rows are the terms."""
-        self._mma.begin([sums])
-        self._mma.start_outer(sums, dtype, panel, other, panels)
-        self._mma.commit()
+        self.mma.begin([sums])
+        self.mma.start_outer(sums, dtype, panel, other, panels)
+        self.mma.commit()
 
     def settle(self) -> None:
         """After this, threads may touch the registers and boxes of all that was started."""
-        self._mma.wait()
+        self.mma.wait()
         if self._holds_weight:
             self._pipeline.release_weight()
             self._holds_weight = False

@@ -108,9 +108,10 @@ class Product(RowValue):
 
     @property
     def accumulates(self) -> bool:
-        """Whether its float32 result takes fewer registers than its half operands. It is then
+        """Whether its float32 result takes fewer registers than its operands. It is then
         summed as they are made; otherwise they are held, and it is made a panel at a time."""
-        return sum(panels_in(vector.width) for vector, _ in self.terms) > 2 * panels_in(self.width)
+        operands = sum(panels_in(vector.width) * vector.dtype.itemsize for vector, _ in self.terms)
+        return operands > panels_in(self.width) * torch.float32.itemsize
 
 
 @dataclass(frozen=True, eq=False)

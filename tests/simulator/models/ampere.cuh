@@ -4,7 +4,7 @@
 #include <scalars.cuh>
 
 void model_deliver(void* piece, const unsigned char* bytes);
-void model_mma(float* d, const uint32* a, const uint32* b, bool bfloat);
+void model_mma(float* d, const uint32* a, const uint32* b, bool bfloat, bool tf32);
 
 inline int fresh_thread() { return threadIdx.x; }
 
@@ -27,5 +27,10 @@ inline void store_piece(void* memory, const void* piece) {
 
 template <class T>
 void mma_sync(float* d, const uint32* a, const uint32* b) {
-  model_mma(d, a, b, same_type<T, bfloat16>);
+  model_mma(d, a, b, same_type<T, bfloat16>, same_type<T, float>);
+}
+
+// To the nearest of 10 bits of mantissa, and a tie away from zero.
+inline uint32 round_to_tf32(float value) {
+  return value != value ? 0x7fffffff : (__float_as_uint(value) + 0x1000) & ~0x1fffu;
 }

@@ -120,9 +120,9 @@ def test_quadratic_values_are_tiled_where_they_are_born():
     x = torch.randn(300, 3, dtype=torch.float64)
     result = check(nearest, [x], shape=(2, 2), tolerance=1e-6, tiling=Tiling(300))
     rows, products = result.explanation.compilation.sharded.outputs
-    assert (rows.largest_tile, products.largest_tile) == ((300,), (150, 150))
+    assert (rows.largest_tile, products.largest_tile) == ((300,), (75, 300))
     steps = result.explanation.compilation.forward.segments.nodes
-    assert max(math.prod(x.shape) for step in steps for x in step.results) <= 150 * 150 * 3
+    assert max(math.prod(x.shape) for step in steps for x in step.results) <= 75 * 300 * 3
 
 
 def test_a_frames_dead_tiles_are_freed():

@@ -1,7 +1,7 @@
 """Writes the CUDA of every benchmark for an H100, a file for each pass. It needs no GPU.
 
 A change that should leave the kernels alone is proved by `diff -r` of a folder from before it and
-one from after it.
+one from after it. Each pass's launches and bytes are printed.
 """
 
 import argparse
@@ -11,8 +11,10 @@ from unittest import mock
 
 import torch
 
+from fuser_dist.cli.benchmarks.wide.counts import Counts, count
 from fuser_dist.cli.benchmarks.workloads import WORKLOADS, Workload
 from fuser_dist.cli.benchmarks.workloads.pairs import PairWorkload
+from fuser_dist.explain import Explanation
 from fuser_dist.explain.dump import format_stage
 from fuser_dist.pipeline import Compilation
 from fuser_dist.runtime import executables
@@ -22,7 +24,7 @@ class Compiled(BaseException):
     """Ends a call before anything runs. Dynamo would wrap an `Exception`."""
 
 
-def cuda_of(workload: Workload, step: bool) -> str:
+def cuda_of(workload: Workload, step: bool) -> tuple[str, Counts]:
     """Of the first graph that a call compiles, which is the repeated block of a stack."""
     module = workload.random_module().to(workload.dtype).eval()
     arguments = [source.read((), torch.device("cpu")) for source in workload.inputs()]
@@ -31,7 +33,7 @@ def cuda_of(workload: Workload, step: bool) -> str:
     sources = []
 
     def record(compilation: Compilation, rank: int) -> None:
-        sources.append(format_stage(compilation, "cuda"))
+        sources.append((format_stage(compilation, "cuda"), count(Explanation(compilation))))
         raise Compiled
 
     with (
@@ -52,9 +54,11 @@ def main() -> None:
         tokens = 256 if issubclass(kind, PairWorkload) else 512
         workload = kind(tokens, min(kind.usual_channels, 4096), kind.only_dtype or torch.bfloat16)
         for which in ("forward", "step"):
-            source = cuda_of(workload, step=which == "step")
+            source, counts = cuda_of(workload, step=which == "step")
             (folder / f"{name}_{which}.cu").write_text(source)
-            print(f"{name}, {which}: {source.count('__global__')} kernels", flush=True)
+            print(
+                f"{name}, {which}: {counts.launches} launches, {counts.moved:,} bytes", flush=True
+            )
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """Traffic and memory of the plans, and the resharding beneath them."""
 
-
 import pytest
 import torch
 import torch.nn.functional as F

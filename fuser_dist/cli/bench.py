@@ -19,6 +19,7 @@ from fuser_dist import environment
 from fuser_dist.cli import options as shared
 from fuser_dist.cli.benchmarks import floor, measure, one_rank, peers
 from fuser_dist.cli.benchmarks.trial import Trial
+from fuser_dist.cli.benchmarks.wide import command as wide
 from fuser_dist.cli.benchmarks.workloads import WORKLOADS, Workload
 from fuser_dist.codegen.targets import current_target, imitating, imitation
 from fuser_dist.errors import FuserError
@@ -73,6 +74,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     shared.add_compiler_options(parser)
     shared.add_device(parser)
     shared.add_json(parser)
+    wide.add_arguments(parser)
 
 
 def main(options: argparse.Namespace) -> int:
@@ -96,6 +98,10 @@ def _run(device: torch.device, options: argparse.Namespace) -> int:
         return one_rank.main(list(_workloads(options)), options)
     if options.mesh not in (None, (1, 1, 1)):
         raise FuserError("bench times one device: add --one-rank, or use run for a whole mesh")
+    if options.wide is not None:
+        return wide.main(options)
+    if options.count or options.save:
+        raise FuserError("--count and --save are for --wide")
     workloads = list(_workloads(options))
     table = sys.stderr if options.json else sys.stdout
     print(f"Measured on {measure.device_name(device)}, torch {torch.__version__}", file=table)

@@ -42,12 +42,15 @@ def project(steps: Sequence[Step], topology: cost.Topology) -> Iterator[Interval
         yield Interval(step, start / cost.PICOSECONDS, stop / cost.PICOSECONDS)
 
 
-def _kernel_time(call: Call) -> int:
-    moved = sum(
+def moved_bytes(call: Call) -> int:
+    return sum(
         view.buffer.dtype.itemsize
         * math.prod(n for n, stride in zip(view.shape, view.strides, strict=True) if stride)
         for view in call.inputs + call.outputs
     )
+
+
+def _kernel_time(call: Call) -> int:
     arithmetic = 0
     if isinstance(call.kernel, ProductKernel):
         left, right = call.inputs[:2]
@@ -59,4 +62,4 @@ def _kernel_time(call: Call) -> int:
             for node in call.kernel.graph.nodes
             if node.op.expensive and node.operands
         )
-    return max(cost.memory_time(moved), arithmetic)
+    return max(cost.memory_time(moved_bytes(call)), arithmetic)

@@ -33,11 +33,13 @@ def median_seconds(call: Callable[[], object], device: torch.device, repeats: in
     return statistics.median(start.elapsed_time(stop) for start, stop in pairwise(events)) / 1000
 
 
-def settled_seconds(call: Callable[[], object], device: torch.device, budget: float) -> float:
+def settled_seconds(
+    call: Callable[[], object], device: torch.device, budget: float, rest: float = _REST
+) -> float:
     """The median of as many calls as fit in `budget` seconds, after one that is not counted."""
     if device.type == "cuda":
         torch.cuda.synchronize()
-        time.sleep(_REST)
+        time.sleep(rest)
     estimate = median_seconds(call, device, 1)
     return median_seconds(call, device, max(1, min(200, round(budget / estimate))))
 

@@ -35,7 +35,11 @@ def implementation(
             module, strategy=options.strategy, memory_limit=options.memory_limit
         )
     if name == "torch.compile":
-        # Without a reset, the ninth shape would exceed the recompile limit and run eagerly.
-        torch.compiler.reset()
-        return torch.compile(module, dynamic=False)
+        return torch_compiled(module)
     return (name == "cuequivariance" and workload.cuequivariance(module)) or module
+
+
+def torch_compiled(module: nn.Module) -> Callable[..., torch.Tensor]:
+    # Without a reset, the ninth shape would exceed the recompile limit and run eagerly.
+    torch.compiler.reset()
+    return torch.compile(module, dynamic=False)

@@ -112,15 +112,8 @@ class Workload(ABC):
         return Sample(copy.deepcopy(module).double(), (), ())
 
     def random_module(self) -> nn.Module:
-        """No weight is left at 0 or 1, where it would hide a fault."""
         module = self.module()
-        generator = torch.Generator().manual_seed(self.seed)
-        for name, parameter in module.named_parameters():
-            noise = torch.randn(parameter.shape, generator=generator)
-            if parameter.ndim > 1:
-                parameter.data = noise / math.sqrt(parameter.shape[-1])
-            else:
-                parameter.data = 0.2 * noise + name.endswith("weight")
+        randomize(module, torch.Generator().manual_seed(self.seed))
         return module
 
     def normal(self, shape: Sequence[int], stream: int) -> Random:
@@ -130,3 +123,13 @@ class Workload(ABC):
         name = f"{self.name} ({self.direction})" if self.directed else self.name
         name = f"{self.blocks} x {name}" if self.stacked else name
         return f"{name}, {format_dtype(self.dtype)}{list(self.unit)}"
+
+
+def randomize(module: nn.Module, generator: torch.Generator | None = None) -> None:
+    """No weight is left at 0 or 1, where it would hide a fault."""
+    for name, parameter in module.named_parameters():
+        noise = torch.randn(parameter.shape, generator=generator)
+        if parameter.ndim > 1:
+            parameter.data = noise / math.sqrt(parameter.shape[-1])
+        else:
+            parameter.data = 0.2 * noise + name.endswith("weight")

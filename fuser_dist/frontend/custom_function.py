@@ -89,7 +89,7 @@ def _with_gradients(call: Call, *groups: Sequence[Term]) -> list[Value]:
     for node in traced.nodes:
         if not dependent.isdisjoint(node.operands):
             dependent.update(node.results)
-    rule = traced.cone(gradients, given=set(traced.values) - dependent)
+    rule = traced.cone(gradients, given={*cotangents, *(set(traced.values) - dependent)})
     saved = [x for x in rule.inputs if x not in cotangents]
     op = CustomGradient(_Backward(Graph((*cotangents, *saved), rule.nodes, rule.outputs)))
     types = [x.type for x in results]

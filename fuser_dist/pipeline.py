@@ -19,7 +19,7 @@ from fuser_dist.segment.chunks import stream_rows, with_constants_apart
 from fuser_dist.segment.one_pass import in_one_pass
 from fuser_dist.segment.segmenter import segment
 from fuser_dist.segment.sinking import sink_operands
-from fuser_dist.sharding.constrain import constrain_placed
+from fuser_dist.sharding.constrain import constrain_placed, pins
 from fuser_dist.sharding.layout import Layout
 from fuser_dist.sharding.placements import expressible
 from fuser_dist.sharding.plan import Planned, plan
@@ -65,7 +65,7 @@ def shard(problem: Problem, machine: Machine) -> Sharded:
     graph = _checked(add_biases_unrounded(simplify(joint.graph)))
     results = graph.outputs[: len(problem.graph.outputs)]
 
-    shardings = Shardings(graph, problem.second_operand_wins)
+    shardings = Shardings(graph, pins(graph, machine.mesh), problem.second_operand_wins)
     for value, sharding in zip(graph.inputs, problem.shardings, strict=False):
         shardings.fix(value, sharding, "given")
     shardings.propagate(results + graph.assertions)

@@ -49,6 +49,8 @@ class Problem:
     """The bytes that a rank holds beside the arguments, which the default limit leaves out."""
     idle: int = 0
     """More such bytes, which can move to the host if no plan fits beside them."""
+    has_local_shards: bool = False
+    """Whether a plain tensor is its rank's own: see `sharding.local_shards`."""
 
     def __post_init__(self) -> None:
         for value in self.graph.values:

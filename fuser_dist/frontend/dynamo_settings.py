@@ -12,6 +12,7 @@ from torch import nn
 from torch._subclasses import FakeTensorMode, fake_tensor
 
 from fuser_dist.frontend.cached_calls import caches_honoured
+from fuser_dist.frontend.parallel_styles import follows_dtensors_rules
 from fuser_dist.frontend.placing import redistribution_as_placing
 from fuser_dist.frontend.wholes import dtensors_to_the_mode
 
@@ -70,7 +71,7 @@ def our_settings() -> Iterator[None]:
         caches_honoured(),
         _segments_counted_from_the_front(),
         dtensors_to_the_mode(),
-        redistribution_as_placing(),
+        redistribution_as_placing(follows_dtensors_rules),
         # Its advice is for users of `torch.compile`. `explain` tells of each break, and an op that
         # fails on fake tensors raises eager's error when it runs.
         patch(fake_tensor.log, "disabled", True),

@@ -5,7 +5,7 @@ The op names its mesh by a number, and each axis's placement by the dimension th
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 from unittest import mock
@@ -21,13 +21,14 @@ from fuser_dist.ir.graph import Value
 from fuser_dist.ir.ops import Place
 from fuser_dist.ir.term import Term
 
-_NONE = -1
+NONE = -1
 """The number of the call's own mesh, and the dimension of an axis that splits none."""
 
 _LIBRARY = torch.library.Library("fuser_dist", "FRAGMENT")
 _LIBRARY.define("place(Tensor x, int mesh, int[] dims) -> Tensor")
 _LIBRARY.impl("place", lambda x, mesh, dims: torch.empty_like(x), "Meta")
 
+_NAMING = ("fuser_dist::place", "fuser_dist::retile")
 _meshes: list[DeviceMesh] = []
 
 
@@ -37,15 +38,15 @@ def place(
     """Only a trace can run it."""
     if mesh is not None and len(placements) != mesh.ndim:
         raise ValueError(f"a mesh of {mesh.ndim} axes needs as many placements")
-    dims = [_dim_of(each, x.ndim) for each in placements]
-    return torch.ops.fuser_dist.place(x, _NONE if mesh is None else _number_of(mesh), dims)
+    dims = [dim_of(each, x.ndim) for each in placements]
+    return torch.ops.fuser_dist.place(x, NONE if mesh is None else number_of(mesh), dims)
 
 
 def meshes_named(nodes: Iterable[fx.Node]) -> list[DeviceMesh]:
     """By these nodes of Dynamo's graph, or within the graphs that they hold."""
     found = []
     for node in nodes:
-        if node.target is torch.ops.fuser_dist.place and node.args[1] != _NONE:
+        if getattr(node.target, "_qualified_op_name", None) in _NAMING and node.args[1] != NONE:
             found.append(_meshes[node.args[1]])  # type: ignore[index]
         elif node.op == "get_attr":
             held = getattr(node.graph.owning_module, str(node.target), None)
@@ -53,13 +54,14 @@ def meshes_named(nodes: Iterable[fx.Node]) -> list[DeviceMesh]:
     return found
 
 
-def redistribution_as_placing() -> AbstractContextManager[Any]:
-    """Within a graph Dynamo sees no DTensors, whose method this would be."""
+def redistribution_as_placing(is_own: Callable[[Any, Any], bool]) -> AbstractContextManager[Any]:
+    """Within a graph Dynamo sees no DTensors, whose method this would be. `is_own` takes the tracer
+    and the operands, and says where it does."""
     variables: Any = torch._dynamo.variables
     call_method = variables.TensorVariable.call_method
 
     def call(self: Any, tracer: Any, name: str, arguments: Any, keywords: Any) -> Any:
-        if name != "redistribute":
+        if name != "redistribute" or is_own(tracer, []):
             return call_method(self, tracer, name, arguments, keywords)
         function = variables.UserFunctionVariable(_redistribute)
         return function.call_function(tracer, [self, *arguments], keywords)
@@ -77,9 +79,9 @@ def _redistribute(
     return place(x, device_mesh, placements)
 
 
-def _dim_of(placement: Placement, ndim: int) -> int:
+def dim_of(placement: Placement, ndim: int) -> int:
     if isinstance(placement, Replicate):
-        return _NONE
+        return NONE
     if not isinstance(placement, Shard):
         raise ValueError(f"a value is placed by Shard and Replicate, not by {placement}")
     if not -ndim <= placement.dim < ndim:
@@ -87,7 +89,7 @@ def _dim_of(placement: Placement, ndim: int) -> int:
     return placement.dim % ndim
 
 
-def _number_of(mesh: DeviceMesh) -> int:
+def number_of(mesh: DeviceMesh) -> int:
     mesh = getattr(mesh, "real_obj", mesh)  # Dynamo may have wrapped it.
     if mesh not in _meshes:
         _meshes.append(mesh)
@@ -95,10 +97,10 @@ def _number_of(mesh: DeviceMesh) -> int:
 
 
 # Dynamo calls it while tracing, and guards the mesh.
-_number_of._dynamo_marked_constant = True  # type: ignore[attr-defined]
+number_of._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 @translates("fuser_dist::place", computes=False)
 def _place(call: Call, x: Term, _: int, dims: Sequence[int]) -> Value:
-    op = Place(tuple(None if dim == _NONE else dim for dim in dims))
+    op = Place(tuple(None if dim == NONE else dim for dim in dims))
     return call.build.emit(op, [x.value], x.value.type, x.value.name)

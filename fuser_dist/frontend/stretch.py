@@ -19,7 +19,7 @@ from fuser_dist.frontend.wholes import whole
 
 _SWITCH = re.compile(r"^_?(set|enter|exit)_[a-z]|^(clear_)?autocast_|_hooks_(dis|en)able$")
 _TRANSFORM = re.compile(r"_(vmap|grad|jvp)_increment_nesting|enter_dual_level")
-_PLACES_TILES = re.compile(r"^(prim )?(to_local|from_local|full_tensor)$")
+_PLACES_TILES = re.compile(r"^(prim[ _])?(to_local|from_local|full_tensor)$")
 _NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
@@ -92,10 +92,10 @@ def tidy(module: fx.GraphModule) -> None:
 def refuse_placing(nodes: Iterable[fx.Node]) -> None:
     """A tile would be taken for a tensor that all ranks share."""
     for node in nodes:
-        if _PLACES_TILES.match(name_of(node)):
-            where = users_line_of(node) or "a hook of torch's, as `parallelize_module` adds"
+        if method := _PLACES_TILES.match(name_of(node)):
+            where = users_line_of(node)
             raise Unsupported(
-                f"{name_of(node).removeprefix('prim ')} handles a DTensor's tiles, at {where}. "
+                f"{method[2]} handles a DTensor's tiles, at {where}. "
                 "Compile single-device code, and place its inputs and parameters outside."
             )
 

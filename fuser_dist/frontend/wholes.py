@@ -13,6 +13,8 @@ import torch
 from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
 
+from fuser_dist.frontend.parallel_styles import follows_dtensors_rules
+
 # These concern a tensor as an object, or its place in autograd's graph, and not its elements.
 ON_THE_OBJECT = {
     *("set_", "_lower_version_count_by_1", "resize_", "resize_as_", "data_ptr", "record_stream"),
@@ -59,14 +61,15 @@ def dtensors_to_the_mode() -> Iterator[None]:
     is_listed, trace_mode = functions.torch_function_override_enabled, modes.call_torch_function
 
     def is_overridden(self: Any, tracer: Any, arguments: Any, keywords: Any) -> bool:
-        if _has_dtensor([*arguments, *keywords.values()]):
+        if _dtensors([*arguments, *keywords.values()]):
             return variables.torch_function.can_dispatch_torch_function(tracer, arguments, keywords)
         return is_listed(self, tracer, arguments, keywords)
 
     def call(self: Any, tracer: Any, called: Any, types: Any, arguments: Any, keywords: Any) -> Any:
         is_inlined = isinstance(called, variables.UserFunctionVariable)
-        is_plain = not is_inlined and not _has_dtensor([*arguments, *keywords.values()])
-        if is_plain and isinstance(self.value, OnWholes):
+        dtensors = _dtensors([*arguments, *keywords.values()])
+        stays = follows_dtensors_rules(tracer, dtensors) if dtensors else not is_inlined
+        if stays and isinstance(self.value, OnWholes):
             return called.call_function(tracer, list(arguments), keywords)
         return trace_mode(self, tracer, called, types, arguments, keywords)
 
@@ -77,13 +80,15 @@ def dtensors_to_the_mode() -> Iterator[None]:
         yield
 
 
-def _has_dtensor(operands: Iterable[Any]) -> bool:
-    """Of Dynamo's variables."""
-    lists = torch._dynamo.variables.lists.BaseListVariable
-    return any(
-        _has_dtensor(x.items) if isinstance(x, lists) else getattr(x, "class_type", None) is DTensor
-        for x in (operand.realize() for operand in operands)
-    )
+def _dtensors(operands: Iterable[Any]) -> list[Any]:
+    """Among Dynamo's variables."""
+    found = []
+    for x in (operand.realize() for operand in operands):
+        if isinstance(x, torch._dynamo.variables.lists.BaseListVariable):
+            found += _dtensors(x.items)
+        elif getattr(x, "class_type", None) is DTensor:
+            found.append(x)
+    return found
 
 
 def _wholes(operand: Any) -> Any:

@@ -20,6 +20,7 @@ from fuser_dist.runtime import tile_memory
 from fuser_dist.runtime.chained import chains_among, linked
 from fuser_dist.runtime.copies import Copies, spread_by_atomics, take_first
 from fuser_dist.runtime.launch import Team
+from fuser_dist.sharding.local_shards import dtensors_among
 from fuser_dist.sharding.placements import to_placements
 from fuser_dist.sharding.sharding import Sharding
 from host_ir import Evaluator
@@ -74,6 +75,9 @@ class Executable:
             return _Tiled(mesh, to_placements(sharding, sharded.machine.mesh), whole)
 
         outputs = [bool(x.axes) or not problem.tiling for x in sharded.outputs[: problem.returned]]
+        if problem.has_local_shards:
+            dtensors = dtensors_among(problem.graph, tiled)
+            outputs = [x in dtensors for x in problem.graph.outputs[: problem.returned]]
         outputs += [tiled[index] for index in problem.mutated]
         self._inputs = list(map(wrapper, problem.shardings, tiled))
         self._outputs = list(map(wrapper, sharded.outputs, outputs))
@@ -86,7 +90,12 @@ class Executable:
         """By place among the outputs and then the gradients: see `spread_by_atomics`."""
         if self._copies and sharded.machine.backend.uses_atomics:
             spread = spread_by_atomics(compilation.planned.graph, sharded.machine.mesh)
-            self._spread = {place: axes for place, axes in enumerate(spread) if axes}
+            wrappers = self._outputs + [self._inputs[index] for index in self._joint.gradients]
+            self._spread = {
+                place: axes
+                for place, axes in enumerate(spread)
+                if axes and self._is_shared(wrappers[place])
+            }
 
     @cached_property
     def description(self) -> str:
@@ -183,12 +192,16 @@ class Executable:
             gradients[index] = _wrap(self._inputs[index], tile)
         return gradients
 
+    def _is_shared(self, tiled: _Tiled | None) -> bool:
+        """Whether the ranks' copies of an argument or a result are meant to be the same."""
+        return tiled is not None or not self.compilation.sharded.problem.has_local_shards
+
     def _copies_of_inputs(self) -> Copies:
         problem = self.compilation.sharded.problem
         graph = problem.graph
         read = set(graph.cone(graph.outputs + graph.assertions).inputs)
-        pairs = zip(graph.inputs, problem.shardings, strict=True)
-        shardings = [sharding if x in read else None for x, sharding in pairs]
+        inputs = zip(graph.inputs, problem.shardings, self._inputs, strict=True)
+        shardings = [own if x in read and self._is_shared(how) else None for x, own, how in inputs]
         return Copies(self.team, self.digest, [x.name for x in graph.inputs], shardings)
 
     def _prepare_backward(self, present: tuple[bool, ...], digest: int) -> _Backward:
@@ -200,7 +213,10 @@ class Executable:
         outputs = list(itertools.compress(self._joint.differentiable, present))
         saved = len(self.compilation.saved)
         names = [""] * saved + [f"the gradient of result {index}" for index in outputs]
-        shardings = [None] * saved + [self.compilation.sharded.outputs[i] for i in outputs]
+        shardings: list[Sharding | None] = [None] * saved
+        for index in outputs:
+            is_shared = self._is_shared(self._outputs[index])
+            shardings.append(self.compilation.sharded.outputs[index] if is_shared else None)
         return _Backward(evaluator, kept, Copies(self.team, digest, names, shardings))
 
     def _unify(self, tiles: list[torch.Tensor], places: Sequence[int]) -> None:

@@ -11,6 +11,7 @@ from torch import fx
 from fuser_dist.codegen.targets import settings
 from fuser_dist.errors import FuserError, Unsupported
 from fuser_dist.frontend import dynamo
+from fuser_dist.frontend.parallel_styles import retile_hooks
 from fuser_dist.frontend.sources import users_line_of
 from fuser_dist.frontend.stretch import (
     Stretch,
@@ -65,7 +66,7 @@ class Graph:
         self._stretch = stretch = whole_graph(module.graph)
         *numeric, _ = parts = stretch.hoisted()
         self._plan: Plan = Steps(stretch, parts, {}) if numeric else Piece(stretch)
-        self._is_checked = False
+        self._is_checked = self._has_local_shards = False
 
     def __call__(self, *arguments: Any) -> Any:
         invocation = current.get()
@@ -78,8 +79,11 @@ class Graph:
 
     def run(self, arguments: Sequence[Any], invocation: Invocation) -> Any:
         if not self._is_checked:
+            self._has_local_shards |= retile_hooks(self._module)
             refuse_placing(self._stretch.nodes)
             self._is_checked = True
+        if self._has_local_shards:
+            invocation.meets_local_shards()
         if is_transformed():
             raise Unsupported(
                 "a compiled function cannot run under forward-mode differentiation or a transform "

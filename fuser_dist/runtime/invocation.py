@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -57,6 +57,10 @@ class Invocation:
 
     def find_mesh(self) -> None:
         self.mesh = common_mesh(x for x in self.leaves if isinstance(x, DTensor)) or self.mesh
+
+    def meets_local_shards(self) -> None:
+        """From here on a plain tensor is its rank's own, as in eager."""
+        self.options, self.mesh = replace(self.options, has_local_shards=True), None
 
     @cached_property
     def leaves(self) -> list[Any]:

@@ -26,6 +26,7 @@ class Options:
     strategy: str = "auto"
     memory_limit: int | None = None
     transport: str = "auto"
+    has_local_shards: bool = False
     in_parts: bool = False
     """Whether this is a part of a model, which the options below are for. Its random numbers are
     eager's, drawn whole on every rank."""
@@ -94,6 +95,7 @@ def pose(
         options.memory_limit,
         held=options.held,
         idle=options.idle,
+        has_local_shards=options.has_local_shards,
     )
     if tiling := options.tiling:
         long_dims = tuple(long_dims_of(x, tiling.least) for x in chosen) + ((),) * traced.random

@@ -10,7 +10,6 @@ from functools import cached_property
 from fuser_dist.ir.graph import Node, Value
 from fuser_dist.ir.ops import Contract
 from fuser_dist.sharding.assignment import Assignment, Assignments, Site
-from fuser_dist.sharding.constrain import Constrain
 from fuser_dist.sharding.contraction import (
     Candidate,
     Contraction,
@@ -61,10 +60,9 @@ class Layout:
             return self._first
         graph, demanded = self.shardings.graph, defaultdict(list)
         given = {x: self._propagated[x] for x in graph.inputs}
-        for node in graph.nodes:
-            if isinstance(node.op, Constrain):
-                given[node.result] = self._propagated[node.result]
-                demanded[node.operands[0]].append(given[node.result])
+        for node, pin in self.shardings.pins.items():
+            given[node.result] = self._propagated[node.result]
+            demanded[node.operands[0]].append(self.effective(pin.operand))
         for value, sharding in zip(graph.outputs, self.outputs, strict=True):
             demanded[value].append(self.effective(sharding))
         # A strategy that the user has chosen is not up for change.
@@ -135,8 +133,8 @@ class Layout:
 
     @cached_property
     def _obvious(self) -> Mapping[Node, Assignment | None]:
-        sites = self.shardings.sites.items()
-        return {n: self._only_choice(site) for n, site in sites if not isinstance(n.op, Constrain)}
+        sites, pins = self.shardings.sites.items(), self.shardings.pins
+        return {node: self._only_choice(site) for node, site in sites if node not in pins}
 
     @cached_property
     def _local(self) -> Assignments:

@@ -8,9 +8,8 @@ from dataclasses import dataclass
 import torch
 
 from fuser_dist.ir.graph import Graph, Node, Value
-from fuser_dist.ir.ops import Rearrange
+from fuser_dist.ir.ops import Rearrange, Retile
 from fuser_dist.sharding.assignment import Assignment
-from fuser_dist.sharding.constrain import Constrain
 from fuser_dist.sharding.contraction import Candidate, Plan, choose
 from fuser_dist.sharding.layout import Layout
 from fuser_dist.sharding.loops import separate_loops
@@ -61,8 +60,12 @@ class _Planner:
 
     def _place(self, node: Node) -> None:
         self._build.source, layout = node.source, self._layout
-        if isinstance(node.op, Constrain):
-            self._keep(node.result, self._fetch(node.operands[0], self._homes[node.result]))
+        if pin := layout.shardings.pins.get(node):
+            tile, result = self._fetch(node.operands[0], layout.effective(pin.operand)), node.result
+            if isinstance(node.op, Retile):
+                sharding = layout.effective(pin.result)
+                tile = self._build.emit(node.op, [tile], result.name, result.dtype, sharding)
+            self._keep(result, tile)
             return
         if node.results[0] in self._unreduced:
             self._shares[node.result] = self._share(node)

@@ -17,7 +17,7 @@ from fuser_dist.ir.factors import Dimension
 from fuser_dist.ir.graph import Graph, Node, Value
 from fuser_dist.ir.ops import Elementwise, Rearrange
 from fuser_dist.sharding.assignment import Assignment, Offer, Site
-from fuser_dist.sharding.constrain import Constrain
+from fuser_dist.sharding.constrain import Pin
 from fuser_dist.sharding.sharding import Piece, Sharding, axes_of, can_combine, in_mesh_order
 
 
@@ -26,6 +26,7 @@ class Shardings:
     """Each value's sharding so far, and the reason for it."""
 
     graph: Graph
+    pins: Mapping[Node, Pin]
     second_operand_wins: bool = False
     """How a contraction settles two operands that want one axis: nvFuser's way, or by position."""
     of: dict[Value, Sharding] = field(init=False)
@@ -41,8 +42,8 @@ class Shardings:
         self.of = {value: Sharding.replicated(value.shape) for value in self.graph.values}
         self.sites = {node: Site(node) for node in self.graph.nodes}
         for node in self.graph.nodes:
-            if isinstance(node.op, Constrain):
-                self.fix(node.result, node.op.sharding, "annotated")
+            if node in self.pins:
+                self.fix(node.result, self.pins[node].result, "annotated")
             elif self._is_broadcast(node):
                 self.broadcasts.update(node.results)
 
@@ -61,7 +62,7 @@ class Shardings:
         nodes = [
             node
             for node in cone.nodes
-            if isinstance(node.op, Constrain) or not self._fixed.issuperset(node.results)
+            if node in self.pins or not self._fixed.issuperset(node.results)
         ]
         for node in nodes:
             if not self._tiled.isdisjoint(node.operands):

@@ -11,7 +11,7 @@ import torch
 from fuser_dist.ir.dtypes import widened
 from fuser_dist.ir.graph import Graph, Node, Source, TensorType, Value
 from fuser_dist.ir.op import Op
-from fuser_dist.ir.ops import Elementwise, Rearrange, Reshape, Slice
+from fuser_dist.ir.ops import Elementwise, Rearrange, Reshape, Retile, Slice
 from fuser_dist.sharding.reshard import Kind, Reshard, route
 from fuser_dist.sharding.sharding import Axis, Sharding
 
@@ -37,7 +37,7 @@ def loop_of(node: Node) -> Axis | None:
 def is_view(node: Node | None) -> bool:
     """Whether a node's result can lie in its operand's memory."""
     op = node.op if node else None
-    return isinstance(op, Rearrange | Reshape | Slice) or (
+    return isinstance(op, Rearrange | Reshape | Retile | Slice) or (
         isinstance(op, Reshard) and op.kind is Kind.SLICE
     )
 

@@ -4,13 +4,15 @@ import copy
 
 import pytest
 import torch
+import torch.distributed as dist
+from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, parallel
 
 import fuser_dist
 from tests.llama import LlamaLayer, parallel_call
 from tests.mpi.tiles import assert_tiles_near, tile
-from tests.ranks import DEVICE, S, assert_near, randomized
+from tests.ranks import DEVICE, R, S, assert_near, randomized
 from tests.test_regions import convolutional
 
 pytestmark = pytest.mark.mpi
@@ -50,12 +52,98 @@ def test_batch_norm_over_the_whole_batch(meshes):
     torch.testing.assert_close(*([x.grad for x in m.parameters()] for m in (model, original)))
 
 
-def test_the_hooks_of_parallelize_module_are_refused(meshes):
-    """They hand each rank's own shard to the code between the layers."""
-    mesh, (layer, given) = meshes((2,)), llama()
-    parallel.parallelize_module(layer, mesh, {"up": parallel.ColwiseParallel()})
-    with pytest.raises(fuser_dist.Unsupported, match="parallelize_module"):
-        fuser_dist.compile(layer)(*given)
+def megatron(layer, mesh, in_sequence):
+    """As torch's users write it: the code between the layers counts its own rank's heads."""
+    columns, rows = parallel.ColwiseParallel, parallel.RowwiseParallel
+    first, last = ({f"{side}_layouts": S(1)} if in_sequence else {} for side in ("input", "output"))
+    styles = {name: columns(**first) for name in ("q", "k", "v", "gate", "up")}
+    styles |= {name: rows(**last) for name in ("o", "down")}
+    if in_sequence:
+        styles |= {name: parallel.SequenceParallel() for name in ("attention_norm", "mlp_norm")}
+    layer.heads //= mesh.size()
+    return parallel.parallelize_module(layer, mesh, styles)
+
+
+def step(model, x, *rest):
+    x = x.detach().requires_grad_()
+    model.zero_grad()
+    out = model(x, *rest)
+    out.square().sum().backward()
+    return [type(out), whole(out), whole(x.grad), *(whole(x.grad) for x in model.parameters())]
+
+
+def assert_steps_alike(compiled, original, *given):
+    for _ in range(2):
+        (kind, *ours), (their_kind, *theirs) = step(compiled, *given), step(original, *given)
+        assert issubclass(kind, DTensor) == issubclass(their_kind, DTensor)
+        torch.testing.assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("in_sequence", [False, True])
+def test_a_llama_from_parallelize_module_is_one_graph(meshes, in_sequence):
+    mesh, (layer, (x, *rest)) = meshes((2,)), llama()
+    x = x.chunk(2, 1)[dist.get_rank()] if in_sequence else x
+    layers = [megatron(copy.deepcopy(layer), mesh, in_sequence) for _ in range(2)]
+    compiled = fuser_dist.compile(layers[0])
+    assert_steps_alike(compiled, layers[1], x, *rest)
+    explanation = compiled.explain(x, *rest)
+    kinds = ["AllGather", "ReduceScatter"] if in_sequence else ["AllReduce"]
+    assert explanation.forward.collectives == kinds * 2
+    assert in_sequence or explanation.backward.collectives == kinds * 2
+
+
+class OnShards(nn.Module):
+    """Its softmax is over each rank's own columns."""
+
+    def __init__(self, breaks):
+        super().__init__()
+        self.up, self.down, self.breaks = nn.Linear(4, 6), nn.Linear(6, 4), breaks
+
+    def forward(self, x):
+        hidden = self.up(x).relu().softmax(-1)
+        if self.breaks:
+            hidden = hidden / hidden[hidden > 0.3].sum()
+            hidden = hidden * 2 if hidden.sum() > 0 else hidden
+        return self.down(hidden)
+
+
+@pytest.mark.parametrize("breaks", [False, True])
+@pytest.mark.parametrize("is_local", [False, True])
+def test_the_code_between_prepared_layers_sees_its_ranks_shard(meshes, breaks, is_local):
+    styles = {"up": parallel.ColwiseParallel()}
+    styles["down"] = parallel.RowwiseParallel(use_local_output=is_local)
+    model, x = OnShards(breaks).to(DEVICE, torch.float64), torch.randn(5, 4).to(DEVICE).double()
+    ours, theirs = (
+        parallel.parallelize_module(copy.deepcopy(model), meshes((2,)), styles) for _ in range(2)
+    )
+    assert_steps_alike(fuser_dist.compile(ours), theirs, x)
+
+
+def test_prepared_layers_that_pass_dtensors_on(meshes):
+    mesh, model = meshes((2,)), nn.Sequential(nn.Linear(4, 5), nn.Tanh(), nn.Linear(5, 4))
+    styles = {"0": parallel.ColwiseParallel(use_local_output=False)}
+    styles["2"] = parallel.RowwiseParallel()
+    ours, theirs = (
+        parallel.parallelize_module(copy.deepcopy(model).to(DEVICE), mesh, styles) for _ in range(2)
+    )
+    x = torch.randn(3, 4, device=DEVICE)
+    assert_steps_alike(fuser_dist.compile(ours), theirs, x)
+    assert_steps_alike(fuser_dist.compile(ours), theirs, tile(x, mesh, [R]))
+
+
+@pytest.mark.parametrize(
+    ("width", "function", "message"),
+    [
+        (5, lambda layer, x: layer(x), "does not split evenly"),
+        (4, lambda layer, x: layer(x) @ layer.weight[:2], "cannot be mixed with a DTensor"),
+        (4, lambda layer, x: layer(x) + layer.bias.to_local(), "to_local handles a DTensor's"),
+    ],
+)
+def test_local_shards_that_are_refused(meshes, width, function, message):
+    layer = nn.Linear(4, width, device=DEVICE)
+    parallel.parallelize_module(layer, meshes((2,)), parallel.ColwiseParallel())
+    with pytest.raises(fuser_dist.Unsupported, match=message):
+        fuser_dist.compile(function)(layer, torch.ones(3, 4, device=DEVICE))
 
 
 def test_a_module_that_is_fully_sharded(meshes):

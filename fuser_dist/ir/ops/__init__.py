@@ -6,7 +6,7 @@ from fuser_dist.ir.ops.elementwise import Elementwise
 from fuser_dist.ir.ops.generators import Full, Iota
 from fuser_dist.ir.ops.indexing import Accumulate, Put, Take
 from fuser_dist.ir.ops.markers import CustomGradient, Detach
-from fuser_dist.ir.ops.placing import Identity, Place
+from fuser_dist.ir.ops.placing import Identity, Place, Retile
 from fuser_dist.ir.ops.reduce import Reduce
 from fuser_dist.ir.ops.summary import Summarize
 from fuser_dist.ir.ops.views import Concat, Rearrange, Reshape, Slice
@@ -29,6 +29,7 @@ __all__ = [
     "Rearrange",
     "Reduce",
     "Reshape",
+    "Retile",
     "Slice",
     "Summarize",
     "Take",

@@ -19,6 +19,10 @@ from fuser_dist.sharding.tiles import is_slight, is_view, loop_of, sharding_of
 
 _SHORT_ROW = 1024
 """A reduction or a projection over at most this many elements is cheap to repeat."""
+_FREE_SUM = 256
+"""A product of no more terms takes about as long as storing its result, whatever its weight."""
+_SMALL_WEIGHT = 256 * 512
+"""The most elements of a weight whose product fuses with its neighbours."""
 _GATHERS = (Kind.ALL_GATHER, Kind.BROADCAST)
 
 
@@ -97,6 +101,10 @@ def _unrepeatable(forward: Graph) -> Iterator[Node]:
                     maker = forward.producers.get(maker.operands[0])
                 if maker:
                     yield maker
+        elif isinstance(node.op, Contract):
+            weight = min(math.prod(x.shape) for x in node.operands)
+            if _terms(node) > _FREE_SUM and weight > _SMALL_WEIGHT:
+                yield node
         elif isinstance(node.op, Reduce):
             # A gradient finds the winners of max and min by comparing, so it needs the same bits.
             if node.op.operator in ("max", "min") or not _is_short(node):
@@ -113,13 +121,18 @@ def _unrepeatable(forward: Graph) -> Iterator[Node]:
 def _is_short(node: Node) -> bool:
     """Whether a node reduces short rows, or multiplies them by one matrix."""
     if isinstance(node.op, Contract):
-        op, shape = node.op, sharding_of(node.operands[0]).shape
-        summed = [n for n, label in zip(shape, op.left, strict=True) if label not in op.result]
-        batched = set(op.left) & set(op.right) & set(op.result)
-        return not batched and math.prod(summed) <= _SHORT_ROW
+        batched = set(node.op.left) & set(node.op.right) & set(node.op.result)
+        return not batched and _terms(node) <= _SHORT_ROW
     if isinstance(node.op, Reduce):
         return math.prod(node.operands[0].shape[dim] for dim in node.op.dims) <= _SHORT_ROW
     return False
+
+
+def _terms(node: Node) -> int:
+    """How many a contraction sums for each element."""
+    op, shape = node.op, sharding_of(node.operands[0]).shape
+    assert isinstance(op, Contract)
+    return math.prod(n for n, label in zip(shape, op.left, strict=True) if label not in op.result)
 
 
 def _just_in_time(backward: Graph, cotangents: Collection[Value]) -> tuple[Node, ...]:

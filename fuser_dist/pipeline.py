@@ -27,8 +27,9 @@ from fuser_dist.sharding.propagate import Shardings
 from fuser_dist.sharding.sharding import Sharding
 from fuser_dist.sharding.stream import stream_contractions
 from fuser_dist.transforms.attention import recognize_attention
+from fuser_dist.transforms.biases import add_biases_unrounded
 from fuser_dist.transforms.differentiate import Joint, differentiate
-from fuser_dist.transforms.simplify import add_biases_unrounded, simplify
+from fuser_dist.transforms.simplify import simplify
 from fuser_dist.transforms.tiling import tile_long_values
 from host_ir import Program, View, usage
 from host_ir import verify as verify_program

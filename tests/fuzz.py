@@ -146,6 +146,49 @@ class Case:
         dim = self.dim(x)
         return (lambda x, y: torch.cat([x, y.expand_as(x)], dim)), self.partner(x)
 
+    def step_rotate(self, x):
+        dim = self.dim(x)
+        cut = self.chance.choice([x.shape[dim] // 2, self.chance.randrange(x.shape[dim])])
+
+        def rotate(x, y):
+            before, after = x.tensor_split([cut], dim)
+            return x * y + torch.cat([-after, before], dim)
+
+        return rotate, self.partner(x)
+
+    def step_interleave(self, x):
+        def swap_pairs(x, y):
+            even, odd = x.unflatten(-1, (-1, 2)).unbind(-1)
+            return torch.stack([-odd, even], -1).flatten(-2) * y
+
+        def interleave(x, y):
+            return torch.stack([x, y.expand_as(x)], -1).flatten(-2).sin()
+
+        return self.chance.choice(
+            [interleave, *[swap_pairs] * (x.shape[-1] % 2 == 0)]
+        ), self.partner(x)
+
+    def step_pad(self, x):
+        widths = [self.chance.choice([0, 1, 4]) for _ in range(2 * self.chance.randint(1, x.ndim))]
+        return (lambda x: F.pad(x, widths[:4], value=0.5),)
+
+    def step_split_in_parts(self, x):
+        dim, count = self.dim(x), self.chance.randint(2, 4)
+        parts = [(*[slice(None)] * dim, slice(n, None, count)) for n in range(count)]
+        if self.chance.random() < 0.5:
+            return (lambda x: torch.cat([x[part].tanh() for part in parts], dim),)
+        return (lambda x: torch.cat([each.sin() for each in x.chunk(count, dim)][::-1], dim),)
+
+    def step_in_groups(self, x):
+        dim = self.dim(x)
+        groups = self.chance.choice([n for n in range(1, 9) if x.shape[dim] % n == 0])
+
+        def normalize(x):
+            grouped = x.tanh().reshape(*x.shape[:dim], groups, -1)
+            return F.layer_norm(grouped, grouped.shape[-1:], eps=0.5).view(x.shape) * x
+
+        return (normalize,)
+
     def step_expand(self, x):
         dim, extent = self.dim(x), self.chance.choice(self.extents)
         return (lambda x: x.unsqueeze(dim).expand(*x.shape[:dim], extent, *x.shape[dim:]),)

@@ -12,7 +12,7 @@ from fuser_dist.lower.products import ProductKernel
 from fuser_dist.sharding import cost
 from host_ir.communication.communicator import is_native
 from host_ir.program import Event, Wait
-from host_ir.unroll import Call, Step, Transfer
+from host_ir.unroll import Call, Step, Transfer, Window
 
 
 @dataclass(frozen=True)
@@ -42,11 +42,11 @@ def project(steps: Sequence[Step], topology: cost.Topology) -> Iterator[Interval
         yield Interval(step, start / cost.PICOSECONDS, stop / cost.PICOSECONDS)
 
 
-def moved_bytes(call: Call) -> int:
+def moved_bytes(views: Sequence[Window]) -> int:
     return sum(
         view.buffer.dtype.itemsize
         * math.prod(n for n, stride in zip(view.shape, view.strides, strict=True) if stride)
-        for view in call.inputs + call.outputs
+        for view in views
     )
 
 
@@ -62,4 +62,4 @@ def _kernel_time(call: Call) -> int:
             for node in call.kernel.graph.nodes
             if node.op.expensive and node.operands
         )
-    return max(cost.memory_time(moved_bytes(call)), arithmetic)
+    return max(cost.memory_time(moved_bytes(call.inputs + call.outputs)), arithmetic)

@@ -3,8 +3,9 @@ numbers its own axes, and reaches memory through here."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
@@ -12,6 +13,19 @@ from fuser_dist.ir.graph import Value
 from fuser_dist.kernel.builder import KernelBuilder
 from fuser_dist.kernel.expressions import Buffer, Expression, Operand, convert, lift
 from fuser_dist.schedulers.scheduler import Placement, Segment
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+
+class Groups(NamedTuple):
+    """An axis that runs through groups of a few elements. Its stride is then a whole group's."""
+
+    axis: int
+    size: int
+    """A power of two."""
+    stride: int
+    """Within a group."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,13 +37,15 @@ class Access:
     alignment: int = 16
     indexed: tuple[int, ...] = ()
     """The strides of the dimensions that are looked up."""
+    start: int = 0
+    """The offset where every axis is at zero."""
+    ranges: tuple[Range, ...] = ()
+    """The element exists only within all of them."""
+    groups: Groups | None = None
 
     @staticmethod
     def of(
-        tensor: Value | None,
-        placement: Placement,
-        axes: Iterable[tuple[int | None, int | None]],
-        indexed: tuple[int, ...] = (),
+        tensor: Value | None, placement: Placement, axes: Iterable[tuple[int | None, int | None]]
     ) -> Access:
         """`axes` pairs each axis with the tensor's dimension along it. Either may be None."""
         strides = {
@@ -37,28 +53,67 @@ class Access:
             for axis, dim in axes
             if axis is not None and dim is not None and placement.strides[dim]
         }
-        return Access(tensor, strides, placement.alignment, indexed)
+        return Access(tensor, strides, placement.alignment)
 
     def stride(self, axis: int) -> int:
         return self.strides.get(axis, 0)
 
     def is_vector(self, axis: int | None, width: int) -> bool:
         """Whether `width` neighbours along `axis` are always one aligned piece of memory."""
-        if self.tensor is None or axis is None or self.stride(axis) != 1:
+        if self.tensor is None or axis is None or self.stride(axis) != 1 or self.groups:
             return False
         size = self.tensor.dtype.itemsize
         unit = min(width * size, 16)
-        others = [*(stride for each, stride in self.strides.items() if each != axis), *self.indexed]
-        return self.alignment % unit == 0 and all(stride * size % unit == 0 for stride in others)
+        return (
+            self.alignment % unit == 0
+            and all(step * size % unit == 0 for step in self._steps_beside(axis))
+            and all(each.is_uniform(axis, width) for each in self.ranges)
+        )
 
-    def along(self, axes: Iterable[int]) -> Access:
+    def along(self, axes: Collection[int]) -> Self:
         """With only these axes, in their order."""
-        return replace(self, strides={a: self.strides[a] for a in axes if a in self.strides})
+        strides = {axis: self.strides[axis] for axis in axes if axis in self.strides}
+        ranges = tuple(each.along(axes) for each in self.ranges)
+        return replace(self, strides=strides, ranges=ranges)
+
+    def grouped(self, outer: int, inner: int, size: int) -> Self:
+        """With `inner`, whose extent is `size`, running through `outer` too."""
+        ranges = tuple(each.grouped(outer, inner, size) for each in self.ranges)
+        strides = {axis: stride for axis, stride in self.strides.items() if axis != outer}
+        if can_merge([self], outer, inner, size):
+            return replace(self, strides=strides, ranges=ranges)
+        groups = Groups(inner, size, self.stride(inner))
+        strides[inner] = self.stride(outer)
+        return replace(self, strides=strides, ranges=ranges, groups=groups)
+
+    def _steps_beside(self, axis: int) -> list[int]:
+        others = (stride for each, stride in self.strides.items() if each != axis)
+        return [*others, *self.indexed, self.start]
+
+
+@dataclass(frozen=True, eq=False)
+class Range(Access):
+    """Whether an index, which is this access's offset, lies in `range(extent)`."""
+
+    extent: int = 0
+
+    def is_uniform(self, axis: int | None, width: int) -> bool:
+        """Whether the answer is the same for all of a vector's elements."""
+        if axis is None or axis not in self.strides:
+            return True
+        steps = [*self._steps_beside(axis), self.extent]
+        return (
+            self.strides[axis] == 1 and not self.groups and all(step % width == 0 for step in steps)
+        )
 
 
 def can_merge(accesses: Iterable[Access], outer: int, inner: int, inner_extent: int) -> bool:
     """Whether two axes are one to all of the tensors."""
-    return all(each.stride(outer) == each.stride(inner) * inner_extent for each in accesses)
+    return all(
+        each.stride(outer) == each.stride(inner) * inner_extent
+        for access in accesses
+        for each in (access, *access.ranges)
+    )
 
 
 class Addressing:
@@ -78,13 +133,26 @@ class Addressing:
         self, access: Access, indices: Mapping[int, Operand], looked_up: Sequence[Expression] = ()
     ) -> Expression:
         type = self._offset_type(access)
-        terms = [(indices[axis], self.stride(access, axis)) for axis in access.strides]
+        terms = [
+            term for axis in access.strides for term in self._terms(access, axis, indices[axis])
+        ]
         for number, (index, n) in enumerate(zip(looked_up, access.indexed, strict=True)):
             terms.append((index, self._argument(access, f"index {number}", n)))
-        return sum((convert(index, type) * stride for index, stride in terms), lift(0, type))
+        start = self._argument(access, "start", access.start)
+        return sum((convert(index, type) * stride for index, stride in terms), start)
 
     def stride(self, access: Access, axis: int) -> Expression:
         return self._argument(access, axis, access.stride(axis))
+
+    def _terms(self, access: Access, axis: int, index: Operand) -> list[tuple[Operand, Expression]]:
+        """The indices and strides whose products add up to the distance along an axis."""
+        if not access.groups or access.groups.axis != axis:
+            return [(index, self.stride(access, axis))]
+        _, size, stride = access.groups
+        return [
+            (lift(index) >> (size.bit_length() - 1), self.stride(access, axis)),
+            (lift(index) & (size - 1), self._argument(access, "in a group", stride)),
+        ]
 
     def _argument(self, access: Access, key: Hashable, stride: int) -> Expression:
         type = self._offset_type(access)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from fuser_dist.ir.graph import Graph, Value
-from fuser_dist.ir.ops import Elementwise, Full, Put, Rearrange, Take
+from fuser_dist.ir.ops import Concat, Elementwise, Full, Put, Rearrange, Reshape, Slice, Take
 
 Dimension = tuple[Value, int]
 
@@ -22,7 +22,7 @@ class Axes:
         self.constants: set[Value] = set()
         self.loose = set(loose)
         for node in graph.nodes:
-            is_map = isinstance(node.op, Elementwise | Rearrange | Full)
+            is_map = isinstance(node.op, Elementwise | Rearrange | Full | Reshape | Slice | Concat)
             if is_map and self.constants.issuperset(node.operands):
                 self.constants.add(node.result)
                 self.loose.add(node.result)

@@ -20,6 +20,7 @@ from fuser_dist.ir.ops import Concat, Contract, Elementwise, Rearrange, Reduce, 
 from fuser_dist.schedulers import Choice, choose
 from fuser_dist.schedulers.scheduler import Segment, Target
 from fuser_dist.segment.fused import Fused
+from fuser_dist.segment.inlining import inlining, unviewed
 from fuser_dist.segment.order import in_order
 from fuser_dist.sharding.reshard import Reshard
 from fuser_dist.sharding.shift import Shift
@@ -57,39 +58,53 @@ class _Segmenter:
         self._makers: dict[Value, _Group] = {}
         self._holders: dict[Value, list[_Group]] = defaultdict(list)
         """The groups that read or compute each value."""
+        self._steps: dict[Node, None] = {}
+        """What no group computes."""
+        self._inlined: set[Node] = set()
         self._lone: dict[object, Choice] = {}
 
     def run(self) -> Graph:
-        steps: dict[Node, None] = {}
-        wanted, addressed = list(self._graph.outputs), list[Value]()
-        for node in self._graph.nodes:
-            if isinstance(node.op, Rearrange):
+        graph = self._graph
+        alone = {node: self._alone(node) for node in graph.nodes if not _only_moves(node)}
+        fusible = {
+            node for node, each in alone.items() if each.choice.scheduler and not loop_of(node)
+        }
+        computed, self._inlined = inlining(graph, fusible)
+        wanted, addressed = list(graph.outputs), list[Value]()
+        for node in graph.nodes:
+            if isinstance(node.op, Rearrange) or node in computed or node in self._inlined:
                 continue
-            if is_view(node) or isinstance(node.op, Concat | Reshard | Shift):
-                steps[node] = None
-            else:
-                alone = Graph(tuple(dict.fromkeys(node.operands)), (node,), node.results)
-                choice = self._choose_alone(alone)
-                if choice.scheduler and not loop_of(node):
-                    addressed += map(self._unviewed, choice.scheduler.addressed(Segment(alone)))
-                    continue
-                steps[Fused(alone, choice).node()] = None
+            if node in fusible and (scheduler := alone[node].choice.scheduler):
+                addressed += map(self._unviewed, scheduler.addressed(Segment(alone[node].graph)))
+                continue
+            self._steps[alone[node].node() if node in alone else node] = None
             self._stored.update(node.results)
             wanted += node.operands
-        for value in wanted:
-            while value is not self._unviewed(value):
-                steps[self._graph.producers[value]] = None
-                (value,) = self._graph.producers[value].operands
-        roots = {self._unviewed(value) for value in wanted}.union(addressed) - self._stored
+        roots = {*map(self._viewed_in_steps, wanted), *addressed} - self._stored
         # Sums over rows choose last: they fit in few kernels, and nothing waits for them.
         late = {root for root in roots - set(addressed) if self._sums_rows(root)}
         for root in sorted(roots, key=lambda root: (root in late, self._position(root), root.name)):
             self._place(root)
-        nodes = [*steps, *(Fused(group.graph, group.choice).node() for group in self._groups)]
-        return Graph(self._graph.inputs, in_order(nodes, self._position), self._graph.outputs)
+        nodes = [*self._steps, *(Fused(group.graph, group.choice).node() for group in self._groups)]
+        return Graph(graph.inputs, in_order(nodes, self._position), graph.outputs)
+
+    def _viewed_in_steps(self, value: Value) -> Value:
+        """What must be stored for a step to find `value` in memory."""
+        while value is not self._unviewed(value):
+            self._steps[self._graph.producers[value]] = None
+            (value,) = self._graph.producers[value].operands
+        return value
 
     def _place(self, root: Value) -> None:
         if root in self._stored:
+            return
+        if (node := self._graph.producers[root]) in self._inlined:
+            # It has to be stored after all, and is then a view, or made of parts stored in place.
+            for operand in node.operands:
+                self._place(self._viewed_in_steps(operand))
+            if root not in self._stored:
+                self._steps[node] = None
+                self._stored.add(root)
             return
         overlapping = self._overlapping(self._cone(root))
         self._store_shared(root, [each for each in overlapping if not self._may_join(each, root)])
@@ -152,7 +167,7 @@ class _Segmenter:
         def keep(value: Value) -> int | None:
             if value not in cone.producers:
                 return value.type.nbytes
-            storable = value in able and not isinstance(cone.producers[value].op, Rearrange)
+            storable = value in able and not is_view(cone.producers[value])
             return 2 * value.type.nbytes + 1 if storable and value is not root else None
 
         for value in cheapest_cut(cone, keep, effort):
@@ -171,9 +186,10 @@ class _Segmenter:
             or not all(isinstance(n.op, Elementwise) for n in (cone.producers[x], *cone.users[x]))
         } - self._stored
 
-        def cost(values: Sequence[Value]) -> tuple[int, int, str]:
+        def cost(values: Sequence[Value]) -> tuple[int, bool, int, str]:
             last = max(self._graph.positions[user] for x in values for user in self._graph.users[x])
-            return sum(x.type.nbytes for x in values), -last, values[0].name
+            is_moved = _only_moves(cone.producers[values[0]])
+            return sum(x.type.nbytes for x in values), is_moved, -last, values[0].name
 
         latest = sorted(joints, key=lambda x: (self._position(x), x.name))[-_MOST_CUTS:]
         cuts = [[x] for x in latest] + [each for each in (reductions[:-1], reductions) if each]
@@ -233,10 +249,10 @@ class _Segmenter:
     def _choose(self, graph: Graph) -> Choice:
         return choose(Segment(graph), self._target)
 
-    def _choose_alone(self, graph: Graph) -> Choice:
-        (node,) = graph.nodes
+    def _alone(self, node: Node) -> Fused:
+        graph = Graph(tuple(dict.fromkeys(node.operands)), (node,), node.results)
         if node.op.expensive:
-            return self._choose(graph)
+            return Fused(graph, self._choose(graph))
         key = (
             node.op,
             tuple(x.type for x in graph.values),
@@ -244,12 +260,10 @@ class _Segmenter:
         )
         if key not in self._lone:
             self._lone[key] = self._choose(graph)
-        return self._lone[key]
+        return Fused(graph, self._lone[key])
 
     def _unviewed(self, value: Value) -> Value:
-        while (node := self._graph.producers.get(value)) and isinstance(node.op, Rearrange):
-            (value,) = node.operands
-        return value
+        return unviewed(self._graph, value)
 
     def _sums_rows(self, value: Value) -> bool:
         while (node := self._graph.producers.get(value)) and node.op == Elementwise("cast"):
@@ -263,3 +277,7 @@ class _Segmenter:
 
     def _position(self, value: Value) -> int:
         return self._graph.positions[self._graph.producers[value]]
+
+
+def _only_moves(node: Node) -> bool:
+    return is_view(node) or isinstance(node.op, Concat | Reshard | Shift)

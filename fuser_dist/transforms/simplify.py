@@ -9,12 +9,11 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 
 import torch
 
 from fuser_dist.ir.builder import Builder
-from fuser_dist.ir.dtypes import HALVES, widened
+from fuser_dist.ir.dtypes import widened
 from fuser_dist.ir.graph import Graph, Node, Shape, TensorType, Value
 from fuser_dist.ir.ops import (
     Concat,
@@ -52,34 +51,6 @@ def simplify(graph: Graph) -> Graph:
     return build.finish(values[x] for x in graph.outputs)
 
 
-def add_biases_unrounded(graph: Graph) -> Graph:
-    """Eager's linear layer of a half type adds its bias to float32 sums, and rounds once.
-
-    This comes after differentiation, so that the gradients stay in the half type.
-    """
-    replaced: dict[Node, Sequence[Node]] = {}
-    for node in graph.nodes:
-        if node.op != Elementwise("add") or node.result.dtype not in HALVES:
-            continue
-        sums, bias = node.operands
-        product, spread = graph.producers.get(sums), graph.producers.get(bias)
-        vector = spread.operands[0] if spread and isinstance(spread.op, Rearrange) else bias
-        is_private = len(graph.users[sums]) == 1 and sums not in graph.outputs
-        if not (product and isinstance(product.op, Contract) and is_private and vector.ndim <= 1):
-            continue
-        wide = TensorType(sums.shape, torch.float32)
-        terms = tuple(Value(f"{node.result.name}_{name}", wide) for name in ("product", "bias"))
-        total = Value(f"{node.result.name}_unrounded", wide)
-        replaced[node] = [
-            replace(product, results=terms[:1]),
-            Node(Elementwise("cast"), (bias,), terms[1:], node.source),
-            Node(node.op, terms, (total,), node.source),
-            Node(Elementwise("cast"), (total,), node.results, node.source),
-        ]
-    nodes = tuple(new for node in graph.nodes for new in replaced.get(node, [node]))
-    return Graph(graph.inputs, nodes, graph.outputs).pruned()
-
-
 class _Simplifier(Builder):
     def __init__(self) -> None:
         super().__init__()
@@ -90,6 +61,8 @@ class _Simplifier(Builder):
         match node.op:
             case Rearrange(dims):
                 return self.rearrange(operands[0], dims, node.result.shape)
+            case Reshape() | Slice() if scalar := self._filling(operands[0]):
+                return self.broadcast(scalar, node.result.shape)
             case Reshape():
                 return self._reshaped(operands[0], node.result.shape)
             case Elementwise("cast"):
@@ -107,7 +80,7 @@ class _Simplifier(Builder):
             case Slice() if narrow := self._before_widening(operands[0]):
                 part = self.emit(node.op, [narrow], TensorType(node.result.shape, narrow.dtype))
                 return self.cast(part, node.result.dtype)
-            case Slice() if self._is_divided(operands[0]):
+            case Slice() if self._is_divided(operands[0]) and not self._is_rounded(operands[0]):
                 return self._sliced(operands[0], node.op, _DEPTH)
             case Take(lookup) if math.prod(node.result.shape) < math.prod(operands[0].shape):
                 return self._taken(operands[0], operands[1:], lookup.dims, _DEPTH)
@@ -200,7 +173,12 @@ class _Simplifier(Builder):
     def _added_parts(self, a: Value, b: Value) -> Value | None:
         """The gradients of slices are parts among zeros, whose sum is the parts side by side."""
         first, second = self.producers.get(a), self.producers.get(b)
-        if not (first and second and isinstance(first.op, Concat) and first.op == second.op):
+        if not (first and second and first.op == second.op):
+            return None
+        if isinstance(first.op, Reshape) and first.operands[0].type == second.operands[0].type:
+            total = self._added_parts(*first.operands, *second.operands)
+            return total and self.reshape(total, a.shape)
+        if not isinstance(first.op, Concat):
             return None
         dim = first.op.dim
         ends = sorted(
@@ -264,7 +242,28 @@ class _Simplifier(Builder):
                 return self._again(
                     table, [self._taken(y, indices, dims, depth - 1) for y in operands]
                 )
+            case Reshape(), (y,) if (node := self.producers.get(y)) and isinstance(
+                node.op, Elementwise
+            ):
+                if items := self._taken_unmerged(y, table.shape, indices, dims, depth - 1):
+                    return items
         return self.take(table, indices, dims)
+
+    def _taken_unmerged(
+        self,
+        table: Value,
+        merged: Shape,
+        indices: Sequence[Value],
+        dims: Sequence[int | None],
+        depth: int,
+    ) -> Value | None:
+        """A lookup in the reshape of `table` to `merged`, if that merges only the rows of a matrix
+        and there is an item for each, as in a loss over `logits.view(-1, classes)`."""
+        if tuple(dims) != (0, None) or table.shape[-1:] != merged[1:]:
+            return None
+        shape, rows = indices[0].shape, table.shape[:-1]
+        index = self.reshape(indices[0], (*rows, *shape[1:]))
+        return self.reshape(self._taken(table, [index], [*range(len(rows)), None], depth), shape)
 
     def _again(self, x: Value, operands: Sequence[Value], shape: Shape | None = None) -> Value:
         """The node of `x` on other operands, under the line that it came from."""
@@ -279,17 +278,38 @@ class _Simplifier(Builder):
         return (node.op, node.operands) if node else None
 
     def _is_filled(self, x: Value, number: int) -> bool:
-        match self._made_by(x):
-            case Rearrange(), (y,):
-                return self._is_filled(y, number)
+        match self._made_by(self._filling(x) or x):
             case Full(value), ():
                 return value == number
         return False
+
+    def _filling(self, x: Value) -> Value | None:
+        """The constant that `x` is a broadcast of."""
+        match self._made_by(x):
+            case Rearrange(), (y,):
+                return self._filling(y)
+            case Full(), ():
+                return x
+        return None
 
     def _is_private(self, x: Value) -> bool:
         """Whether no other node keeps `x` alive, or it costs nothing to make again."""
         node = self.producers.get(x)
         return len(self.users.get(x, ())) <= 1 or bool(node and isinstance(node.op, Rearrange))
+
+    def _is_rounded(self, x: Value) -> bool:
+        """Whether a slice that moved past `x` would stop at a wider value, such as a norm's."""
+        pending = [(x, _DEPTH)]
+        while pending:
+            y, depth = pending.pop()
+            node = self.producers.get(y)
+            if node is None or isinstance(node.op, Rearrange | Contract | Concat):
+                continue
+            if isinstance(node.op, Elementwise) and depth and (y is x or self._is_private(y)):
+                pending += [(operand, depth - 1) for operand in node.operands]
+            elif y.type.nbytes > x.type.nbytes:
+                return True
+        return False
 
     def _is_divided(self, x: Value) -> bool:
         """Whether only slices of `x` are used, and no more of it than there is."""

@@ -1,6 +1,6 @@
 """Linear layers, matmul and einsum: all contractions, with no dimension flattened.
 
-A bias is added in the product's dtype here, and `simplify.add_biases_unrounded` widens that sum.
+A bias is added in the product's dtype here, and `transforms.biases` widens that sum.
 """
 
 from __future__ import annotations

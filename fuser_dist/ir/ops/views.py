@@ -165,6 +165,8 @@ class Slice(Op):
         dim, count = self.dim, part.shape[self.dim]
         if count == 0:
             return whole
+        if self.step > 1 and count > 1 and whole.shape[dim] % self.step == 0:
+            return self._put_column(build, whole, part)
         last = self.start + (count - 1) * self.step
         if self.step > 1 and count > 1:
             # As rows of `step` elements, all of the part but its last element is a first column.
@@ -180,6 +182,16 @@ class Slice(Op):
         return build.concat(
             [before, part, build.slice(whole, dim, last + 1, whole.shape[dim])], dim
         )
+
+    def _put_column(self, build: Builder, whole: Value, part: Value) -> Value:
+        """Where all of `whole` is rows of `step` elements, the part lies in one column of them."""
+        dim, (first, place) = self.dim, divmod(self.start, self.step)
+        count = whole.shape[dim] // self.step
+        rows = build.reshape(whole, (*whole.shape[:dim], count, self.step, *whole.shape[dim + 1 :]))
+        column = build.slice(rows, dim + 1, place, place + 1)
+        items = build.unsqueeze(part, [dim + 1])
+        column = Slice(dim, first, first + part.shape[dim]).put(build, column, items)
+        return build.reshape(Slice(dim + 1, place, place + 1).put(build, rows, column), whole.shape)
 
     def __str__(self) -> str:
         step = f":{self.step}" if self.step > 1 else ""

@@ -1,6 +1,7 @@
 """The schedulers of loop nests. All write the same nest, each with its own way to tile it.
 
-domain    the axes of the loops, and which of them are reduced
+ops       what a nest can compute
+domain    the axes of the loops, which of them are reduced, and each value's `affine` indices
 space     with strides known: axes merged and ordered, and the one that vectors run along
 tiling    threads, steps and blocks for each kind of nest
 emit      the kernel, from `indexer`, `values`, `reducers`, `combine` and `staging`

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import reduce
 
 import torch
 
+from fuser_dist.ir.dtypes import widened
 from fuser_dist.kernel.builder import KernelBuilder
 from fuser_dist.kernel.expressions import Buffer, Expression, Operand, convert, lift, minimum
 from fuser_dist.kernel.threads import Load, Store
-from fuser_dist.schedulers.access import Access, Addressing
+from fuser_dist.schedulers.access import Access, Addressing, Range
 from fuser_dist.schedulers.nest.space import Space
 
 Indices = Mapping[int, Expression]
@@ -29,6 +32,10 @@ class Vectors:
     axis: int | None
     width: int
 
+    def shifted(self, at: Indices, lane: Operand) -> Indices:
+        """The indices of one of a vector's elements."""
+        return {axis: index + lane if axis == self.axis else index for axis, index in at.items()}
+
 
 class Indexer(Addressing):
     """Extents are launch arguments too. Indices and offsets have 32 bits where those suffice."""
@@ -40,10 +47,8 @@ class Indexer(Addressing):
             axis: build.scalar("extent", n, self.type) for axis, n in space.extents.items()
         }
         super().__init__(build, space.segment)
-        self._offset_types = {
-            x: _integer_for(
-                sum(n * stride for n, stride in zip(x.shape, placements[x].strides, strict=True))
-            )
+        self._reaches = {
+            x: sum(n * stride for n, stride in zip(x.shape, placements[x].strides, strict=True))
             for x in self.tensors
         }
 
@@ -65,6 +70,17 @@ class Indexer(Addressing):
             position = position if is_first else self._build.let("rest", position // count)
         return found
 
+    def is_within(
+        self, ranges: Sequence[Range], at: Indices, vectors: Vectors, lane: Operand = 0
+    ) -> Expression:
+        found = lift(True)
+        for each in ranges:
+            is_uniform = each.is_uniform(vectors.axis, vectors.width)
+            own = at if is_uniform else vectors.shifted(at, lane)
+            index = self._build.let("place", self.offset(each, own))
+            found &= (index >= 0) & (index < self._argument(each, "extent", each.extent))
+        return found
+
     def load(
         self,
         access: Access,
@@ -74,19 +90,28 @@ class Indexer(Addressing):
         vectors: Vectors,
         looked_up: Sequence[Expression] = (),
     ) -> None:
-        """Into the registers from `start` on: a vector, or one element if it does not vary."""
+        """Into the registers from `start` on: a vector, or one element if it does not vary.
+        What lies outside the access's ranges is zero."""
         assert access.tensor is not None
-        memory = self.tensors[access.tensor]
-        first = self._build.let("offset", self.offset(access, at, looked_up))
+        build, memory = self._build, self.tensors[access.tensor]
+        first = build.let("offset", self.offset(access, at, looked_up))
         if access.is_vector(vectors.axis, vectors.width):
-            self._build.do(
-                Load(vectors.width, registers.at(start), memory.at(first), self._tail(at, vectors))
+            load = Load(
+                vectors.width, registers.at(start), memory.at(first), self._tail(at, vectors)
             )
+            with build.when(self.is_within(access.ranges, at, vectors)):
+                build.do(load)
+            with build.otherwise():
+                build.do(replace(load, count=0))
             return
         with self.elements(access, at, vectors) as (lane, step):
-            self._build.assign(
-                registers[start + lane], convert(memory[first + step], registers.dtype)
-            )
+            with build.when(self.is_within(access.ranges, at, vectors, lane)):
+                build.assign(
+                    registers[start + lane], convert(memory[first + step], registers.dtype)
+                )
+            if access.ranges:
+                with build.otherwise():
+                    build.assign(registers[start + lane], zero(build, registers.dtype))
 
     def store(
         self,
@@ -115,12 +140,13 @@ class Indexer(Addressing):
         if vectors.axis is None or vectors.axis not in access.strides:
             yield lift(0), lift(0)
             return
-        stride, tail = self.stride(access, vectors.axis), self._tail(at, vectors)
+        tail = self._tail(at, vectors)
         with (
             self._build.loop("i", vectors.width, unroll=True) as lane,
             self._build.when(lift(True) if tail is None else lane < tail),
         ):
-            yield lane, convert(lane, stride.type) * stride
+            terms = self._terms(access, vectors.axis, lane)
+            yield lane, reduce(operator.add, (convert(n, step.type) * step for n, step in terms))
 
     def _tail(self, at: Indices, vectors: Vectors) -> Expression | None:
         """How many elements are left along the axis, unless every vector is whole."""
@@ -139,7 +165,19 @@ class Indexer(Addressing):
         return f"{access.tensor.name if access.tensor else 'iota'}_stride"
 
     def _offset_type(self, access: Access) -> torch.dtype:
-        return self._offset_types[access.tensor] if access.tensor else torch.int64
+        if not access.tensor and not isinstance(access, Range):
+            return torch.int64
+        reach = self._reaches[access.tensor] if access.tensor else 0
+        if access.ranges or isinstance(access, Range):
+            steps = (self._space.extents[axis] * n for axis, n in access.strides.items())
+            reach = max(reach, abs(access.start) + sum(steps))
+        return _integer_for(reach)
+
+
+def zero(build: KernelBuilder, dtype: torch.dtype) -> Expression:
+    if dtype.is_complex:
+        return build.scalar("zero", 0, dtype)
+    return convert(lift(0, widened(dtype)), dtype)
 
 
 def _integer_for(count: int) -> torch.dtype:

@@ -9,9 +9,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from fuser_dist.ir.graph import Value
-from fuser_dist.ir.ops import Iota, Take
-from fuser_dist.schedulers.access import Access, can_merge
-from fuser_dist.schedulers.nest.domain import Domain, Scatter, Use, table_of
+from fuser_dist.ir.ops import Concat, Iota, Take
+from fuser_dist.schedulers.access import Access, Range, can_merge
+from fuser_dist.schedulers.nest.affine import ZERO, Index
+from fuser_dist.schedulers.nest.domain import Domain, Use
+from fuser_dist.schedulers.nest.ops import Scatter, table_of
 from fuser_dist.schedulers.scheduler import Segment
 
 _SHORTEST_TRANSPOSED = 8
@@ -26,6 +28,7 @@ class Space:
     extents: Mapping[int, int]
     """Outermost first. An axis that was merged into an inner one is gone."""
     reads: Mapping[Use, Access]
+    """A concatenation's has no tensor, and the range of each part."""
     writes: Mapping[Value, Access]
 
     @property
@@ -71,8 +74,12 @@ class Space:
 
     def size(self, access: Access) -> int:
         """In bytes."""
-        count = math.prod(self.extents[axis] for axis in access.strides)
-        return count * access.tensor.dtype.itemsize if access.tensor else 0
+        if access.tensor is None:
+            return 0
+        size = (
+            math.prod(self.extents[axis] for axis in access.strides) * access.tensor.dtype.itemsize
+        )
+        return min(size, access.tensor.type.nbytes) if access.ranges or access.groups else size
 
     @cached_property
     def _votes(self) -> Counter[int]:
@@ -92,36 +99,47 @@ def space_of(domain: Domain, segment: Segment) -> Space:
     def access(
         tensor: Value,
         dims: Sequence[int | None],
-        axes: Sequence[int | None],
+        indices: Sequence[Index],
         indexed: Sequence[int] = (),
     ) -> Access:
         placement = segment.placements[tensor]
         steps = [0 if dim is None else placement.strides[dim] for dim in dims]
+        terms, start = Index.sum(indices, steps)
         looked_up = tuple(steps[dim] for dim in indexed)
-        return Access.of(tensor, placement, zip(axes, dims, strict=True), looked_up)
+        return Access(tensor, dict(terms), placement.alignment, looked_up, start)
 
-    roots, writes = [], {}
+    writes = {}
     for output in graph.outputs:
-        node = graph.producers[output]
-        roots.append(use := domain.use(output))
+        node, use = graph.producers[output], domain.use(output)
         if isinstance(node.op, Scatter):
-            items, lookup = domain.operands(use)[0][1], node.op.lookup
-            shared = [dim if dim is None else items[dim] for dim in lookup.dims]
+            items, lookup = domain.operands(use)[0].indices, node.op.lookup
+            shared = [ZERO if dim is None else items[dim] for dim in lookup.dims]
             writes[output] = access(output, range(output.ndim), shared, lookup.indexed)
         else:
-            writes[output] = access(output, range(output.ndim), use[1])
+            writes[output] = access(output, range(output.ndim), use.indices)
     reads = {}
-    for use in domain.cone([*roots, *(domain.use(node.operands[0]) for node in domain.reductions)]):
-        value, axes = use
+    for use in domain.uses:
+        value, indices = use
         maker = graph.producers.get(value)
         if maker is None:
-            reads[use] = access(value, range(value.ndim), axes)
+            moving = (dim for dim in domain.outside(use) if segment.placements[value].strides[dim])
+            ranges = tuple(_range(indices[dim], 0, value.shape[dim]) for dim in moving)
+            reads[use] = replace(access(value, range(value.ndim), indices), ranges=ranges)
         elif isinstance(maker.op, Iota):
-            reads[use] = Access(None, {axis: 1 for axis in axes if axis is not None})
+            reads[use] = Access(None, dict(indices[0].terms), start=indices[0].offset)
+        elif isinstance(maker.op, Concat):
+            index = indices[maker.op.dim]
+            ranges = tuple(_range(index, *span) for span in maker.op.spans(maker))
+            reads[use] = Access(None, dict(index.terms), ranges=ranges)
         elif isinstance(maker.op, Take):
-            shared = [dim if dim is None else axes[dim] for dim in maker.op.lookup.dims]
+            shared = [ZERO if dim is None else indices[dim] for dim in maker.op.lookup.dims]
             reads[use] = access(*table_of(graph, maker), shared, maker.op.lookup.indexed)
-    return _merged(Space(domain, segment, dict(enumerate(domain.extents)), reads, writes))
+    space = _merged(Space(domain, segment, dict(enumerate(domain.extents)), reads, writes))
+    return _grouped(space) if domain.reindexes else space
+
+
+def _range(index: Index, start: int, stop: int) -> Range:
+    return Range(None, dict(index.terms), start=index.offset - start, extent=stop - start)
 
 
 def _merged(space: Space) -> Space:
@@ -141,4 +159,22 @@ def _merged(space: Space) -> Space:
             extents = {axis: space.extents[axis], **extents}
     reads = {use: access.along(extents) for use, access in space.reads.items()}
     writes = {value: access.along(extents) for value, access in space.writes.items()}
+    return replace(space, extents=extents, reads=reads, writes=writes)
+
+
+def _grouped(space: Space) -> Space:
+    """Joins a last axis that is too short for a vector to the one before it, as for the pairs of
+    `stack([-x[1::2], x[::2]], -1)`. What does not lie so is then read an element at a time."""
+    if len(space.extents) < 2:
+        return space
+    *_, outer, inner = space.extents
+    size, reduced = space.extents[inner], space.domain.reduced
+    whole = [*space.writes.values(), *(each for each in space.reads.values() if each.indexed)]
+    is_alike = (outer in reduced) == (inner in reduced)
+    if size not in (2, 4) or not is_alike or not can_merge(whole, outer, inner, size):
+        return space
+    extents = {axis: n for axis, n in space.extents.items() if axis != outer}
+    extents[inner] *= space.extents[outer]
+    reads = {use: access.grouped(outer, inner, size) for use, access in space.reads.items()}
+    writes = {x: access.grouped(outer, inner, size) for x, access in space.writes.items()}
     return replace(space, extents=extents, reads=reads, writes=writes)

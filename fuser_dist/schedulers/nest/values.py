@@ -10,15 +10,16 @@ import torch
 
 from fuser_dist.ir.dtypes import widened
 from fuser_dist.ir.graph import Node, Value
-from fuser_dist.ir.ops import Accumulate, Elementwise, Full, Iota, Take
+from fuser_dist.ir.ops import Accumulate, Concat, Elementwise, Full, Iota, Take
 from fuser_dist.kernel.builder import KernelBuilder
 from fuser_dist.kernel.elementwise import constant, elementwise
-from fuser_dist.kernel.expressions import Buffer, Expression, Operand, convert, lift
+from fuser_dist.kernel.expressions import Buffer, Expression, Operand, convert, lift, select
 from fuser_dist.kernel.grid import ATOMICS
 from fuser_dist.kernel.threads import CheckIndex
 from fuser_dist.schedulers.access import Access
-from fuser_dist.schedulers.nest.domain import Scatter, Use
-from fuser_dist.schedulers.nest.indexer import Indexer, Indices, Vectors
+from fuser_dist.schedulers.nest.domain import Use
+from fuser_dist.schedulers.nest.indexer import Indexer, Indices, Vectors, zero
+from fuser_dist.schedulers.nest.ops import Scatter
 from fuser_dist.schedulers.nest.space import Space
 from fuser_dist.schedulers.nest.staging import Stage
 
@@ -51,7 +52,7 @@ class Values:
         """For all that `roots` read and that can be loaded a vector at a time."""
         return {
             use: self._build.registers(
-                f"{use[0].name}_in", use[0].dtype, steps * self._lanes(access)
+                f"{use.value.name}_in", use.value.dtype, steps * self._lanes(access)
             )
             for use in self._domain.cone(roots)
             if (access := self._space.reads.get(use))
@@ -68,13 +69,13 @@ class Values:
                 self._indexer.load(access, registers, start, at.indices, self._vectors)
                 continue
             indices = self.compute(self._domain.operands(use), at, 0)
-            with self._looked_up(self._producers[use[0]], indices) as within:
+            with self._looked_up(self._producers[use.value], indices) as within:
                 self._indexer.load(access, registers, start, at.indices, self._vectors, within)
             with (
                 self._build.otherwise(),
                 self._build.loop("i", self._lanes(access), unroll=True) as lane,
             ):
-                self._build.assign(registers[start + lane], self._zero(registers.dtype))
+                self._build.assign(registers[start + lane], zero(self._build, registers.dtype))
 
     def compute(self, roots: Sequence[Use], at: Position, lane: Operand) -> list[Expression]:
         """One lane of each root, in its compute type."""
@@ -82,7 +83,7 @@ class Values:
         for use in self._domain.cone(roots):
             operands = (
                 []
-                if self._domain.is_total(use[0])
+                if self._domain.is_total(use.value)
                 else [found[x] for x in self._domain.operands(use)]
             )
             found[use] = self._element(use, operands, at, lift(lane))
@@ -126,7 +127,9 @@ class Values:
             ):
                 item = self._build.registers("item", items.dtype, 1)
                 self._build.assign(item[0], items[lane])
-                self._scatter(node, item, self._shifted(at, lane), Vectors(None, 1), within)
+                self._scatter(
+                    node, item, self._vectors.shifted(at.indices, lane), Vectors(None, 1), within
+                )
 
     def _scatter(
         self, node: Node, items: Buffer, at: Indices, vectors: Vectors, within: Sequence[Expression]
@@ -158,13 +161,21 @@ class Values:
             case Full():
                 return self._constants[value]
             case Iota(start) if access:
-                return self._indexer.offset(access, self._shifted(at, lane)) + build.scalar(
-                    "start", start, type
-                )
+                return self._indexer.offset(
+                    access, self._vectors.shifted(at.indices, lane)
+                ) + build.scalar("start", start, type)
+            case Concat() if access:
+                chosen = operands[-1]
+                for span, part in zip(access.ranges[:-1], operands[:-1], strict=True):
+                    is_here = self._indexer.is_within([span], at.indices, self._vectors, lane)
+                    chosen = build.let(value.name, select(is_here, part, chosen))
+                return chosen
             case Take() if access and access.tensor:
-                taken = build.variable(value.name, convert(self._zero(value.dtype), type))
+                taken = build.variable(value.name, convert(zero(self._build, value.dtype), type))
                 with self._looked_up(node, operands) as within:
-                    offset = self._indexer.offset(access, self._shifted(at, lane), within)
+                    offset = self._indexer.offset(
+                        access, self._vectors.shifted(at.indices, lane), within
+                    )
                     build.assign(taken, convert(self._indexer.tensors[access.tensor][offset], type))
                 return taken
         return operands[0]
@@ -187,26 +198,13 @@ class Values:
         with build.when(inside):
             yield within
 
-    def _shifted(self, at: Position, lane: Expression) -> Indices:
-        return {
-            axis: index + lane if axis == self._vectors.axis else index
-            for axis, index in at.indices.items()
-        }
-
-    def _zero(self, dtype: torch.dtype) -> Expression:
-        return (
-            self._build.scalar("zero", 0, dtype)
-            if dtype.is_complex
-            else convert(lift(0, widened(dtype)), dtype)
-        )
-
     def _lanes(self, access: Access) -> int:
         return self._vectors.width if self._vectors.axis in access.strides else 1
 
     def _varies(self, root: Use) -> bool:
         """Whether it differs between a vector's lanes, or is not known before the passes are."""
         return any(
-            self._domain.is_total(use[0])
+            self._domain.is_total(use.value)
             or (use in self._space.reads and self._vectors.axis in self._space.reads[use].strides)
             for use in self._domain.cone([root])
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass
 
 import torch
@@ -9,10 +10,12 @@ import torch
 from fuser_dist.cli.benchmarks.wide.program import Case, Definition
 from fuser_dist.explain import Explanation
 from fuser_dist.explain.timeline import moved_bytes
+from fuser_dist.lower.views import first
 from fuser_dist.problem import Machine, cluster
 from fuser_dist.runtime.fitting import fit
 from fuser_dist.runtime.projection import project
 from fuser_dist.runtime.tracing import Options
+from host_ir.program import Buffer
 from host_ir.unroll import Call
 
 
@@ -42,4 +45,13 @@ def count(explanation: Explanation) -> Counts:
     calls = [step for step in steps if isinstance(step, Call)]
     joint = explanation.compilation.sharded.joint.graph
     least = sum(x.type.nbytes for x in joint.inputs + joint.outputs)
-    return Counts(len(calls), sum(map(moved_bytes, calls)), least)
+    return Counts(len(calls), sum(map(_moved, calls)), least)
+
+
+def _moved(call: Call) -> int:
+    """Views of one buffer may overlap."""
+    read = Counter[Buffer]()
+    for window in call.inputs:
+        read[window.buffer] += moved_bytes([window])
+    distinct = (min(n, first(buffer.size) * buffer.dtype.itemsize) for buffer, n in read.items())
+    return sum(distinct) + moved_bytes(call.outputs)

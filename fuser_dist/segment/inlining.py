@@ -1,0 +1,132 @@
+"""Which reshapes, slices and concatenations a kernel does as it reads, with nothing stored.
+
+    rotated = concat(neg(q[64:]), q[:64])
+    out = q * cos + rotated * sin
+
+The slices are of an input, so they stay views of its memory. The concatenation is inlined: one
+kernel reads whichever part an element comes from.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
+
+from fuser_dist.ir.graph import Graph, Node, Value
+from fuser_dist.ir.ops import Concat, Contract, Full, Put, Rearrange, Reshape, Slice, Take
+from fuser_dist.sharding.tiles import loop_of
+
+_MOST_PARTS = 8
+"""A kernel has a load for each part of a concatenation, and skips all but one."""
+
+
+class Inlining(NamedTuple):
+    computed: set[Node]
+    """Those whose results a kernel stores, which saves copies."""
+    inlined: set[Node]
+    """Those that only kernels read. One that has to be stored after all becomes a step."""
+
+
+def inlining(graph: Graph, fusible: Collection[Node]) -> Inlining:
+    """`fusible` has the other nodes that a scheduler takes."""
+    found = Inlining(set(), set())
+    moves = set(filter(_may_be_inlined, graph.nodes))
+    if not moves:
+        return found
+    moves -= _beside_products(graph, {*fusible, *moves})
+    gathers = {node for node in moves if _gathers(graph, node)}
+    splits = {node for node in moves if _is_shuffled(graph, node)}
+    unstored = _read_only_by_kernels(graph, {*fusible, *gathers, *splits}, moves)
+    in_kernels = set(fusible)
+    for node in filter(moves.__contains__, graph.nodes):
+        makers = (graph.producers.get(unviewed(graph, x)) for x in node.operands)
+        is_computed = not in_kernels.isdisjoint(makers)
+        copies = isinstance(node.op, Concat) and any(_is_copied(graph, x) for x in node.operands)
+        if node in gathers:
+            found.computed.add(node)
+        elif node.result in unstored and (is_computed or copies):
+            found.inlined.add(node)
+        elif node in splits and is_computed:
+            found.computed.add(node)
+        else:
+            continue
+        in_kernels.add(node)
+    return found
+
+
+def unviewed(graph: Graph, value: Value) -> Value:
+    while (node := graph.producers.get(value)) and isinstance(node.op, Rearrange):
+        (value,) = node.operands
+    return value
+
+
+def _may_be_inlined(node: Node) -> bool:
+    if not isinstance(node.op, Reshape | Slice | Concat) or len(node.operands) > _MOST_PARTS:
+        return False
+    return not loop_of(node) and not any(0 in x.shape for x in node.operands + node.results)
+
+
+def _gathers(graph: Graph, node: Node) -> bool:
+    """Whether it is a concatenation that would take a copy for each of its parts."""
+    return isinstance(node.op, Concat) and all(_is_copied(graph, x) for x in node.operands)
+
+
+def _is_copied(graph: Graph, part: Value) -> bool:
+    """Whether a part of a stored concatenation is only moved there, and not made in its place."""
+    maker = graph.producers.get(unviewed(graph, part))
+    if maker is None or isinstance(maker.op, Full | Slice):
+        return True
+    if isinstance(maker.op, Reshape | Concat):
+        return all(_is_copied(graph, x) for x in maker.operands)
+    return False
+
+
+def _is_shuffled(graph: Graph, node: Node) -> bool:
+    """Whether it splits dimensions that are then permuted and merged, as an image into windows.
+    No layout of its operand makes all three of them views."""
+    if not isinstance(node.op, Reshape) or node.result.ndim <= node.operands[0].ndim:
+        return False
+    for value in (node.operands[0], node.result):
+        if len(graph.users[value]) != 1 or value in graph.outputs:
+            return False
+    (user,) = graph.users[node.result]
+    if not isinstance(user.op, Rearrange) or None in user.op.dims:
+        return False
+    is_merged = any(isinstance(each.op, Reshape) for each in graph.users[user.result])
+    return is_merged or user.result in graph.outputs
+
+
+def _read_only_by_kernels(
+    graph: Graph, fusible: Collection[Node], moves: Collection[Node]
+) -> set[Value]:
+    """The results of views and concatenations that nothing needs in memory."""
+    found, outputs = set[Value](), set(graph.outputs)
+
+    def computes_from(user: Node, value: Value) -> bool:
+        if user in fusible:
+            return not (isinstance(user.op, Take | Put) and user.operands[0] is value)
+        return user.results[0] in found
+
+    for node in reversed(graph.nodes):
+        if node in moves or isinstance(node.op, Rearrange):
+            value = node.result
+            if value not in outputs and all(computes_from(x, value) for x in graph.users[value]):
+                found.add(value)
+    return found
+
+
+def _beside_products(graph: Graph, joinable: Collection[Node]) -> set[Node]:
+    """The nodes that could come into one kernel with a product. Such a kernel inlines nothing."""
+
+    def reached(nodes: Iterable[Node], forward: bool) -> set[Node]:
+        found, values = set[Node](), set[Value]()
+        for node in nodes:
+            near, far = (node.operands, node.results) if forward else (node.results, node.operands)
+            if node not in joinable and not isinstance(node.op, Rearrange):
+                continue
+            if isinstance(node.op, Contract) or not values.isdisjoint(near):
+                found.add(node)
+                values.update(far)
+        return found
+
+    return reached(graph.nodes, forward=True) | reached(reversed(graph.nodes), forward=False)

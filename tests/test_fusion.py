@@ -1,0 +1,113 @@
+"""What ordinary programs fuse to: their values in generated kernels, and their counts."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from fuser_dist.cli.benchmarks.wide import PROGRAMS, counts
+from fuser_dist.cli.benchmarks.wide.program import Case
+from fuser_dist.explain.dump import kernels
+from tests.ranks import KERNELS, S, check
+
+BF16 = torch.bfloat16
+COUNTS = {
+    "rotary": (4, 340),
+    "gated_mlp": (12, 2171),
+    "next_token_loss": (8, 1049),
+    "patch_embedding": (9, 1084),
+    "shifted_windows": (6, 929),
+    "patch_merging": (7, 1121),
+    "group_norm_silu": (4, 672),
+    "adaptive_norm": (3, 1059),
+    "normed_rotary": (3, 476),
+    "fd_rotary": (1, 136),
+}
+"""The most launches and MB of a large step, or of forward where there is no step."""
+
+
+def large(name, size="large"):
+    return counts.explain(Case(PROGRAMS[name], size, PROGRAMS[name].has_step, BF16))
+
+
+@pytest.mark.parametrize("name", COUNTS)
+def test_launches_and_bytes(name):
+    found, (launches, megabytes) = counts.count(large(name)), COUNTS[name]
+    assert found.launches <= launches and found.moved <= megabytes * 1e6
+
+
+@pytest.mark.parametrize("name", ["rotary", "normed_rotary", "group_norm_silu", "patch_merging"])
+def test_inlined_views_keep_the_widest_vectors(name):
+    sources = [kernel.source for kernel in kernels(large(name).compilation)]
+    assert sources and all("load<8>" in source for source in sources)
+
+
+@pytest.mark.sampled(every=7)
+@pytest.mark.parametrize("name", [name for name in PROGRAMS if PROGRAMS[name].has_step])
+def test_each_program_in_generated_kernels(name):
+    module, inputs = Case(PROGRAMS[name], "tiny", True, torch.float32).build(torch.device("cpu"))
+    check(module, inputs, backend=KERNELS)
+
+
+def swap_pairs(x):
+    even, odd = x.unflatten(-1, (-1, 2)).unbind(-1)
+    return torch.stack([-odd, even], -1).flatten(-2)
+
+
+def rotated(x, cut):
+    return torch.cat([-x[..., cut:], x[..., :cut]], -1)
+
+
+def joined_norm(x, y):
+    return F.group_norm(torch.cat([x, y], 1), 4).sigmoid()
+
+
+def windows(x):
+    return x.sin().view(2, 3, 2, 2, 8).permute(0, 1, 3, 2, 4).reshape(12, 16)
+
+
+INLINED = {
+    "halves": (lambda x, y: x + rotated(x, 16) * y, (3, 5, 32), (5, 32)),
+    "unaligned parts": (lambda x, y: x + rotated(x.exp(), 3) * y, (3, 5, 32), (32,)),
+    "pairs": (lambda x, y: x + swap_pairs(x.softmax(-1)) * y, (3, 5, 32), (5, 32)),
+    "stacked": (lambda x, y: torch.stack([x, y], -1).flatten(-2).exp(), (5, 8), (5, 8)),
+    "a part that is broadcast": (
+        lambda x, y: torch.cat([y.expand(6, 3), x], 1).softmax(1),
+        (6, 13),
+        (6, 1),
+    ),
+    "a transposed part": (lambda x, y: torch.cat([x.T, y]).exp(), (40, 24), (16, 40)),
+    "padded": (lambda x, y: F.pad(x, (8, 8, 1, 0), value=2) * y, (4, 16), (32,)),
+    "groups across parts": (joined_norm, (2, 7, 8), (2, 5, 8)),
+    "a slice of what is computed": (lambda x, y: (x * y).softmax(1)[:, 2::3].sum(), (4, 9), (9,)),
+    "windows": (windows, (2, 6, 16)),
+    "reshapes that share no loops": (lambda x, y: (x * y).view(4, 6) * y.sum(), (6, 4), (4,)),
+}
+APART = ("a slice of what is computed", "reshapes that share no loops")
+
+
+@pytest.mark.parametrize("name", INLINED)
+def test_views_within_a_kernel(name):
+    function, *shapes = INLINED[name]
+    result = check(function, [torch.randn(shape) for shape in shapes], backend=KERNELS)
+    assert len(result.kernels) == 1 or name in APART
+
+
+@pytest.mark.parametrize("name", INLINED)
+def test_their_gradients_on_uneven_tiles(name):
+    function, *shapes = INLINED[name]
+    arguments = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
+    check(function, arguments, [[S(0)], None][: len(shapes)], (4,))
+
+
+@pytest.mark.parametrize("start, stop, step", [(0, 12, 2), (1, 12, 3), (5, 10, 4), (1, 11, 5)])
+def test_the_gradient_of_a_slice_with_a_step(start, stop, step):
+    x = torch.randn(3, 12, dtype=torch.float64, requires_grad=True)
+    check(lambda x: x[:, start:stop:step].exp(), [x])
+
+
+def test_a_causal_mask_is_one_kernel():
+    def mask(x):
+        places = torch.arange(9)
+        return torch.where(places[:, None] >= places, x, -1e9)
+
+    assert len(check(mask, [torch.randn(9, 9)], backend=KERNELS).kernels) == 1

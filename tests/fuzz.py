@@ -124,6 +124,12 @@ class Case:
             ),
         )
 
+    def step_affine_norm(self, x):
+        row = x.shape[self.dim(x) :]
+        kept = [self.chance.choice([n, 1, 1]) for n in x.shape[: x.ndim - len(row)]]
+        scale, shift = (self.argument([*kept, *row]) for _ in range(2))
+        return (lambda x, a, b: F.layer_norm(x, row, eps=0.5) * a + b), scale, shift
+
     def step_permute(self, x):
         order = self.chance.sample(range(x.ndim), x.ndim)
         return (lambda x: x.permute(order),)

@@ -1,25 +1,33 @@
 """What ordinary programs fuse to: their values in generated kernels, and their counts."""
 
+import re
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 from fuser_dist.cli.benchmarks.wide import PROGRAMS, counts
 from fuser_dist.cli.benchmarks.wide.program import Case
+from fuser_dist.codegen import nvrtc
 from fuser_dist.explain.dump import kernels
 from tests.ranks import KERNELS, S, check
 
 BF16 = torch.bfloat16
 COUNTS = {
+    "add_layer_norm": (3, 1477),
+    "rms_norm": (2, 672),
     "rotary": (4, 340),
+    "feed_forward": (11, 2064),
     "gated_mlp": (12, 2171),
     "next_token_loss": (8, 1049),
     "patch_embedding": (9, 1084),
-    "shifted_windows": (6, 929),
-    "patch_merging": (7, 1121),
+    "shifted_windows": (4, 694),
+    "patch_merging": (6, 966),
     "group_norm_silu": (4, 672),
-    "adaptive_norm": (3, 1059),
-    "normed_rotary": (3, 476),
+    "adaptive_norm": (2, 757),
+    "normed_rotary": (2, 338),
+    "fd_rms_norm_backward": (1, 403),
     "fd_rotary": (1, 136),
 }
 """The most launches and MB of a large step, or of forward where there is no step."""
@@ -111,3 +119,50 @@ def test_a_causal_mask_is_one_kernel():
         return torch.where(places[:, None] >= places, x, -1e9)
 
     assert len(check(mask, [torch.randn(9, 9)], backend=KERNELS).kernels) == 1
+
+
+def modulated(x, scale, shift):
+    return F.layer_norm(x, x.shape[-1:]) * scale + shift
+
+
+FEW_BLOCKS = replace(KERNELS, target=replace(KERNELS.target, multiprocessors=6))
+NORMS = {
+    "several teams in a warp": ((700, 24), (24,), torch.float32),
+    "a batch": ((3, 50, 1152), (3, 1, 1152), BF16),
+    "an odd width": ((37, 131), (131,), torch.float32),
+    "one vector": ((900, 8), (8,), BF16),
+    "a block for a row": ((30, 4104), (4104,), BF16),
+    "doubles": ((2, 41, 66), (66,), torch.float64),
+}
+
+
+@pytest.mark.sampled(every=2)
+@pytest.mark.parametrize("name", NORMS)
+def test_a_norms_backward_is_one_kernel(name):
+    rows, weights, dtype = NORMS[name]
+    arguments = [torch.randn(x).to(dtype).requires_grad_() for x in (rows, weights, weights)]
+    result = check(modulated, arguments, backend=FEW_BLOCKS)
+    assert len(result.explanation.backward.kernels) == 1
+
+
+@pytest.mark.parametrize("width", [40, 520])
+def test_column_sums_of_rows_that_lie_transposed(width):
+    x = torch.randn(width, 900 if width == 40 else 50).T
+    arguments = [each.requires_grad_() for each in (x, *torch.randn(2, width).unbind())]
+    result = check(modulated, arguments, backend=FEW_BLOCKS)
+    assert len(result.explanation.backward.kernels) == 1
+
+
+def test_rows_that_wait_for_a_column_sum_get_another_kernel():
+    result = check(lambda x: x * x.sum(0) * x.sum(1, keepdim=True), [torch.randn(9, 8)])
+    assert len(result.kernels) == 2
+
+
+@pytest.mark.sampled(every=4)
+@pytest.mark.parametrize("size", ["large", "odd"])
+@pytest.mark.parametrize("name", COUNTS)
+def test_nvrtc_spills_next_to_nothing(name, size):
+    options = ["--std=c++17", "--gpu-architecture=sm_90a", "--ptxas-options=-v"]
+    for source in {kernel.source for kernel in kernels(large(name, size).compilation)}:
+        _, log = nvrtc.compile_source(source, options)
+        assert int(re.search(r"(\d+) bytes stack frame", log)[1]) <= 32

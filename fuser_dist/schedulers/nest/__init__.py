@@ -2,9 +2,11 @@
 
 ops       what a nest can compute
 domain    the axes of the loops, which of them are reduced, and each value's `affine` indices
+loops     finds that domain
 space     with strides known: axes merged and ordered, and the one that vectors run along
 tiling    threads, steps and blocks for each kind of nest
-emit      the kernel, from `indexer`, `values`, `reducers`, `combine` and `staging`
+resident  the same for a nest that also sums down its columns
+emit      the kernel, from `indexer`, `values`, `reducers`, `combine`, `staging` and `sums`
 """
 
 from __future__ import annotations
@@ -16,8 +18,10 @@ from fuser_dist.ir.graph import Value
 from fuser_dist.ir.ops import Put, Take
 from fuser_dist.kernel.schedule import Schedule
 from fuser_dist.schedulers.nest import tiling
-from fuser_dist.schedulers.nest.domain import Domain, domain_of
+from fuser_dist.schedulers.nest.domain import Domain
 from fuser_dist.schedulers.nest.emit import emit
+from fuser_dist.schedulers.nest.loops import domain_of
+from fuser_dist.schedulers.nest.resident import check_column_sums, with_column_sums
 from fuser_dist.schedulers.nest.space import Space, space_of
 from fuser_dist.schedulers.scheduler import Refused, Scheduler, Segment, Target
 
@@ -25,11 +29,16 @@ from fuser_dist.schedulers.scheduler import Refused, Scheduler, Segment, Target
 class _Nest(Scheduler):
     def check(self, segment: Segment, target: Target) -> None:
         domain = domain_of(segment.graph, target.deterministic)
+        if domain.summed:
+            check_column_sums(domain, target)
         self._check(domain, space_of(domain, segment) if segment.placements else None)
 
     def schedule(self, segment: Segment, target: Target) -> Schedule:
         space = space_of(domain_of(segment.graph, target.deterministic), segment)
-        return emit(self.name, space, tiling.choose(space, target))
+        tiles = tiling.choose(space, target)
+        if space.domain.summed:
+            tiles = with_column_sums(space, tiles, target)
+        return emit(self.name, space, tiles)
 
     def addressed(self, segment: Segment) -> Sequence[Value]:
         return [node.operands[0] for node in segment.graph.nodes if isinstance(node.op, Take | Put)]

@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from fuser_dist.ir.graph import Graph, Node, Value
-from fuser_dist.ir.ops import Concat, Elementwise, Iota, Rearrange, Reshape, Slice, Take
+from fuser_dist.ir.ops import Concat, Rearrange, Reshape, Slice, Take
 from fuser_dist.schedulers.axes import Axes, Dimension
-from fuser_dist.schedulers.nest.affine import ZERO, Index, SplitNeeded, reshaped, row_major, runs
+from fuser_dist.schedulers.nest.affine import ZERO, Index, reshaped, runs
 from fuser_dist.schedulers.nest.ops import (
     Reduction,
     Reindexing,
     Scatter,
-    check_ops,
     iterated_operands,
     reductions_in,
 )
@@ -25,7 +23,6 @@ from fuser_dist.schedulers.scheduler import Refused
 
 _MOST_REPEATS = 8
 """At how many indices one kernel may read a value, through slices and concatenations."""
-_MOST_REPEATED_OPS = 16
 
 
 class Use(NamedTuple):
@@ -40,9 +37,12 @@ class Use(NamedTuple):
 class Domain:
     graph: Graph
     extents: tuple[int, ...]
-    reduced: frozenset[int]
     _axes: Axes
     _indices: Mapping[Dimension, Index]
+    reduced: frozenset[int] = frozenset()
+    summed: frozenset[int] = frozenset()
+    """The axes of the `column_sums`, beside those that the other reductions run along."""
+    column_sums: tuple[Node, ...] = ()
 
     def use(self, value: Value) -> Use:
         """Of a value that the loops run over: an output, or the operand of a reduction."""
@@ -69,7 +69,7 @@ class Domain:
             case Concat(dim):
                 parts = zip(node.operands, node.op.spans(node), strict=True)
                 return [_moved(use, x, dim, 1, -start) for x, (start, _) in parts]
-        if isinstance(node.op, Scatter) or node in self.reductions:
+        if isinstance(node.op, Scatter) or self.is_total(value):
             return list(map(self.use, iterated_operands(node)))
         if isinstance(node.op, Reduction):  # Of extents of 1.
             kept, (x,) = iter(indices), node.operands
@@ -97,7 +97,8 @@ class Domain:
     @cached_property
     def uses(self) -> list[Use]:
         """All that the kernel reads or computes."""
-        looped = [*self.graph.outputs, *(node.operands[0] for node in self.reductions)]
+        reductions = [*self.reductions, *self.column_sums]
+        looped = [*self.graph.outputs, *(node.operands[0] for node in reductions)]
         return self.cone(map(self.use, looped))
 
     @cached_property
@@ -110,12 +111,22 @@ class Domain:
         return [dim for dim, (index, n) in pairs if not index.is_within(n, self.extents)]
 
     def is_total(self, value: Value) -> bool:
-        return self.graph.producers.get(value) in self.reductions
+        node = self.graph.producers.get(value)
+        return node in self.reductions or node in self.column_sums
+
+    def is_loaded(self, value: Value) -> bool:
+        node = self.graph.producers.get(value)
+        return node is None or isinstance(node.op, Take)
+
+    def are_alike(self, one: int, other: int) -> bool:
+        """Whether two axes are reduced by the same ops."""
+        return all((one in axes) == (other in axes) for axes in (self.reduced, self.summed))
 
     @cached_property
     def reductions(self) -> dict[Node, int]:
         """Each with its level: how many passes over the reduced axes must come before its own."""
-        return {node: self.levels[node.operands[0]] for node in reductions_in(self.graph)}
+        nodes = (node for node in reductions_in(self.graph) if node not in self.column_sums)
+        return {node: self.levels[node.operands[0]] for node in nodes}
 
     @cached_property
     def levels(self) -> dict[Value, int]:
@@ -127,7 +138,15 @@ class Domain:
 
     def is_per_element(self, output: Value) -> bool:
         """Whether an output is stored in the loop over the reduced axes, and not after it."""
+        if output in self.per_column:
+            return False
         return not self.reduced or not self.reduced.isdisjoint(self.axes_of(output))
+
+    @cached_property
+    def per_column(self) -> list[Value]:
+        """The outputs that are stored once the column sums are known."""
+        outputs = self.graph.outputs if self.summed else ()
+        return [x for x in outputs if self.summed.isdisjoint(self.axes_of(x))]
 
     def _reshaped(self, use: Use, x: Value) -> Use:
         indices = [ZERO] * x.ndim
@@ -137,108 +156,6 @@ class Domain:
             for dim, index in zip(new, reshaped(known, *shapes, self.extents), strict=True):
                 indices[dim] = index
         return Use(x, tuple(indices))
-
-
-def domain_of(graph: Graph, deterministic: bool) -> Domain:
-    """Raises `Refused`."""
-    found = _domain_or_refusal(graph, deterministic)
-    if isinstance(found, str):
-        raise Refused(found)
-    return found
-
-
-@lru_cache(maxsize=4)
-def _domain_or_refusal(graph: Graph, deterministic: bool) -> Domain | str:
-    try:
-        check_ops(graph, deterministic)
-        try:
-            return _domain(graph, Axes(graph))
-        except Refused:
-            # As in x + x.T or a causal mask, an input or an iota may be read in two ways.
-            iotas = (node.result for node in graph.nodes if isinstance(node.op, Iota))
-            return _domain(graph, Axes(graph, loose=[*graph.inputs, *iotas]))
-    except Refused as refusal:
-        return str(refusal)
-
-
-def _domain(graph: Graph, axes: Axes) -> Domain:
-    """It starts with an axis for each dimension of the largest value, which reshapes may split."""
-    scatters = {node.result for node in graph.nodes if isinstance(node.op, Scatter)}
-    looped = [x for x in graph.outputs if x not in scatters]
-    for node in graph.nodes:
-        if isinstance(node.op, Reduction | Scatter):
-            looped += iterated_operands(node)
-    largest = max(looped, key=lambda value: math.prod(value.shape))
-    pieces = [(dim, extent) for dim, extent in enumerate(largest.shape) if extent > 1]
-    while True:
-        try:
-            return _checked(_indexed(graph, axes, largest, pieces), looped, largest)
-        except SplitNeeded as split:
-            dim, extent = pieces[split.axis]
-            pieces[split.axis : split.axis + 1] = (dim, extent // split.inner), (dim, split.inner)
-
-
-def _indexed(graph: Graph, axes: Axes, largest: Value, pieces: Sequence[tuple[int, int]]) -> Domain:
-    """`pieces` has each axis's dimension of the largest value, and its extent."""
-    extents = tuple(extent for _, extent in pieces)
-    indices: dict[Dimension, Index] = {}
-    for dim in dict(pieces):
-        own = [axis for axis, (whole, _) in enumerate(pieces) if whole == dim]
-        factors = row_major([extents[axis] for axis in own])
-        indices[axes.find((largest, dim))] = Index(tuple(zip(own, factors, strict=True)))
-    pending = [
-        ([(x, dim) for dim in old], [(y, dim) for dim in new])
-        for node in graph.nodes
-        if isinstance(node.op, Reshape)
-        for x, y in ((node.operands[0], node.result), (node.result, node.operands[0]))
-        for old, new in runs(x.shape, y.shape)
-    ]
-    while ready := [run for run in pending if all(axes.find(d) in indices for d in run[0])]:
-        for run in ready:
-            pending.remove(run)
-            old, new = ([x.shape[dim] for x, dim in side] for side in run)
-            found = reshaped([indices[axes.find(each)] for each in run[0]], old, new, extents)
-            for dimension, index in zip(run[1], found, strict=True):
-                indices.setdefault(axes.find(dimension), index)
-    return Domain(graph, extents, frozenset(), axes, indices)
-
-
-def _checked(domain: Domain, looped: Sequence[Value], largest: Value) -> Domain:
-    """With the axes that it reduces."""
-    graph, spans = domain.graph, dict[Value, set[int]]()
-    for value in [*looped, *(node.results[0] for node in reductions_in(graph))]:
-        own = domain.axes_of(value)
-        spans[value] = set(own)
-        covered = math.prod(domain.extents[axis] for axis in own)
-        if len(spans[value]) < len(own) or covered != math.prod(value.shape):
-            raise Refused(f"no one loop nest covers both {value} and {largest}")
-    sets = {frozenset(spans[n.operands[0]] - spans[n.results[0]]) for n in reductions_in(graph)}
-    if len(sets) > 1:
-        raise Refused("it reduces along different dimensions")
-    domain = replace(domain, reduced=sets.pop()) if sets else domain
-    every = set(range(len(domain.extents)))
-    for value in looped:
-        is_per_row = value in graph.outputs and spans[value] == every - domain.reduced
-        if spans[value] != every and not is_per_row:
-            raise Refused(f"{value} would be computed once for each element of {largest}")
-    if domain.reindexes:
-        _check_uses(domain)
-    return domain
-
-
-def _check_uses(domain: Domain) -> None:
-    producers = domain.graph.producers
-    computed = []
-    for use in (use for use in domain.uses if use.value in producers):
-        op = producers[use.value].op
-        if domain.is_total(use.value) and use != domain.use(use.value):
-            raise Refused(f"{use.value} is wanted for other rows than those that make it")
-        if isinstance(op, Take) and domain.outside(use):
-            raise Refused(f"{use.value} would be looked up outside its part of a concatenation")
-        if isinstance(op, Elementwise):
-            computed.append(use.value)
-    if len(computed) - len(set(computed)) > _MOST_REPEATED_OPS:
-        raise Refused("too much would be computed for each part of a concatenation")
 
 
 def _moved(use: Use, x: Value, dim: int, step: int, shift: int) -> Use:

@@ -6,17 +6,19 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 
-from fuser_dist.ir.graph import Value
+from fuser_dist.ir.graph import Node, Value
 from fuser_dist.kernel.builder import KernelBuilder
 from fuser_dist.kernel.expressions import Buffer, Expression, convert, equal, lift
 from fuser_dist.kernel.schedule import Schedule
+from fuser_dist.kernel.threads import SyncBlock
 from fuser_dist.schedulers.nest.combine import Accumulator, Team
 from fuser_dist.schedulers.nest.domain import Use
 from fuser_dist.schedulers.nest.indexer import Indexer, Indices, Vectors
 from fuser_dist.schedulers.nest.reducers import reducer_for
 from fuser_dist.schedulers.nest.space import Space
 from fuser_dist.schedulers.nest.staging import Stage
-from fuser_dist.schedulers.nest.tiling import Tiling, positions
+from fuser_dist.schedulers.nest.sums import ColumnSums
+from fuser_dist.schedulers.nest.tiling import Tiling, row_groups
 from fuser_dist.schedulers.nest.values import Position, Values
 
 
@@ -27,9 +29,8 @@ def emit(name: str, space: Space, tiling: Tiling) -> Schedule:
 class _Nest:
     def __init__(self, name: str, space: Space, tiling: Tiling) -> None:
         self._space, self._domain, self._tiling = space, space.domain, tiling
-        resident = 2 if tiling.is_cooperative else None
         self._build = build = KernelBuilder(
-            f"{name}_{space.domain.graph.outputs[0].name}", tiling.threads, resident
+            f"{name}_{space.domain.graph.outputs[0].name}", tiling.threads, tiling.resident
         )
         build.comment(tiling)
         self._vectors = Vectors(space.along, tiling.width)
@@ -42,47 +43,59 @@ class _Nest:
         self._group = build.let("group", 0 if alone else build.block() // self._splits)
         self._split = build.let("split", build.block() if alone else build.block() % self._splits)
         self._count = self._indexer.count(tiling.inner, self._vectors)
-        across = space.extents[tiling.outer[-1]] if tiling.staged else 1
-        self._groups = (
-            positions(space, tiling.outer[:-1], tiling.width) * -(-across // tiling.rows)
-            if tiling.staged
-            else -(-positions(space, tiling.outer, tiling.width) // tiling.outer_threads)
-        )
+        self._groups = row_groups(space, tiling)
+        self._sums = ColumnSums(build, space, tiling, self._indexer) if tiling.shares else None
 
     def schedule(self) -> Schedule:
+        build, tiling, sums = self._build, self._tiling, self._sums
+        if sums is None:
+            self._rows(self._group, {})
+            return build.finish((self._groups * tiling.splits,), tiling.is_cooperative)
+        groups = build.scalar("groups", self._groups)
+        with build.loop("row_group", groups, sums.share, sums.shares) as group:
+            self._rows(group, sums.batch_indices)
+            if tiling.staged:
+                build.do(SyncBlock())
+        sums.finish()
+        return build.finish((sums.blocks,), cooperative=True)
+
+    def _rows(self, group: Expression, batch: Indices) -> None:
+        """The positions among the outer axes that a block has at one time."""
         build, tiling, indexer = self._build, self._tiling, self._indexer
-        group = convert(self._group, indexer.type)
+        group = convert(group, indexer.type)
         if not tiling.staged:
             position = build.let("position", group * tiling.outer_threads + self._team.number)
             exists = build.let("exists", position < indexer.count(tiling.outer, self._vectors))
-            self._passes(indexer.indices(position, tiling.outer, self._vectors), exists)
-        else:
-            across, (along,) = tiling.outer[-1], tiling.inner
-            corner = indexer.indices(group, tiling.outer, Vectors(across, tiling.rows))
-            column = build.let("corner", convert(self._split, indexer.type) * tiling.columns)
-            stage = Stage(build, self._space, tiling, indexer, corner | {along: column})
-            self._values.stage = stage
-            stage.fill()
-            with build.loop("first_row", tiling.rows, 0, tiling.outer_threads) as first:
-                row = build.let("row", corner[across] + first + self._team.number)
-                self._passes(corner | {across: row}, row < indexer.extents[across])
-            stage.drain()
-        return build.finish((self._groups * tiling.splits,), tiling.is_cooperative)
+            self._passes(
+                {**batch, **indexer.indices(position, tiling.outer, self._vectors)}, exists
+            )
+            return
+        across, (along,) = tiling.outer[-1], tiling.inner
+        corner = {**batch, **indexer.indices(group, tiling.outer, Vectors(across, tiling.rows))}
+        column = build.let("corner", convert(self._split, indexer.type) * tiling.columns)
+        stage = Stage(build, self._space, tiling, indexer, corner | {along: column})
+        self._values.stage = stage
+        stage.fill()
+        with build.loop("first_row", tiling.rows, 0, tiling.outer_threads) as first:
+            row = build.let("row", corner[across] + first + self._team.number)
+            self._passes(corner | {across: row}, row < indexer.extents[across])
+        stage.drain()
 
     def _passes(self, outer: Indices, exists: Expression) -> None:
         domain, values, tiling = self._domain, self._values, self._tiling
         outputs = [x for x in domain.graph.outputs if domain.is_per_element(x)]
+        sums = {node: domain.levels[node.operands[0]] for node in domain.column_sums}
         held = None
         if tiling.is_held:
             roots = [
-                *self._roots(outputs),
-                *(domain.use(node.operands[0]) for node in domain.reductions),
+                *self._values.roots(outputs),
+                *(domain.use(node.operands[0]) for node in (*domain.reductions, *sums)),
             ]
             held = self._load(roots, outer, exists, self._split)
         lanes = tiling.width if self._space.along in tiling.outer else 1
         with ExitStack() as later:
             for level in sorted(
-                {*domain.reductions.values(), *(domain.levels[x] for x in outputs)}
+                {*domain.reductions.values(), *sums.values(), *(domain.levels[x] for x in outputs)}
             ):
                 accumulators = [
                     Accumulator(reducer_for(self._build, node), lanes)
@@ -92,6 +105,7 @@ class _Nest:
                 self._pass(
                     [x for x in outputs if domain.levels[x] == level],
                     accumulators,
+                    [node for node, own in sums.items() if own == level],
                     outer,
                     exists,
                     held,
@@ -107,19 +121,22 @@ class _Nest:
                     values.totals.update(
                         zip(each.reducer.node.results, each.registers, strict=True)
                     )
-            self._finish([x for x in domain.graph.outputs if x not in outputs], outer, exists)
+            others = {*outputs, *domain.per_column}
+            self._finish([x for x in domain.graph.outputs if x not in others], outer, exists)
 
     def _pass(
         self,
         outputs: Sequence[Value],
         accumulators: Sequence[Accumulator],
+        sums: Sequence[Node],
         outer: Indices,
         exists: Expression,
         held: dict[Use, Buffer] | None,
     ) -> None:
         build, tiling = self._build, self._tiling
         reduced = [self._domain.use(each.reducer.node.operands[0]) for each in accumulators]
-        roots = list(dict.fromkeys([*self._roots(outputs), *reduced]))
+        summed = {node: self._domain.use(node.operands[0]) for node in sums}
+        roots = list(dict.fromkeys([*self._values.roots(outputs), *reduced, *summed.values()]))
         spans = (self._count + (tiling.span - 1)) // tiling.span
         loop = (
             nullcontext(self._split)
@@ -133,6 +150,9 @@ class _Nest:
                 vectors = dict(zip(roots, self._values.vectors(roots, at), strict=True))
                 for output in outputs:
                     self._values.store(output, vectors, at)
+                for node, use in summed.items():
+                    assert self._sums
+                    self._sums.add(node, vectors[use], at.step)
                 for accumulator, use in zip(accumulators, reduced, strict=True):
                     with accumulator.each_lane() as lane:
                         own = [lane] if accumulator.lanes > 1 else range(tiling.width)
@@ -147,12 +167,7 @@ class _Nest:
         )
         if outputs:
             with self._build.when(exists & is_first):
-                roots = self._roots(outputs)
-                at = Position(outer, loaded=self._values.registers(roots, 1))
-                self._values.load(at)
-                vectors = dict(zip(roots, self._values.vectors(roots, at), strict=True))
-                for output in outputs:
-                    self._values.store(output, vectors, at)
+                self._values.store_once(outputs, outer)
 
     def _load(
         self, roots: Sequence[Use], outer: Indices, exists: Expression, span: Expression
@@ -173,6 +188,3 @@ class _Nest:
                 yield Position(
                     {**outer, **indexer.indices(position, tiling.inner, self._vectors)}, step
                 )
-
-    def _roots(self, outputs: Sequence[Value]) -> list[Use]:
-        return list(dict.fromkeys(use for output in outputs for use in self._values.stored(output)))

@@ -40,9 +40,18 @@ class Space:
         return [axis for axis in self.extents if axis in self.domain.reduced]
 
     @cached_property
+    def batch(self) -> tuple[int, ...]:
+        """Where there are column sums, the axes that every result keeps."""
+        domain = self.domain
+        kept = (axis for axis in self.extents if axis not in domain.reduced | domain.summed)
+        return tuple(kept) if domain.summed else ()
+
+    @cached_property
     def along(self) -> int | None:
         """The axis of a thread's vectors: the one that most bytes are contiguous along."""
         votes = self._votes
+        if self.domain.summed:
+            return max(reversed(self.reduced), key=votes.__getitem__)
         is_short_row = (
             len(self.reduced) == 1 and self.extents[self.reduced[0]] <= LONGEST_STAGED_ROW
         )
@@ -60,7 +69,11 @@ class Space:
         turned = Counter[int]()
         for access in self.accesses:
             for axis, stride in access.strides.items():
-                if stride == 1 and self.is_turnable(access) and axis != self.along:
+                if (
+                    stride == 1
+                    and self.is_turnable(access)
+                    and axis not in (self.along, *self.batch)
+                ):
                     turned[axis] += self.size(access)
         for axis, size in turned.most_common(1):
             is_long = min(self.extents[axis], self.extents[self.along]) >= _SHORTEST_TRANSPOSED
@@ -151,7 +164,7 @@ def _merged(space: Space) -> Space:
         inner = next(iter(extents), None)
         if (
             inner is not None
-            and (axis in space.domain.reduced) == (inner in space.domain.reduced)
+            and space.domain.are_alike(axis, inner)
             and can_merge(space.accesses, axis, inner, extents[inner])
         ):
             extents[inner] *= space.extents[axis]
@@ -168,9 +181,9 @@ def _grouped(space: Space) -> Space:
     if len(space.extents) < 2:
         return space
     *_, outer, inner = space.extents
-    size, reduced = space.extents[inner], space.domain.reduced
+    size = space.extents[inner]
     whole = [*space.writes.values(), *(each for each in space.reads.values() if each.indexed)]
-    is_alike = (outer in reduced) == (inner in reduced)
+    is_alike = space.domain.are_alike(outer, inner)
     if size not in (2, 4) or not is_alike or not can_merge(whole, outer, inner, size):
         return space
     extents = {axis: n for axis, n in space.extents.items() if axis != outer}

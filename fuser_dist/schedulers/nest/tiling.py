@@ -37,6 +37,10 @@ class Tiling:
     staged: tuple[Access, ...] = ()
     """The tensors that go through shared memory, a tile of `rows` across by `columns` along."""
     rows: int = 1
+    resident: int | None = None
+    """How many blocks must fit on a multiprocessor, if they wait for each other."""
+    shares: int = 0
+    """Among how many blocks the rows of the column sums are dealt, if there are any."""
 
     @property
     def threads(self) -> int:
@@ -64,11 +68,19 @@ def positions(space: Space, axes: tuple[int, ...], width: int) -> int:
     )
 
 
+def row_groups(space: Space, tiling: Tiling) -> int:
+    """How many blocks would cover the outer axes at one time."""
+    if not tiling.staged:
+        return -(-positions(space, tiling.outer, tiling.width) // tiling.outer_threads)
+    tiles = -(-space.extents[tiling.outer[-1]] // tiling.rows)
+    return positions(space, tiling.outer[:-1], tiling.width) * tiles
+
+
 def choose(space: Space, target: Target) -> Tiling:
     width = _width(space)
     # The vector axis is last, so that neighbouring threads touch neighbouring memory.
     axes = sorted(space.extents, key=lambda axis: axis == space.along)
-    kept = tuple(axis for axis in axes if axis not in space.reduced)
+    kept = tuple(axis for axis in axes if axis not in (*space.reduced, *space.batch))
     reduced = tuple(axis for axis in axes if axis in space.reduced)
     if space.across is not None and (tiling := _transposed(space, width, kept, target)):
         return tiling
@@ -77,10 +89,10 @@ def choose(space: Space, target: Target) -> Tiling:
         return replace(tiling, splits=-(-positions(space, kept, width) // tiling.span))
     count = positions(space, reduced, width)
     if space.along in reduced:
-        threads = min(_power_of_two(-(-count // (2 if count <= 512 else 4))), _MOST_THREADS)
+        threads = min(power_of_two(-(-count // (2 if count <= 512 else 4))), _MOST_THREADS)
     else:
         threads = min(
-            _power_of_two(count), _THREADS // min(_power_of_two(positions(space, kept, width)), 32)
+            power_of_two(count), _THREADS // min(power_of_two(positions(space, kept, width)), 32)
         )
     tiling = Tiling(
         width, kept, reduced, max(_THREADS // threads, 1), threads, -(-count // threads)
@@ -128,7 +140,7 @@ def _transposed(space: Space, width: int, kept: tuple[int, ...], target: Target)
     sizes = [x.tensor.dtype.itemsize for x in staged if x.tensor]
     count = positions(space, (along,), width)
     covered = count if space.reduced else 64 // width
-    threads = min(max(_power_of_two(covered), 8), 32)
+    threads = min(max(power_of_two(covered), 8), 32)
     outer = (*(axis for axis in kept if axis not in (along, across)), across)
     tiling = Tiling(width, outer, (along,), _THREADS // threads, threads, -(-covered // threads))
     heights = (32,) if min(sizes) >= 4 else (64, 32)
@@ -147,10 +159,15 @@ def _split(space: Space, tiling: Tiling, target: Target) -> Tiling:
     cooperative = len(passes) > 1
     # Nor does a second wave of blocks pay, so no more are made than any register count admits.
     room = target.multiprocessors * (2 if cooperative else 1024 // tiling.threads)
-    blocks = -(-positions(space, tiling.outer, tiling.width) // tiling.outer_threads)
-    splits = min(room // blocks, positions(space, tiling.inner, tiling.width) // (2 * tiling.span))
-    return replace(tiling, splits=splits, is_cooperative=cooperative) if splits > 1 else tiling
+    splits = min(
+        room // row_groups(space, tiling),
+        positions(space, tiling.inner, tiling.width) // (2 * tiling.span),
+    )
+    if splits < 2:
+        return tiling
+    resident = 2 if cooperative else None
+    return replace(tiling, splits=splits, is_cooperative=cooperative, resident=resident)
 
 
-def _power_of_two(count: int) -> int:
+def power_of_two(count: int) -> int:
     return 1 << (count - 1).bit_length()

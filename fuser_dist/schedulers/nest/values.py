@@ -105,6 +105,18 @@ class Values:
             self._domain.operands(use) if isinstance(self._producers[output].op, Scatter) else [use]
         )
 
+    def roots(self, outputs: Sequence[Value]) -> list[Use]:
+        return list(dict.fromkeys(use for output in outputs for use in self.stored(output)))
+
+    def store_once(self, outputs: Sequence[Value], indices: Indices) -> None:
+        """Loads for the outputs, computes and stores them, outside the passes over a row."""
+        roots = self.roots(outputs)
+        at = Position(indices, loaded=self.registers(roots, 1))
+        self.load(at)
+        vectors = dict(zip(roots, self.vectors(roots, at), strict=True))
+        for output in outputs:
+            self.store(output, vectors, at)
+
     def store(self, output: Value, vectors: Mapping[Use, Buffer], at: Position) -> None:
         access, node = self._space.writes[output], self._producers[output]
         items, *indices = (vectors[use] for use in self.stored(output))

@@ -1,0 +1,150 @@
+"""Finds the one loop nest that covers a segment, or says why there is none."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import lru_cache
+
+from fuser_dist.ir.graph import Graph, Node, Value
+from fuser_dist.ir.ops import Elementwise, Iota, Reduce, Reshape, Take
+from fuser_dist.schedulers.axes import Axes, Dimension
+from fuser_dist.schedulers.nest.affine import Index, SplitNeeded, reshaped, row_major, runs
+from fuser_dist.schedulers.nest.domain import Domain
+from fuser_dist.schedulers.nest.ops import (
+    Reduction,
+    Scatter,
+    check_ops,
+    iterated_operands,
+    reductions_in,
+)
+from fuser_dist.schedulers.scheduler import Refused
+
+_MOST_REPEATED_OPS = 16
+"""That are computed for more than one part of a concatenation."""
+
+
+def domain_of(graph: Graph, deterministic: bool) -> Domain:
+    """Raises `Refused`."""
+    found = _domain_or_refusal(graph, deterministic)
+    if isinstance(found, str):
+        raise Refused(found)
+    return found
+
+
+@lru_cache(maxsize=4)
+def _domain_or_refusal(graph: Graph, deterministic: bool) -> Domain | str:
+    try:
+        check_ops(graph, deterministic)
+        try:
+            return _domain(graph, Axes(graph))
+        except Refused:
+            # As in x + x.T or a causal mask, an input or an iota may be read in two ways.
+            iotas = (node.result for node in graph.nodes if isinstance(node.op, Iota))
+            return _domain(graph, Axes(graph, loose=[*graph.inputs, *iotas]))
+    except Refused as refusal:
+        return str(refusal)
+
+
+def _domain(graph: Graph, axes: Axes) -> Domain:
+    """It starts with an axis for each dimension of the largest value, which reshapes may split."""
+    scatters = {node.result for node in graph.nodes if isinstance(node.op, Scatter)}
+    looped = [x for x in graph.outputs if x not in scatters]
+    for node in graph.nodes:
+        if isinstance(node.op, Reduction | Scatter):
+            looped += iterated_operands(node)
+    largest = max(looped, key=lambda value: math.prod(value.shape))
+    pieces = [(dim, extent) for dim, extent in enumerate(largest.shape) if extent > 1]
+    while True:
+        try:
+            return _checked(_indexed(graph, axes, largest, pieces), looped, largest)
+        except SplitNeeded as split:
+            dim, extent = pieces[split.axis]
+            pieces[split.axis : split.axis + 1] = (dim, extent // split.inner), (dim, split.inner)
+
+
+def _indexed(graph: Graph, axes: Axes, largest: Value, pieces: Sequence[tuple[int, int]]) -> Domain:
+    """`pieces` has each axis's dimension of the largest value, and its extent."""
+    extents = tuple(extent for _, extent in pieces)
+    indices: dict[Dimension, Index] = {}
+    for dim in dict(pieces):
+        own = [axis for axis, (whole, _) in enumerate(pieces) if whole == dim]
+        factors = row_major([extents[axis] for axis in own])
+        indices[axes.find((largest, dim))] = Index(tuple(zip(own, factors, strict=True)))
+    pending = [
+        ([(x, dim) for dim in old], [(y, dim) for dim in new])
+        for node in graph.nodes
+        if isinstance(node.op, Reshape)
+        for x, y in ((node.operands[0], node.result), (node.result, node.operands[0]))
+        for old, new in runs(x.shape, y.shape)
+    ]
+    while ready := [run for run in pending if all(axes.find(d) in indices for d in run[0])]:
+        for run in ready:
+            pending.remove(run)
+            old, new = ([x.shape[dim] for x, dim in side] for side in run)
+            found = reshaped([indices[axes.find(each)] for each in run[0]], old, new, extents)
+            for dimension, index in zip(run[1], found, strict=True):
+                indices.setdefault(axes.find(dimension), index)
+    return Domain(graph, extents, axes, indices)
+
+
+def _checked(domain: Domain, looped: Sequence[Value], largest: Value) -> Domain:
+    """With the axes that it reduces."""
+    graph, spans = domain.graph, dict[Value, set[int]]()
+    for value in [*looped, *(node.results[0] for node in reductions_in(graph))]:
+        own = domain.axes_of(value)
+        spans[value] = set(own)
+        covered = math.prod(domain.extents[axis] for axis in own)
+        if len(spans[value]) < len(own) or covered != math.prod(value.shape):
+            raise Refused(f"no one loop nest covers both {value} and {largest}")
+    domain = _with_reductions(domain, spans)
+    every = set(range(len(domain.extents)))
+    for value in looped:
+        is_once = value in graph.outputs and every - spans[value] in (domain.reduced, domain.summed)
+        if spans[value] != every and not is_once:
+            raise Refused(f"{value} would be computed once for each element of {largest}")
+    if domain.reindexes:
+        _check_uses(domain)
+    return domain
+
+
+def _with_reductions(domain: Domain, spans: Mapping[Value, set[int]]) -> Domain:
+    """All run along the same axes, but for sums across rows that no work on the rows waits for."""
+    graph, along = domain.graph, defaultdict[frozenset[int], list[Node]](list)
+    for node in reductions_in(graph):
+        along[frozenset(spans[node.operands[0]] - spans[node.results[0]])].append(node)
+    if len(along) < 2:
+        return replace(domain, reduced=next(iter(along), frozenset()))
+    summed, reduced, *others = sorted(along, key=max)
+    sums = along[summed]
+    are_sums = all(isinstance(node.op, Reduce) and node.op.operator == "sum" for node in sums)
+    if others or not are_sums or not summed.isdisjoint(reduced):
+        raise Refused("it reduces along different dimensions")
+    domain = replace(domain, reduced=reduced, summed=summed, column_sums=tuple(sums))
+    later: set[Value] = set()
+    for node in graph.nodes:
+        waits = not later.isdisjoint(node.operands)
+        if waits and isinstance(node.op, Reduction):
+            raise Refused(f"{node.op} waits for a sum across rows")
+        if waits or node in sums:
+            later.update(node.results)
+    if later.intersection(graph.outputs) != set(domain.per_column):
+        raise Refused("the work on a row waits for a sum across rows")
+    return domain
+
+
+def _check_uses(domain: Domain) -> None:
+    producers = domain.graph.producers
+    computed = []
+    for use in (use for use in domain.uses if use.value in producers):
+        op = producers[use.value].op
+        if domain.is_total(use.value) and use != domain.use(use.value):
+            raise Refused(f"{use.value} is wanted for other rows than those that make it")
+        if isinstance(op, Take) and domain.outside(use):
+            raise Refused(f"{use.value} would be looked up outside its part of a concatenation")
+        if isinstance(op, Elementwise):
+            computed.append(use.value)
+    if len(computed) - len(set(computed)) > _MOST_REPEATED_OPS:
+        raise Refused("too much would be computed for each part of a concatenation")

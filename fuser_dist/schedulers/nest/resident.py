@@ -1,0 +1,94 @@
+"""The tiling of a kernel with column sums, all of whose blocks are resident at once.
+
+Its threads hold a row and their sums in registers, so those decide how many rows are in flight.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from fuser_dist.schedulers.nest.domain import Domain
+from fuser_dist.schedulers.nest.space import Space
+from fuser_dist.schedulers.nest.tiling import Tiling, positions, power_of_two, row_groups
+from fuser_dist.schedulers.scheduler import Refused, Target
+
+_WARP, _SCHEDULERS, _REGISTERS = 32, 4, 512
+"""Each of a multiprocessor's schedulers has this many registers for each lane."""
+_FEWEST_THREADS, _MOST_THREADS = 128, 512
+_MOST_RESIDENT_THREADS = 1024
+_MOST_ELEMENTS = 24
+_OTHER_REGISTERS = 48
+"""For indices, addresses and the work on one vector."""
+_RESERVED_BYTES = 1024
+"""Of shared memory, for each block."""
+_FEWEST_ROUNDS = 4
+"""With fewer rows for each team, the shares would be as large as the rows."""
+
+
+def check_column_sums(domain: Domain, target: Target) -> None:
+    length = math.prod(domain.extents[axis] for axis in domain.reduced)
+    rows = math.prod(domain.extents[axis] for axis in domain.summed)
+    batches = math.prod(domain.extents) // (length * rows)
+    if 2 * batches > target.multiprocessors:
+        raise Refused(f"its {batches} sums across rows would not share the blocks evenly")
+    if not _resident(domain, _MOST_THREADS, -(-length // _MOST_THREADS), is_packed=True):
+        raise Refused(f"the sums across rows of {length} do not fit in registers")
+    for value, indices in domain.uses:
+        is_whole = math.prod(value.shape) == math.prod(domain.extents)
+        if (
+            is_whole
+            and value in domain.graph.inputs
+            and domain.reduced.isdisjoint(indices[-1].axes)
+        ):
+            raise Refused(f"{value} is transposed, and its tile would leave too few registers")
+
+
+def with_column_sums(space: Space, tiling: Tiling, target: Target) -> Tiling:
+    """`tiling` is what the rows alone would get."""
+    if tiling.staged:
+        sizes = sum(x.tensor.dtype.itemsize for x in tiling.staged if x.tensor)
+        fitting = target.shared_memory // (tiling.rows * tiling.columns * sizes + _RESERVED_BYTES)
+        tiling = _fitted(space, tiling)
+        tiling = replace(tiling, resident=max(min(tiling.resident or 1, fitting), 1))
+        rounds = 1
+    else:
+        count = positions(space, tiling.inner, tiling.width)
+        fewest = -(-count // _MOST_THREADS)
+        steps = range(fewest, max(_MOST_ELEMENTS // tiling.width, fewest) + 1)
+        options = (_fitted(space, _in_steps(tiling, count, each)) for each in steps)
+        tiling = max(options, key=lambda each: (each.resident or 0) * each.outer_threads)
+        rounds = _FEWEST_ROUNDS
+    resident = tiling.resident or 1
+    room = resident * target.multiprocessors // positions(space, space.batch, 1)
+    shares = min(room, -(-row_groups(space, tiling) // rounds))
+    return replace(tiling, resident=resident, shares=shares)
+
+
+def _in_steps(tiling: Tiling, count: int, steps: int) -> Tiling:
+    """A team is a part of a warp, or whole warps."""
+    threads = -(-count // steps)
+    threads = power_of_two(threads) if threads < _WARP else -(-threads // _WARP) * _WARP
+    teams = max(_FEWEST_THREADS // threads, 1)
+    return Tiling(tiling.width, tiling.outer, tiling.inner, teams, threads, -(-count // threads))
+
+
+def _fitted(space: Space, tiling: Tiling) -> Tiling:
+    elements = tiling.steps * tiling.width
+    resident = _resident(space.domain, tiling.threads, elements, is_packed=tiling.width > 1)
+    return replace(tiling, resident=resident)
+
+
+def _resident(domain: Domain, threads: int, elements: int, is_packed: bool) -> int:
+    """How many blocks fit on a multiprocessor, if each thread has so many elements of a row."""
+    loaded = [
+        use.value.dtype.itemsize if is_packed else max(use.value.dtype.itemsize, 4)
+        for use in domain.uses
+        if domain.is_loaded(use.value)
+        if any(not domain.reduced.isdisjoint(index.axes) for index in use.indices)
+    ]
+    sums = [max(node.result.dtype.itemsize, 4) for node in domain.column_sums]
+    # The compiler keeps one more value of each element from one pass to the next.
+    registers = _OTHER_REGISTERS + elements * (sum(loaded) + sum(sums) + max(sums)) // 4
+    warps = _SCHEDULERS * (_REGISTERS // registers) if registers < _REGISTERS // 2 else 0
+    return min(warps * _WARP, _MOST_RESIDENT_THREADS) // threads

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+from dataclasses import replace
 
 import torch
 
@@ -30,6 +31,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="of each GPU, for --explain, such as 24GB (default: this machine's, or 80GB)",
     )
     parser.add_argument(
+        "--precision",
+        choices=("model", "bf16"),
+        default="model",
+        help="bf16 also keeps the stacks' pairs and all matrix products in bf16 (default: the "
+        "model's own)",
+    )
+    parser.add_argument(
         "line",
         nargs=argparse.REMAINDER,
         metavar="COMMAND",
@@ -39,6 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(options: argparse.Namespace) -> int:
     command = folding.command_of(options.line[options.line[:1] == ["--"] :])
+    command = replace(command, in_bfloat16=options.precision == "bf16")
     gpus = torch.cuda.device_count() if options.device == "cuda" else 0
     if environment.launcher() is None:
         options.mesh = options.mesh or squarest(max(gpus, 1))

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import operator
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from functools import lru_cache
 from typing import Any
 
@@ -27,7 +27,7 @@ from fuser_dist.runtime import tile_memory
 from fuser_dist.runtime.by_torch import CHANGES_MEMORY, run_by_torch
 from fuser_dist.runtime.graphs import Piece
 from fuser_dist.runtime.invocation import Invocation, current
-from fuser_dist.runtime.long_tensors import gives_quadratic
+from fuser_dist.runtime.long_tensors import gives_quadratic, has_long_extent
 
 _READS_NO_ELEMENT = frozenset(
     {
@@ -64,7 +64,7 @@ class Between(OnWholes):
         callback = dynamo.set_callback(None)
         try:
             if tile_memory.on_host and getattr(function, "__name__", "") not in _OF_METADATA:
-                tile_memory.make_ready(pytree.arg_tree_leaves(*args, **kwargs))
+                tile_memory.make_ready(_leaves((*args, *kwargs.values())))
             if not _concerns_tiles(function, args, kwargs):
                 return function(*args, **kwargs)
             return _run(function, args, kwargs, users_line(sys._getframe(1)))
@@ -74,13 +74,26 @@ class Between(OnWholes):
 
 def _concerns_tiles(function: Any, arguments: Any, keywords: Any) -> bool:
     # The `types` that the mode is given leave a DTensor out in some versions of torch.
-    if any(isinstance(x, DTensor) for x in pytree.arg_tree_leaves(*arguments, **keywords)):
+    leaves = _leaves((*arguments, *keywords.values()))
+    if any(isinstance(x, DTensor) for x in leaves):
         return True
     tiling = (invocation := current.get()) and invocation.options.tiling
-    if tiling and getattr(function, "__name__", "") not in _READS_NO_ELEMENT:
-        is_quadratic = gives_quadratic(function, arguments, keywords, tiling.least)
-        return is_quadratic or function is torch.ops.fuser_dist.place
+    if (
+        tiling
+        and getattr(function, "__name__", "") not in _READS_NO_ELEMENT
+        and has_long_extent(leaves, tiling.least)
+        and gives_quadratic(function, arguments, keywords, tiling.least)
+    ):
+        return True
     return function is torch.ops.fuser_dist.place
+
+
+def _leaves(operands: Iterable[Any]) -> list[Any]:
+    """This runs for each op of a sampling loop, where torch's pytrees take longer than the op."""
+    leaves = []
+    for x in operands:
+        leaves += _leaves(x) if isinstance(x, tuple | list) else [x]
+    return leaves
 
 
 def _run(function: Any, arguments: Any, keywords: Any, source: Source | None) -> Any:

@@ -17,7 +17,7 @@ from fuser_dist.errors import FuserError, Unsupported
 from fuser_dist.frontend.outcome import capture_stretch
 from fuser_dist.frontend.placing import meshes_named
 from fuser_dist.frontend.stretch import Stretch
-from fuser_dist.runtime import tile_memory
+from fuser_dist.runtime import prediction, tile_memory
 from fuser_dist.runtime.copies import take_first
 from fuser_dist.runtime.executable import Executable, random_key
 from fuser_dist.runtime.executables import executable_for, key_of
@@ -26,6 +26,7 @@ from fuser_dist.runtime.launch import Team, lone_team, team_of
 from fuser_dist.runtime.signature import common_device, common_mesh
 from fuser_dist.runtime.tracing import plain_placements, pose
 from fuser_dist.sharding.placements import from_placements
+from fuser_dist.transforms.precision import with_inputs_cast
 
 
 class Bound:
@@ -58,6 +59,11 @@ class Bound:
         used = [given[place] for place in self._used]
         state = _state_among(used, invocation) if traced.problem.trained else ()
         self._problem = replace(traced.problem, state=state)
+        self._casts: dict[int, torch.dtype] = {}
+        if invocation.options.in_bfloat16 and not torch.is_grad_enabled():
+            weights = [index for index, x in enumerate(used) if type(x) is nn.Parameter]
+            graph, self._casts = with_inputs_cast(self._problem.graph, weights)
+            self._problem = replace(self._problem, graph=graph)
         self._converted = [
             index
             for index, (x, value) in enumerate(zip(used, self._problem.graph.inputs, strict=False))
@@ -68,7 +74,8 @@ class Bound:
         tiled = [isinstance(x, DTensor) for x in used] + [False] * capture.random
         if mesh and (forecast := invocation.options.forecast):
             standin = forecast.standin_for(key_of(self._problem), self._problem, team, mesh)
-            standin.weights = sum(x.nbytes for x in used if isinstance(x, nn.Parameter))
+            pairs = zip(used, self._problem.graph.inputs, strict=False)
+            standin.weights = sum(y.type.nbytes for x, y in pairs if isinstance(x, nn.Parameter))
             if standin.is_tiled or standin.weights:
                 self._executable, self._problem = standin, replace(self._problem, mutated=())
                 return
@@ -125,6 +132,10 @@ class Bound:
             take_first(inputs[index], range(len(team.communicator.mesh.shape)), team)
         for index in self._converted:
             inputs[index] = _converted(inputs[index], team.device)
+        if self._casts:
+            under_way = prediction.current.get() or prediction.Prediction()
+            for index, dtype in self._casts.items():
+                inputs[index] = under_way.cast(inputs[index], dtype)
         if capture.random:
             inputs.append(random_key(team.device))
         if not problem.mutated:

@@ -10,13 +10,14 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 
 from fuser_dist.errors import FuserError, Unsupported
 from fuser_dist.ir.printer import format_node
 from fuser_dist.pipeline import Compilation
-from fuser_dist.runtime import tile_memory
+from fuser_dist.runtime import prediction, tile_memory
 from fuser_dist.runtime.chained import chains_among, linked
 from fuser_dist.runtime.copies import Copies, spread_by_atomics, take_first
 from fuser_dist.runtime.launch import Team
@@ -86,6 +87,8 @@ class Executable:
         self._backwards: dict[tuple[bool, ...], _Backward] = {}
         self._shapes = self._forward.shapes
         self._copies = self._copies_of_inputs() if len(team.ranks) > 1 else None
+        self._copies_of_data: dict[tuple[int, ...], Copies] = {}
+        """By the places of the weights, which they leave out."""
         self._spread: dict[int, tuple[int, ...]] = {}
         """By place among the outputs and then the gradients: see `spread_by_atomics`."""
         if self._copies and sharded.machine.backend.uses_atomics:
@@ -155,7 +158,7 @@ class Executable:
             [x.to_local() if isinstance(x, DTensor) else x for x in tensors]
         )
         if self._copies:
-            self._copies.check(tiles, tensors)
+            self._copies_to_check(self._copies, tensors).check(tiles, tensors)
         results = self._forward(tiles.copy())
         if self._spread:
             self._unify(results, range(len(self._outputs)))
@@ -196,13 +199,24 @@ class Executable:
         """Whether the ranks' copies of an argument or a result are meant to be the same."""
         return tiled is not None or not self.compilation.sharded.problem.has_local_shards
 
-    def _copies_of_inputs(self) -> Copies:
+    def _copies_to_check(self, of_all: Copies, tensors: Sequence[torch.Tensor]) -> Copies:
+        under_way = prediction.current.get()
+        if under_way is None or not under_way.has_compared(tensors):
+            return of_all
+        weights = tuple(index for index, x in enumerate(tensors) if type(x) is nn.Parameter)
+        if weights not in self._copies_of_data:
+            self._copies_of_data[weights] = self._copies_of_inputs(but=weights)
+        return self._copies_of_data[weights]
+
+    def _copies_of_inputs(self, but: tuple[int, ...] = ()) -> Copies:
         problem = self.compilation.sharded.problem
         graph = problem.graph
         read = set(graph.cone(graph.outputs + graph.assertions).inputs)
+        read.difference_update(graph.inputs[index] for index in but)
         inputs = zip(graph.inputs, problem.shardings, self._inputs, strict=True)
         shardings = [own if x in read and self._is_shared(how) else None for x, own, how in inputs]
-        return Copies(self.team, self.digest, [x.name for x in graph.inputs], shardings)
+        program = self.digest ^ digest_of(repr(but)) if but else self.digest
+        return Copies(self.team, program, [x.name for x in graph.inputs], shardings)
 
     def _prepare_backward(self, present: tuple[bool, ...], digest: int) -> _Backward:
         lowered, is_kept = self.compilation.backward(present)

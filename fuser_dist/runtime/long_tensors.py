@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from functools import lru_cache
 from typing import Any
 
@@ -33,14 +33,17 @@ def long_dims_of(argument: Any, least: int) -> tuple[int, ...]:
     return tuple(sorted(list(dict.fromkeys(split + others))[:2]))
 
 
+def has_long_extent(operands: Iterable[Any], least: int) -> bool:
+    """Among the shapes of an op's tensors, and its numbers."""
+    extents = (n for x in operands for n in (x.shape if isinstance(x, torch.Tensor) else [x]))
+    return any(type(extent) is int and extent >= least for extent in extents)
+
+
 def gives_quadratic(
     function: Callable[..., Any], arguments: Any, keywords: Any, least: int
 ) -> bool:
     """Whether an op on plain tensors makes a larger one, with two long dimensions."""
     leaves, structure = pytree.tree_flatten((arguments, keywords))
-    extents = (n for x in leaves for n in (x.shape if torch.is_tensor(x) else [x]))
-    if not any(type(extent) is int and extent >= least for extent in extents):
-        return False
     return _gives_quadratic(function, tuple(map(_described, leaves)), _Structure(structure), least)
 
 

@@ -77,8 +77,10 @@ def _fill(storage: UntypedStorage) -> None:
 
 
 def _storages(values: Iterable[Any]) -> Collection[UntypedStorage]:
+    """Most of a graph's arguments are weights, which are never moved."""
     with torch._C.DisableTorchFunction():
-        tensors = (x for x in values if isinstance(x, torch.Tensor) and is_ordinary(x))
+        others = (x for x in values if type(x) is not torch.nn.Parameter)
+        tensors = (x for x in others if isinstance(x, torch.Tensor) and is_ordinary(x))
         tiles = (x._local_tensor if isinstance(x, DTensor) else x for x in tensors)
         return {tile.untyped_storage(): None for tile in tiles}
 

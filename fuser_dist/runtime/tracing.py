@@ -15,6 +15,7 @@ from fuser_dist.runtime.forecast import Forecast
 from fuser_dist.runtime.long_tensors import long_dims_of
 from fuser_dist.sharding.contraction import STRATEGIES
 from fuser_dist.sharding.sharding import Sharding, mesh_axes
+from fuser_dist.transforms.precision import in_bfloat16
 from fuser_dist.transforms.tiling import Tiling
 from host_ir import Mesh
 
@@ -34,6 +35,8 @@ class Options:
     """The call's, if it has no DTensor."""
     tiling: Tiling | None = None
     """With one, results that are not tiled are plain tensors."""
+    in_bfloat16: bool = False
+    """See `transforms.precision`."""
     held: int = 0
     idle: int = 0
     forecast: Forecast | None = None
@@ -70,7 +73,7 @@ def pose(
 ) -> Traced:
     """`tensors` are for all the graph's inputs but the key. `tiled` holds the shardings of those
     that are not replicated, by their `id`."""
-    graph = traced.graph
+    graph = in_bfloat16(traced.graph) if options.in_bfloat16 else traced.graph
     read = graph.cone(graph.outputs + graph.assertions).inputs
     needed = {*read, *(graph.inputs[i] for i in traced.mutated)}
     used = tuple(index for index in range(len(tensors)) if graph.inputs[index] in needed)

@@ -46,7 +46,7 @@ def models(tmp_path_factory):
 def assert_folds_alike(after, *words):
     (ours, printed), (theirs, _) = after(*words), after()
     assert_same_files(ours, theirs, skipping=["timing.json"])
-    assert " tokens, 0 s: " in printed
+    assert re.search(r"fuser-dist: \d+ tokens, \d+ s: ", printed)
     return printed
 
 
@@ -75,6 +75,12 @@ def test_a_rank_of_four_adds_a_quarter_of_the_memory(slow, models, name):
 @pytest.mark.parametrize("name", ["openfold3", "protenix"])
 def test_the_other_models(slow, models, name, mesh):
     assert_folds_alike(models(name), sys.executable, *FOLD, "--mesh", mesh)
+
+
+@pytest.mark.parametrize("name", RESULTS)
+def test_in_bfloat16(slow, models, name):
+    after, fold = models(name), (sys.executable, *FOLD, "--mesh", "1x2", "--precision", "bf16")
+    assert_same_files(after(*fold)[0], after()[0], tolerance=0.1, skipping=["timing.json"])
 
 
 @pytest.mark.parametrize("name", RESULTS)

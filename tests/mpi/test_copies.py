@@ -14,6 +14,7 @@ from fuser_dist.alphafold import parallelize
 from fuser_dist.ir.ops import Accumulate
 from fuser_dist.lower.kernels import Backend
 from fuser_dist.runtime.launch import inspector
+from fuser_dist.runtime.prediction import predicting
 from tests.models.zoo import MODELS
 from tests.mpi.tiles import assert_tiles_near, tile
 from tests.ranks import DEVICE, R, S, assert_near
@@ -122,6 +123,25 @@ def test_a_patched_block_is_given_another_z_on_each_rank(meshes):
     stack, (z, mask) = model.make(8).eval(), model.inputs(8, 5)
     parallelize(stack, mesh)
     assert_refused(lambda: stack(z + dist.get_rank(), mask), "")
+
+
+@torch.no_grad()
+def test_a_prediction_compares_its_weights_once_and_its_data_always(meshes, monkeypatch):
+    layer, x = nn.Linear(3, 3, device=DEVICE), torch.ones(3, device=DEVICE)
+    rows = tile(torch.ones(2, 3), meshes((2,)), [S(0)])
+    step = fuser_dist.compile(lambda x, rows: layer(x) + rows)
+    compared, submit = [], inspector.Inspector.submit
+    monkeypatch.setattr(
+        inspector.Inspector, "submit", lambda *a: compared.append(len(a[1].names)) or submit(*a)
+    )
+    with predicting():
+        for _ in range(3):
+            assert_tiles_near(step(x, rows), (layer(x) + torch.ones(2, 3, device=DEVICE)).cpu())
+        assert compared == [3, 1, 1]
+        assert_refused(lambda: step(x + dist.get_rank(), rows), "x")
+    layer.weight.data += dist.get_rank()
+    with predicting():
+        assert_refused(lambda: step(x, rows), ".*weight")
 
 
 def test_last_bits_are_no_alarm_and_do_not_grow_in_a_sampling_loop(meshes):

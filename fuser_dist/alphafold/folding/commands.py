@@ -36,6 +36,7 @@ class Command:
     """A pattern for the paths of tiled results that are never written."""
     line: tuple[str, ...] = ()
     """As the user typed it."""
+    in_bfloat16: bool = False
 
     @property
     def family(self) -> Family:

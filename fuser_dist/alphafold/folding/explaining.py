@@ -18,7 +18,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from fuser_dist.alphafold.folding.calls import Call, filled, pack
 from fuser_dist.alphafold.folding.commands import Command
-from fuser_dist.alphafold.models import install
+from fuser_dist.alphafold.models import bytes_of_weights, install
 from fuser_dist.alphafold.models.inputs import placements_for
 from fuser_dist.errors import DoesNotFit
 from fuser_dist.explain.units import format_bytes, format_fields, format_mesh
@@ -140,7 +140,8 @@ def verdict_on(
         return tensor.to(device, copy=tensor.is_inference() or number >= len(call.weights))
 
     model, arguments, keywords = call.opened(filled(slots, stand_in))
-    report = install(model, Options(in_parts=True, mesh=alone, forecast=forecast), False)
+    options = Options(in_parts=True, mesh=alone, in_bfloat16=command.in_bfloat16, forecast=forecast)
+    report = install(model, options, gather=False)
     # OpenFold3's stages are the children of its runner's `model`.
     stages = {re.sub(r"^((model\.)?\w*).*", r"\1", name) for name in report.blocks + report.parts}
     for name in stages:
@@ -149,8 +150,7 @@ def verdict_on(
         stage.register_forward_hook(partial(forecast.begin, BETWEEN))
     with call.modes.entered(device):
         getattr(model, command.method)(*arguments, **keywords)
-    weights = sum(x.nbytes for x in tensors[: len(call.weights)])
-    return Verdict(call.tokens, forecast, weights, machine)
+    return Verdict(call.tokens, forecast, bytes_of_weights(model, command.in_bfloat16), machine)
 
 
 @contextmanager

@@ -24,11 +24,12 @@ from fuser_dist.alphafold.folding.calls import Call, filled, pack
 from fuser_dist.alphafold.folding.commands import Command
 from fuser_dist.alphafold.folding.explaining import refuse_if_too_large
 from fuser_dist.alphafold.folding.post import Post
-from fuser_dist.alphafold.models import parallelize
+from fuser_dist.alphafold.models import install
 from fuser_dist.errors import RanksDisagree
 from fuser_dist.frontend.trace import pytree
 from fuser_dist.runtime.executable import digest_of
 from fuser_dist.runtime.launch import faults, team_of
+from fuser_dist.runtime.tracing import Options
 from host_ir import RankLost
 
 _SECONDS_A_LINE = 5
@@ -97,7 +98,8 @@ class _Rank:
         return filled(slots, lambda i: self.post.scatter(slots[i], wholes[i] if wholes else None))
 
     def _call(self, call: Call, model: nn.Module, arguments: Any, keywords: Any) -> Any:
-        report = parallelize(model, self._mesh, gather=False)
+        options = Options(in_parts=True, mesh=self._mesh, in_bfloat16=self._command.in_bfloat16)
+        report = install(model, options, gather=False)
         if self.team.communicator.rank == 0:
             _show_progress(model, report.blocks + report.parts, call.tokens)
         with call.modes.entered(self.team.device):

@@ -67,7 +67,7 @@ def parallelize(
 
 
 def install(model: nn.Module, options: Options, gather: bool) -> Report:
-    weights = sum(x.nbytes for x in (*model.parameters(), *model.buffers()))
+    weights = bytes_of_weights(model, options.in_bfloat16)
     shared, roles = Shared(options, gather, weights=weights), list(_roles("", model, None))
     if not any(role == "block" for *_, role in roles):
         raise Unsupported(
@@ -82,6 +82,13 @@ def install(model: nn.Module, options: Options, gather: bool) -> Report:
     )
     listed = (name for name in blocks if name.rpartition(".")[2].isdigit())
     return Report(tuple(dict.fromkeys(_parent(name, 2) for name in listed)), blocks, parts, whole)
+
+
+def bytes_of_weights(model: nn.Module, in_bfloat16: bool) -> int:
+    """With the copies that a prediction in bf16 keeps."""
+    weights = [*model.parameters(), *model.buffers()]
+    copies = sum(2 * x.numel() for x in weights) if in_bfloat16 else 0
+    return sum(x.nbytes for x in weights) + copies
 
 
 def _roles(

@@ -25,6 +25,11 @@ def dims_of_argument(name: str, x: Any) -> Dims | None:
     return (columns - 1, columns) if columns > 0 else None
 
 
+def has_channels(name: str, x: Any) -> bool:
+    """Whether an argument is a pair or MSA representation."""
+    return isinstance(x, torch.Tensor) and name in _WITH_CHANNELS
+
+
 def are_features(x: Any, family: Family) -> bool:
     return isinstance(x, dict) and family.tokens in x
 

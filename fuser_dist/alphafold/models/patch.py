@@ -15,8 +15,8 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor, Shard
 
-from fuser_dist.alphafold.models import inputs
-from fuser_dist.alphafold.models.families import Family
+from fuser_dist.alphafold.models import inputs, precision
+from fuser_dist.alphafold.models.families import Family, is_among
 from fuser_dist.frontend import dynamo
 from fuser_dist.frontend.trace import pytree
 from fuser_dist.runtime import calling, tile_memory
@@ -26,6 +26,7 @@ from fuser_dist.runtime.executables import machine_of
 from fuser_dist.runtime.invocation import History, current
 from fuser_dist.runtime.launch import team_of
 from fuser_dist.runtime.long_tensors import long_dims_of
+from fuser_dist.runtime.prediction import predicting
 from fuser_dist.runtime.tracing import Options
 from fuser_dist.transforms.tiling import Tiling
 
@@ -47,9 +48,11 @@ class Shared:
     """The bytes of the model's."""
     idle: dict[tuple[type, int], int] = field(default_factory=dict)
     """By class and tokens, the most that a rank has held when such a module was called."""
+    narrowed: list[tuple[int, ...]] = field(default_factory=list)
+    """The shapes of the tensors that the running stack keeps in bf16."""
 
     def __deepcopy__(self, memo: object) -> Shared:
-        return replace(self, idle={})
+        return replace(self, idle={}, narrowed=[])
 
 
 class Patch:
@@ -131,7 +134,7 @@ class Patch:
         assert shared.options.mesh is not None
         room = machine_of(team_of(shared.options.mesh)).room - shared.weights
         limited = nullcontext() if shared.options.forecast else tile_memory.limited_to(room)
-        with self._tiled_in_place(features, gathers), limited:
+        with self._tiled_in_place(features, gathers), limited, predicting():
             result = self._call(arguments, keywords)
         if given and inputs.is_in_strips(given[0]):
             return result
@@ -178,8 +181,36 @@ class Patch:
             options = replace(options, tiling=tiling, held=self._shared.weights, idle=idle)
         elif not self._is_traced:
             return self._method(*arguments, **keywords)
+        if options.in_bfloat16:
+            return self._call_in_bfloat16(arguments, keywords, options)
         history = self._history
         return calling.call(self._method, arguments, keywords, options, history, self._is_traced)
+
+    def _call_in_bfloat16(
+        self, arguments: list[Any], keywords: dict[str, Any], options: Options
+    ) -> Any:
+        shapes, history = self._shared.narrowed, self._history
+
+        def narrowed(name: str, x: Any) -> Any:
+            if not inputs.has_channels(name, x) or x.dtype != torch.float32:
+                return x
+            shapes.extend({tuple(x.shape)}.difference(shapes))
+            return x.bfloat16()
+
+        def run_stack() -> Any:
+            try:
+                return precision.widened(self._method(*arguments, **keywords), shapes)
+            finally:
+                shapes.clear()
+
+        if not self._is_traced:
+            return calling.call(run_stack, (), {}, options, history, is_traced=False)
+        if not is_among(self._module, self._family.blocks):
+            return calling.call(self._method, arguments, keywords, options, history)
+        arguments[: len(self._parameters)] = map(narrowed, self._parameters, arguments)
+        keywords = {name: narrowed(name, x) for name, x in keywords.items()}
+        given = self._method, tuple(shapes), arguments, keywords
+        return calling.call(precision.call_widened, given, {}, options, history)
 
     def _idle(self, arguments: list[Any]) -> int:
         """The bytes of the model's other tiles, rounded up, which must count alike on all ranks.

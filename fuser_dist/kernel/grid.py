@@ -74,6 +74,17 @@ class AtomicMin(_Atomic):
     function = "atomic_min"
 
 
+@dataclass(frozen=True)
+class AtomicSumPair(Primitive):
+    """Adds two registers into an aligned pair of floats: one instruction, from sm_90 on."""
+
+    header = "hardware.cuh"
+    function = "atomic_add_two"
+
+    memory: Address
+    registers: Location
+
+
 _INTEGERS = (torch.int32, torch.int64)
 ATOMICS: dict[tuple[str, torch.dtype], type[_Atomic]] = {
     **{("sum", dtype): AtomicSum for dtype in (torch.float32, torch.float64, *_INTEGERS)},

@@ -94,6 +94,17 @@ class ShuffleXor(Primitive):
 
 
 @dataclass(frozen=True)
+class AnyLane(Primitive):
+    """Whether the `condition` holds in some lane. The whole warp takes part."""
+
+    header = "scalars.cuh"
+    function = "any_lane"
+    type = torch.bool
+
+    condition: Expression
+
+
+@dataclass(frozen=True)
 class CheckIndex(Primitive):
     """Ends the kernel with an error unless `index` is in `range(extent)`."""
 

@@ -28,6 +28,16 @@ T __shfl_xor_sync(unsigned mask, T value, int bits) {
   return __shfl_sync(mask, value, threadIdx.x % 32 ^ bits);
 }
 
+inline bool __any_sync(unsigned, bool condition) {
+  simulator::publish(&condition);
+  __syncwarp();
+  bool any = false;
+  for (int lane = 0; lane < 32; ++lane)
+    any |= *static_cast<const bool*>(simulator::peek(threadIdx.x / 32 * 32 + lane));
+  __syncwarp();
+  return any;
+}
+
 // Fibers switch only where they wait, so every statement is atomic.
 #define ATOMIC(name, update)                           \
   template <class T>                                   \
@@ -46,6 +56,7 @@ inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, b
 inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
 inline unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long long)a * b >> 32; }
 inline float __fdividef(float a, float b) { return a / b; }
+inline float fmaf(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 inline float __expf(float x) { return __builtin_expf(x); }
 
 #define UNARY(name)                                              \

@@ -176,9 +176,12 @@ int main(int, char** paths) {
     if (posix_memalign(reinterpret_cast<void**>(&blocks[i].shared), 1024, shared_bytes)) return 1;
   }
   constexpr long prime = 2147483647;  // So that multiplying by it permutes the blocks.
+  const bool is_reversed = getenv("SIMULATOR_REVERSES_BLOCKS");
   for (long first = 0; first < total; first += resident) {
-    for (long i = 0; i < resident; ++i)
-      reset(blocks[i], (first + i + 1) * prime % total, shared_bytes);
+    for (long i = 0; i < resident; ++i) {
+      const long turn = is_reversed ? total - first - i : first + i + 1;
+      reset(blocks[i], turn * prime % total, shared_bytes);
+    }
     run_blocks(blocks, resident);
   }
   _exit(0);

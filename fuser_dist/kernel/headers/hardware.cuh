@@ -50,6 +50,15 @@ __device__ inline void atomic_add_four(float* memory, const float* values) {
 #endif
 }
 
+__device__ inline void atomic_add_two(float* memory, const float* values) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(memory), "f"(values[0]),
+               "f"(values[1]) : "memory");
+#else
+  for (int i = 0; i < 2; ++i) atomicAdd(memory + i, values[i]);
+#endif
+}
+
 // Ends the kernel with an error, as torch's own indexing kernels do.
 __device__ inline void fail_out_of_range() {
   __assertfail("index out of range", "fuser_dist", 0, "generated kernel", 1);

@@ -52,6 +52,8 @@ __device__ inline T shuffle_xor(T value, int bits) {
   return T(__shfl_xor_sync(0xffffffff, value, bits));
 }
 
+__device__ inline bool any_lane(bool condition) { return __any_sync(0xffffffff, condition); }
+
 template <class T>
 __device__ inline T* shared_array(int byte_offset) {
   return reinterpret_cast<T*>(shared_memory + byte_offset);

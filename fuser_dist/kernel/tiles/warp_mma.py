@@ -15,7 +15,7 @@ import torch
 from fuser_dist.ir.dtypes import HALVES
 from fuser_dist.kernel.ampere import MmaSync, RoundToTf32
 from fuser_dist.kernel.builder import KernelBuilder
-from fuser_dist.kernel.expressions import Address, Buffer, Expression, Location, Operand
+from fuser_dist.kernel.expressions import Address, Buffer, Expression, Operand
 from fuser_dist.kernel.fragments import LoadMatrices
 from fuser_dist.kernel.tiles.box import HALVES_IN_LINE, Box, retyped
 from fuser_dist.kernel.tiles.lanes import SUMS, Lanes
@@ -46,8 +46,7 @@ class WarpMma(Mma):
             super().pack(words, dtype, fragment, floats)
             return
         with self._build.loop("i", 8, unroll=True) as i:
-            # The instruction's registers go down the rows first, and a fragment's along them.
-            source = floats.index + i // 4 * 4 + i % 2 * 2 + i // 2 % 2
+            source = floats.index + left_tf32_order(i)
             self._build.assign(words[8 * fragment + i], RoundToTf32(floats.buffer[source]))
 
     def start(self, sums: Buffer, a: Factor, b: Matrix, adds: bool) -> None:
@@ -58,7 +57,6 @@ class WarpMma(Mma):
             self._multiply_floats(sums, a, b)
             return
         with self._build.loop("terms", 4, unroll=True) as terms:
-            left: Location
             if isinstance(a, Box):
                 left = self._load("left", self._lanes.line(a, terms, False), transposed=False)
             else:
@@ -82,7 +80,7 @@ class WarpMma(Mma):
         pass
 
     def _multiply(
-        self, sums: Buffer, panel: Operand, left: Location, b: Matrix, terms: Expression
+        self, sums: Buffer, panel: Operand, left: Address, b: Matrix, terms: Expression
     ) -> None:
         """Adds 16 terms to all four fragments of a panel of `sums`."""
         build = self._build
@@ -92,9 +90,8 @@ class WarpMma(Mma):
             else:
                 line = (self._along_lines ^ 16 * terms) + 16 * HALVES_IN_LINE * fragment
             right = self._load("right", b.box.at(line), b.transposed)
-            with build.loop("side", 2, unroll=True) as side:
-                into = sums.at(SUMS * panel + 8 * fragment + 4 * side)
-                build.do(MmaSync(b.dtype, into, left, right.at(2 * side)))
+            into = sums.at(SUMS * panel + 8 * fragment)
+            multiply_fragment(build, b.dtype, into, left, right)
 
     def _multiply_floats(self, sums: Buffer, a: Buffer, b: Matrix) -> None:
         """The box has half of the columns if it is transposed, and otherwise half of the terms."""
@@ -112,11 +109,27 @@ class WarpMma(Mma):
             right = build.registers("right", torch.uint32, 8)
             with build.loop("i", 8, unroll=True) as i:
                 build.assign(right[i], RoundToTf32(floats[i]))
-            with build.loop("i", 4, unroll=True) as i:
-                into, left = sums.at(8 * fragment + i % 2 * 4), a.at(8 * terms + i // 2 * 4)
-                build.do(MmaSync(b.dtype, into, left, right.at(2 * i)))
+            multiply_fragment(build, b.dtype, sums.at(8 * fragment), a.at(8 * terms), right.at(0))
 
-    def _load(self, name: str, line: Address, transposed: bool) -> Buffer:
+    def _load(self, name: str, line: Address, transposed: bool) -> Address:
         registers = self._build.registers(name, torch.uint32, 4)
         self._build.do(LoadMatrices(transposed, registers, line))
-        return registers
+        return registers.at(0)
+
+
+def left_tf32_order(word: Expression) -> Expression:
+    """The fragment's register that a word of a left operand holds. The instruction's go down the
+    rows first, and a fragment's along them."""
+    return word // 4 * 4 + word % 2 * 2 + word // 2 % 2
+
+
+def multiply_fragment(
+    build: KernelBuilder, dtype: torch.dtype, sums: Address, left: Address, right: Address
+) -> None:
+    """Adds 16 terms to a fragment. An instruction takes 8 of its columns, and of TF32 8 terms."""
+    with (
+        build.loop("half", 1 if dtype in HALVES else 2, unroll=True) as half,
+        build.loop("side", 2, unroll=True) as side,
+    ):
+        into, a = sums.buffer.at(sums.index + 4 * side), left.buffer.at(left.index + 4 * half)
+        build.do(MmaSync(dtype, into, a, right.buffer.at(right.index + 4 * half + 2 * side)))

@@ -24,6 +24,11 @@ inline void atomic_add_four(float* memory, const float* values) {
   for (int i = 0; i < 4; ++i) memory[i] += values[i];
 }
 
+inline void atomic_add_two(float* memory, const float* values) {
+  if (reinterpret_cast<unsigned long>(memory) % 8) simulator::fail("a misaligned atomic");
+  for (int i = 0; i < 2; ++i) memory[i] += values[i];
+}
+
 inline void fail_out_of_range() { simulator::fail("index out of range"); }
 
 inline float widen_float16(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }

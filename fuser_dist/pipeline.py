@@ -14,6 +14,8 @@ from fuser_dist.ir.verify import verify
 from fuser_dist.lower import views
 from fuser_dist.lower.program import lower
 from fuser_dist.problem import Machine, Problem
+from fuser_dist.schedulers.attention import absence, objection
+from fuser_dist.schedulers.scheduler import Target
 from fuser_dist.segment.addends import fold_addends
 from fuser_dist.segment.chunks import stream_rows, with_constants_apart
 from fuser_dist.segment.one_pass import in_one_pass
@@ -29,6 +31,7 @@ from fuser_dist.sharding.stream import stream_contractions
 from fuser_dist.transforms.attention import recognize_attention
 from fuser_dist.transforms.biases import add_biases_unrounded
 from fuser_dist.transforms.differentiate import Joint, differentiate
+from fuser_dist.transforms.online_attention import attend_online
 from fuser_dist.transforms.simplify import simplify
 from fuser_dist.transforms.tiling import tile_long_values
 from host_ir import Program, View, usage
@@ -59,6 +62,7 @@ class Sharded:
 
 def shard(problem: Problem, machine: Machine) -> Sharded:
     graph = _checked(recognize_attention(simplify(problem.graph)))
+    graph = _with_generated_attention(graph, problem, machine.backend.target)
     if problem.tiling:
         axes = len(machine.mesh.shape)
         graph = tile_long_values(graph, problem.long_dims, problem.returned, problem.tiling, axes)
@@ -188,6 +192,13 @@ class Compilation:
             graph = _checked(stream_rows(segment(graph, target), self.scratch, target))
         program = lower(name, graph, arguments, returned, donated, machine.mesh, machine.backend)
         return Lowered(graph, program)
+
+
+def _with_generated_attention(graph: Graph, problem: Problem, target: Target) -> Graph:
+    if absence(target):
+        return graph
+    blocks = 2 * target.multiprocessors if target.deterministic else 0
+    return _checked(attend_online(graph, problem.trained, lambda x: not objection(x), blocks))
 
 
 def _checked(graph: Graph) -> Graph:

@@ -15,6 +15,7 @@ from fuser_dist.kernel.architectures import ARCHITECTURES, Architecture, name_of
 from fuser_dist.schedulers.scheduler import Target
 
 _imitated: Architecture | None = None
+_tries_attention = False
 
 
 @cache
@@ -30,13 +31,15 @@ def current_target(device: torch.device) -> Target:
 
 def settings() -> Hashable:
     """Whoever keeps a compilation puts these in its key, as `configured` depends on them."""
-    return torch.are_deterministic_algorithms_enabled(), _allows_tf32(), _imitated
+    return torch.are_deterministic_algorithms_enabled(), _allows_tf32(), _imitated, _tries_attention
 
 
 def configured(target: Target) -> Target:
     """The target under this process's settings."""
     deterministic = torch.are_deterministic_algorithms_enabled()
     target = replace(target, deterministic=deterministic, allows_tf32=_allows_tf32())
+    if _tries_attention:
+        target = replace(target, tries_attention=True)
     return imitation(target, _imitated) if _imitated else target
 
 
@@ -75,3 +78,14 @@ def imitating(architecture: Architecture | None) -> Iterator[None]:
         yield
     finally:
         _imitated = before
+
+
+@contextmanager
+def trying_attention() -> Iterator[None]:
+    """What any thread calls within it gets generated attention, proven on its GPU or not."""
+    global _tries_attention
+    before, _tries_attention = _tries_attention, True
+    try:
+        yield
+    finally:
+        _tries_attention = before

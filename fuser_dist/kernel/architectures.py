@@ -22,6 +22,8 @@ class Architecture:
     is_proven: bool
     """Whether its row tiles have passed their tests on a GPU. Until they have, they are generated
     only where it is imitated."""
+    is_attention_proven: bool = False
+    """The same for generated attention, which is otherwise generated only where it is tried."""
 
     def __post_init__(self) -> None:
         if (self.mma is WarpgroupMma) != (self.copies == "tma"):

@@ -10,6 +10,8 @@ from __future__ import annotations
 from fuser_dist.ir.graph import Graph, Node, Value
 from fuser_dist.ir.ops import AddProduct, Concat, Contract
 from fuser_dist.ir.ops.attention import Attention, AttentionGradient
+from fuser_dist.ir.ops.online_attention import Online
+from fuser_dist.lower.attention import as_projected, online_wishes
 from fuser_dist.lower.messages import part, wire_order
 from fuser_dist.lower.products import Matrices
 from fuser_dist.lower.views import Order, back_through, fresh, narrowed, order_of
@@ -26,7 +28,7 @@ def propose(graph: Graph, returned: int) -> dict[Value, View]:
     for node in reversed(graph.nodes):
         if _stores_a_kernels_chunks(graph, node):
             proposals.setdefault(node.result, fresh(node.result))
-        for operand, view in _wishes(node, proposals):
+        for operand, view in _wishes(graph, node, proposals):
             if view is not None:
                 proposals.setdefault(operand, view)
     return proposals
@@ -58,15 +60,18 @@ def _stores_a_kernels_chunks(graph: Graph, node: Node) -> bool:
     return isinstance(maker, Fused) and maker.choice.scheduler is not None
 
 
-def _wishes(node: Node, proposals: dict[Value, View]) -> list[tuple[Value, View | None]]:
+def _wishes(
+    graph: Graph, node: Node, proposals: dict[Value, View]
+) -> list[tuple[Value, View | None]]:
     if inner := left_to_aten(node):
         if isinstance(inner.op, Contract | AddProduct):
             return [(inner.operands[index], Matrices(inner).planes(index)) for index in (0, 1)]
         if isinstance(inner.op, Attention | AttentionGradient):
             for value in inner.op.with_heads(inner):
-                *batch, heads, sequence, width = range(value.ndim)
-                proposals.setdefault(value, fresh(value, [*batch, sequence, heads, width]))
+                proposals.setdefault(value, as_projected(value))
         return []
+    if isinstance(node.op, Fused) and isinstance(node.op.graph.nodes[0].op, Online):
+        return online_wishes(graph, node.op.graph.nodes[0])
     if isinstance(node.op, Fused | Shift):
         return []
     operand, wanted = node.operands[0], proposals.get(node.result)

@@ -9,6 +9,7 @@ from dataclasses import replace
 from fuser_dist.ir.builder import Builder
 from fuser_dist.ir.graph import Graph, Node, TensorType, Value
 from fuser_dist.ir.ops import Accumulate, AddProduct, Concat, Contract, Elementwise, Put
+from fuser_dist.ir.ops.online_attention import OnlineGradient
 from fuser_dist.ir.ops.reduce import COMBINERS, identity
 from fuser_dist.ir.term import Scalar
 from fuser_dist.lower import views
@@ -127,6 +128,8 @@ class _Lowering:
             node = graph.producers[value]
             if isinstance(node.op, Accumulate):
                 before.append(self._fill(identity(node.op.operator, value.dtype), view))
+            elif isinstance(node.op, OnlineGradient) and node.op.adds_into(node, value):
+                before.append(self._fill(0, view))
             elif isinstance(node.op, Put):
                 before.append(self.copy(self._viewed(graph, node.operands[0]), view))
         return [*before, launch]

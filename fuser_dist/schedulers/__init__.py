@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from fuser_dist.schedulers.attention import NO_ATTENTION, TiledAttention
 from fuser_dist.schedulers.nest import Columns, Normalization, Pointwise, Transpose
 from fuser_dist.schedulers.row_tile import NO_PRODUCT, RowTile
 from fuser_dist.schedulers.scheduler import Scheduler, Segment, Target
 
 SCHEDULERS: tuple[Scheduler, ...] = (
+    TiledAttention(),
     RowTile(),
     Transpose(),
     Pointwise(),
@@ -28,8 +30,8 @@ class Choice:
 
     @property
     def reason(self) -> str:
-        """Why the scheduler that came nearest refused: the one for products, if it has any."""
-        whys = [why for why in self.refusals.values() if why != NO_PRODUCT]
+        """Why the scheduler that came nearest refused: that for attention or products, if any."""
+        whys = [why for why in self.refusals.values() if why not in (NO_ATTENTION, NO_PRODUCT)]
         return whys[0] if whys else ""
 
 

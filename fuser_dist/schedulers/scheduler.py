@@ -28,6 +28,8 @@ class Target:
     """Whether products of floats may round their operands to 11 bits."""
     is_imitated: bool = False
     """Whether some GPU stands in for this one, to test or time kernels that are not yet proven."""
+    tries_attention: bool = False
+    """Whether attention is generated where it is not yet proven, to test or time it."""
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,8 @@ class Scheduler(ABC):
     """
 
     name: ClassVar[str]
+    fuses: ClassVar[bool] = True
+    """Whether it takes more than one node, and views of its inputs."""
 
     def refusal(self, segment: Segment, target: Target) -> str | None:
         try:

@@ -67,7 +67,9 @@ class _Segmenter:
         graph = self._graph
         alone = {node: self._alone(node) for node in graph.nodes if not _only_moves(node)}
         fusible = {
-            node for node, each in alone.items() if each.choice.scheduler and not loop_of(node)
+            node
+            for node, each in alone.items()
+            if each.choice.scheduler and each.choice.scheduler.fuses and not loop_of(node)
         }
         computed, self._inlined = inlining(graph, fusible)
         wanted, addressed = list(graph.outputs), list[Value]()

@@ -11,7 +11,7 @@ little more than that bias, and can then be tiled like it.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -29,13 +29,13 @@ _WIDTH = -1
 
 
 @dataclass(frozen=True)
-class _Labelled:
+class Labelled:
     value: Value
     labels: Labels
 
 
 @dataclass(frozen=True)
-class _Bias(_Labelled):
+class _Bias(Labelled):
     factor: float
     dtype: torch.dtype
     """The narrowest to which the sum is rounded before the softmax."""
@@ -44,15 +44,31 @@ class _Bias(_Labelled):
 
 
 @dataclass(frozen=True)
-class _Logits:
-    query: _Labelled
-    key: _Labelled
+class Logits:
+    query: Labelled
+    key: Labelled
     scale: float
     biases: tuple[_Bias, ...] = ()
 
 
+@dataclass(frozen=True)
+class Attended(Labelled):
+    """The op's result, in its own order."""
+
+    undefining: Sequence[tuple[Value, Labels]]
+    """The biases that may hide all of a query's logits."""
+
+    def result_of(self, build: Builder, product: Node) -> Value:
+        assert isinstance(product.op, Contract)
+        out = self.value
+        for bias, labels in self.undefining:
+            out = _undefined_where_hidden(build, out, bias, labels)
+        dims = map(self.labels.index, product.op.result)
+        return build.cast(build.rearrange(out, dims), product.result.dtype)
+
+
 def recognize_attention(graph: Graph) -> Graph:
-    finder = _Finder(graph)
+    finder = Finder(graph)
     found = {node: match for node in graph.nodes if (match := finder.attention(node))}
     if not found:
         return graph
@@ -60,43 +76,49 @@ def recognize_attention(graph: Graph) -> Graph:
     values = {x: build.input(x.name, x.type) for x in graph.inputs}
     for node in graph.nodes:
         build.source = node.source
-        fused = _emit(build, values, node, *found[node]) if node in found else None
-        results = [fused] if fused else build.repeat(node, [values[x] for x in node.operands])
+        if node in found and (attended := emit_attention(build, values, node, *found[node])):
+            results: Sequence[Value] = [attended.result_of(build, node)]
+        else:
+            results = build.repeat(node, [values[x] for x in node.operands])
         values.update(zip(node.results, results, strict=True))
     return simplify(build.finish(values[x] for x in graph.outputs))
 
 
 @dataclass(frozen=True)
-class _Finder:
+class Finder:
     graph: Graph
 
-    def attention(self, node: Node) -> tuple[_Logits, _Labelled] | None:
+    def attention(self, node: Node) -> tuple[Logits, Labelled] | None:
         """The logits and the values, if `node` is attention's last product."""
         if not isinstance(node.op, Contract):
             return None
-        sides = list(map(_Labelled, node.operands, (node.op.left, node.op.right)))
+        sides = list(map(Labelled, node.operands, (node.op.left, node.op.right)))
         summed = [label for label in node.op.left if label not in node.op.result]
         for weights, value in (sides, sides[::-1]):
-            scores = self._before_softmax(weights, summed)
-            logits = scores and self._logits(scores, summed[0], 1, scores.value.dtype)
-            if logits:
-                shared = set(logits.key.labels) - {_WIDTH}
-                widths = set(value.labels) - set(weights.labels)
-                if len(widths) == 1 and set(value.labels) - widths == shared:
-                    return logits, value
+            scores = self.before_softmax(weights, summed)
+            if logits := scores and self.logits_for(scores, summed[0], value):
+                return logits, value
         return None
 
-    def _before_softmax(self, x: _Labelled, summed: list[int]) -> _Labelled | None:
+    def logits_for(self, scores: Labelled, key: int, value: Labelled) -> Logits | None:
+        """What a softmax's operand is made of, if its keys go with these values."""
+        logits = self._logits(scores, key, 1, scores.value.dtype)
+        widths = set(value.labels) - set(scores.labels)
+        if not logits or len(widths) != 1:
+            return None
+        return logits if set(value.labels) - widths == set(logits.key.labels) - {_WIDTH} else None
+
+    def before_softmax(self, x: Labelled, summed: list[int]) -> Labelled | None:
         node = self.graph.producers.get(x.value)
         if not node or len(self.graph.users[x.value]) > 1 or x.value in self.graph.outputs:
             return None
         if isinstance(node.op, CustomGradient) and isinstance(node.op.rule, SoftmaxGradient):
             is_over_keys = [x.labels[dim] for dim in node.op.rule.dims] == summed
-            return _Labelled(node.operands[1], x.labels) if is_over_keys and summed else None
+            return Labelled(node.operands[1], x.labels) if is_over_keys and summed else None
         source = _behind(node, x.labels)
-        return source and self._before_softmax(source, summed)
+        return source and self.before_softmax(source, summed)
 
-    def _logits(self, x: _Labelled, key: int, factor: float, dtype: torch.dtype) -> _Logits | None:
+    def _logits(self, x: Labelled, key: int, factor: float, dtype: torch.dtype) -> Logits | None:
         """`x` reaches the softmax times `factor`, and rounded to `dtype`."""
         node = self.graph.producers.get(x.value)
         if not node:
@@ -107,43 +129,43 @@ class _Finder:
         if source := _behind(node, x.labels):
             return self._logits(source, key, factor, dtype)
 
-        def within(operand: Value, times: float = 1, bias: _Bias | None = None) -> _Logits | None:
-            logits = self._logits(_Labelled(operand, x.labels), key, factor * times, dtype)
+        def within(operand: Value, times: float = 1, bias: _Bias | None = None) -> Logits | None:
+            logits = self._logits(Labelled(operand, x.labels), key, factor * times, dtype)
             return replace(logits, biases=(*logits.biases, bias)) if logits and bias else logits
 
         def added(bias: Value, sign: int = 1, hides_where: bool | None = None) -> _Bias:
             return _Bias(bias, x.labels, sign * factor, dtype, hides_where)
 
         producers = self.graph.producers
-        if scaled := _scaled(node, producers):
-            return within(*scaled)
+        if product := scaled(node, producers):
+            return within(*product)
         match node.op, node.operands:
             case Elementwise("add"), (a, b):
                 return within(a, bias=added(b)) or within(b, bias=added(a))
             case Elementwise("sub"), (a, b):
                 return within(a, bias=added(b, -1))
-            case Elementwise("where"), (mask, a, b) if _number(a, producers) == -math.inf:
+            case Elementwise("where"), (mask, a, b) if number_in(a, producers) == -math.inf:
                 return within(b, bias=added(mask, hides_where=True))
-            case Elementwise("where"), (mask, a, b) if _number(b, producers) == -math.inf:
+            case Elementwise("where"), (mask, a, b) if number_in(b, producers) == -math.inf:
                 return within(a, bias=added(mask, hides_where=False))
         return None
 
 
-def _number(x: Value, producers: Mapping[Value, Node]) -> float:
+def number_in(x: Value, producers: Mapping[Value, Node]) -> float:
     """That with which a float is filled, or else NaN."""
     node = producers.get(x)
-    if node and (isinstance(node.op, Rearrange) or _is_float_cast(node)):
-        return _number(node.operands[0], producers)
+    if node and (isinstance(node.op, Rearrange) or is_float_cast(node)):
+        return number_in(node.operands[0], producers)
     return node.op.value.real if node and isinstance(node.op, Full) else math.nan
 
 
-def _scaled(node: Node, producers: Mapping[Value, Node]) -> tuple[Value, float] | None:
+def scaled(node: Node, producers: Mapping[Value, Node]) -> tuple[Value, float] | None:
     """The operand of a multiplication or division by a positive constant, and the factor."""
     if node.op not in (Elementwise("mul"), Elementwise("div")):
         return None
     is_product = node.op == Elementwise("mul")
     for x, other in (node.operands, node.operands[::-1]) if is_product else (node.operands,):
-        if 0 < (number := _number(other, producers)) < math.inf:
+        if 0 < (number := number_in(other, producers)) < math.inf:
             return x, number if is_product else 1 / number
     return None
 
@@ -151,50 +173,50 @@ def _scaled(node: Node, producers: Mapping[Value, Node]) -> tuple[Value, float] 
 def _unscaled(build: Builder, x: Value) -> tuple[Value, float]:
     """Queries that were scaled before the product would take a pass of their own."""
     node = build.producers.get(x)
-    if node and (scaled := _scaled(node, build.producers)):
-        return scaled
-    if node and (isinstance(node.op, Rearrange | Reshape) or _is_float_cast(node)):
+    if node and (product := scaled(node, build.producers)):
+        return product
+    if node and (isinstance(node.op, Rearrange | Reshape) or is_float_cast(node)):
         inner, scale = _unscaled(build, node.operands[0])
         return build.emit(node.op, [inner], x.type, x.name), scale
     return x, 1
 
 
-def _is_float_cast(node: Node) -> bool:
+def is_float_cast(node: Node) -> bool:
     values = node.operands + node.results
     return node.op == Elementwise("cast") and all(x.dtype.is_floating_point for x in values)
 
 
-def _behind(node: Node, labels: Labels) -> _Labelled | None:
+def _behind(node: Node, labels: Labels) -> Labelled | None:
     """The operand of a cast between floats, or of a permutation."""
-    if _is_float_cast(node):
-        return _Labelled(node.operands[0], labels)
+    if is_float_cast(node):
+        return Labelled(node.operands[0], labels)
     if isinstance(node.op, Rearrange) and set(node.op.dims) == set(range(node.operands[0].ndim)):
         dims = node.op.dims
-        return _Labelled(node.operands[0], tuple(labels[dims.index(d)] for d in range(len(dims))))
+        return Labelled(node.operands[0], tuple(labels[dims.index(d)] for d in range(len(dims))))
     return None
 
 
-def _product(node: Node, labels: Labels, key: int, scale: float) -> _Logits | None:
+def _product(node: Node, labels: Labels, key: int, scale: float) -> Logits | None:
     """Queries and keys must share every label but one each."""
     assert isinstance(node.op, Contract)
     renamed = dict(zip(node.op.result, labels, strict=True))
     sides = [
-        _Labelled(x, tuple(renamed.get(label, _WIDTH) for label in own))
+        Labelled(x, tuple(renamed.get(label, _WIDTH) for label in own))
         for x, own in zip(node.operands, (node.op.left, node.op.right), strict=True)
     ]
     queries, keys = sorted(sides, key=lambda side: key in side.labels)
     is_paired = set(keys.labels) - set(queries.labels) == {key}
     if is_paired and len(keys.labels) == len(queries.labels) and keys.labels.count(_WIDTH) == 1:
-        return _Logits(queries, keys, scale)
+        return Logits(queries, keys, scale)
     return None
 
 
-def _emit(
-    build: Builder, values: Mapping[Value, Value], node: Node, logits: _Logits, value: _Labelled
-) -> Value | None:
+def emit_attention(
+    build: Builder, values: Mapping[Value, Value], node: Node, logits: Logits, value: Labelled
+) -> Attended | None:
     assert isinstance(node.op, Contract)
 
-    def arranged(x: _Labelled, *labels: int) -> Value:
+    def arranged(x: Labelled, *labels: int) -> Value:
         return build.rearrange(values[x.value], map(x.labels.index, (*batch, *labels)))
 
     (query,) = set(logits.query.labels) - set(logits.key.labels)
@@ -215,18 +237,15 @@ def _emit(
     if not math.prod(shape) or any(math.prod(x.shape) == math.prod(shape) for x, _ in parts):
         return None
     out = scaled_dot_product_attention(build, q, k, v, bias, logits.scale * q_scale * k_scale)
-    for part, labels in parts:
-        if _may_hide(build, part):
-            out = _undefined_where_hidden(build, out, part, labels)
-    dims = map([*batch, query, width].index, node.op.result)
-    return build.cast(build.rearrange(out, dims), node.result.dtype)
+    undefining = [(part, labels) for part, labels in parts if _may_hide(build, part)]
+    return Attended(out, (*batch, query, width), undefining)
 
 
 def _term(build: Builder, bias: _Bias, x: Value) -> Value:
     def additive(part: Value) -> Value:
         if bias.hides_where is None:
-            scaled = part if bias.factor == 1 else build.elementwise("mul", part, bias.factor)
-            return build.cast(scaled, bias.dtype)
+            term = part if bias.factor == 1 else build.elementwise("mul", part, bias.factor)
+            return build.cast(term, bias.dtype)
         sides = [build.full(number, bias.dtype) for number in (-math.inf, 0)]
         return build.elementwise("where", part, *(sides if bias.hides_where else sides[::-1]))
 

@@ -37,8 +37,8 @@ def forward(
         return
 
     def attend(kernel: Kernel) -> None:
-        for chunk in _chunks(query.shape, *kernel.cut):
-            target = result[_index(chunk, labels[0])]
+        for chunk in chunks_of(query.shape, *kernel.cut):
+            target = result[index_of(chunk, labels[0])]
             target.copy_(_crop(kernel(_pieces(kernel, chunk)), target.shape))
 
     _run(attend, operands, labels, scale, wanted=())
@@ -59,7 +59,7 @@ def backward(
         return
 
     def differentiate(kernel: Kernel) -> None:
-        chunks = _chunks(query.shape, *kernel.cut)
+        chunks = chunks_of(query.shape, *kernel.cut)
         # An operand that lacks a dimension which is cut gets a share from several chunks.
         sums = {
             i: x.zero_().to(widened(x.dtype))
@@ -68,12 +68,12 @@ def backward(
         }
         for chunk in chunks:
             pieces = _pieces(kernel, chunk)
-            given = cotangent[_index(chunk, labels[0])]
+            given = cotangent[index_of(chunk, labels[0])]
             with torch.enable_grad():
                 leaves = [pieces[i].requires_grad_() for i in results]
                 gradients = torch.autograd.grad(_crop(kernel(pieces), given.shape), leaves, given)
             for i, gradient in zip(results, gradients, strict=True):
-                target = sums.get(i, results[i])[_index(chunk, labels[i])]
+                target = sums.get(i, results[i])[index_of(chunk, labels[i])]
                 (target.add_ if i in sums else target.copy_)(_crop(gradient, target.shape))
         for i, total in sums.items():
             results[i].copy_(total)
@@ -124,7 +124,7 @@ def _run(
         work(Softmax(operands, labels, scale))
 
 
-def _chunks(shape: Sequence[int], label: int, most: int) -> list[Chunk]:
+def chunks_of(shape: Sequence[int], label: int, most: int) -> list[Chunk]:
     """Single indices outside the dimension `label`, and even runs of at `most` along it."""
     *outer, extent = shape[: len(shape) + label + 1]
     count = -(-extent // most)
@@ -135,10 +135,10 @@ def _chunks(shape: Sequence[int], label: int, most: int) -> list[Chunk]:
 
 def _pieces(kernel: Kernel, chunk: Chunk) -> list[torch.Tensor]:
     pairs = zip(kernel.operands, kernel.labels, strict=True)
-    return kernel.prepare([x[_index(chunk, labels)].detach() for x, labels in pairs])
+    return kernel.prepare([x[index_of(chunk, labels)].detach() for x, labels in pairs])
 
 
-def _index(chunk: Chunk, labels: Labels) -> tuple[slice, ...]:
+def index_of(chunk: Chunk, labels: Labels) -> tuple[slice, ...]:
     return tuple(chunk.get(label, slice(None)) for label in labels)
 
 

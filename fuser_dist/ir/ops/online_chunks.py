@@ -1,0 +1,117 @@
+"""Evaluates the ops of `online_attention` by ATen, one chunk of queries at a time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+
+import torch
+
+from fuser_dist.ir.ops import philox
+from fuser_dist.ir.ops.attention_chunks import chunks_of, index_of
+from fuser_dist.ir.ops.attention_kernels import KEY, QUERY, Chunk, Labels, Softmax
+from fuser_dist.ir.ops.attention_scores import LOWEST, SLAB, Part, Scores
+
+
+def evaluate(
+    scores: Scores,
+    operands: Sequence[torch.Tensor],
+    labels: Sequence[Labels],
+    results: Mapping[Part, tuple[torch.Tensor, Labels]],
+) -> None:
+    query, key = operands[:2]
+    # The keys' and values' gradients get a share from each chunk of their queries.
+    sums = {
+        part: x.zero_() if QUERY in own else x.zero_().float() for part, (x, own) in results.items()
+    }
+    if 0 in (*query.shape[:-1], key.shape[-2]):
+        if Part.TOTAL in results:
+            results[Part.PEAK][0].fill_(LOWEST)
+            results[Part.TOTAL][0].fill_(1)
+        return
+    with torch.no_grad(), torch.autocast(query.device.type, enabled=False):
+        for chunk in chunks_of(query.shape, *Softmax(operands, labels, scores.scale).cut):
+            piece = _Piece(scores, operands, labels, chunk)
+            for part, (_, own) in results.items():
+                target = sums[part][index_of(chunk, own)]
+                (target[0] if own[0] == SLAB else target).add_(piece.result(part, own))
+    for part, (result, _) in results.items():
+        result.copy_(sums[part])
+
+
+class _Piece:
+    def __init__(
+        self,
+        scores: Scores,
+        operands: Sequence[torch.Tensor],
+        labels: Sequence[Labels],
+        chunk: Chunk,
+    ) -> None:
+        self._scores, self._chunk = scores, chunk
+        self._given = [x[index_of(chunk, own)] for x, own in zip(operands, labels, strict=True)]
+        self._query, self._key, self._value = (x.float() for x in self._given[:3])
+
+    def result(self, part: Part, labels: Labels) -> torch.Tensor:
+        scale = self._scores.scale
+        match part:
+            case Part.PEAK:
+                return self._peak[..., 0]
+            case Part.TOTAL:
+                return self._total[..., 0]
+            case Part.OUTPUT:
+                return self._dropped(self._powers) @ self._value / self._total
+            case Part.D_QUERY:
+                return self._d_logits @ self._key * scale
+            case Part.D_KEY:
+                return self._d_logits.mT @ self._query * scale
+            case Part.D_VALUE:
+                return self._dropped(self._probabilities).mT @ self._given[-4].float()
+        dims = [dim for dim in range(-self._query.ndim, 0) if dim not in labels]
+        return self._d_logits.sum(dims) if dims else self._d_logits
+
+    @cached_property
+    def _logits(self) -> torch.Tensor:
+        scores = self._scores
+        # The biases are summed first, as in the kernels.
+        logits = self._query.new_zeros(*self._query.shape[:-1], self._key.shape[-2])
+        for bias, labels in zip(self._given[3:], scores.biases, strict=False):
+            dims = range(-logits.ndim, 0)
+            spread = bias[tuple(slice(None) if dim in labels else None for dim in dims)]
+            logits += torch.where(spread, 0.0, -math.inf) if bias.dtype == torch.bool else spread
+        logits += self._query @ self._key.mT * scores.scale
+        if scores.diagonal is not None:
+            first = self._chunk[QUERY].start if QUERY in self._chunk else 0
+            seen = logits.new_ones(logits.shape[QUERY:], dtype=torch.bool)
+            logits.masked_fill_(~seen.tril(first + scores.diagonal), -math.inf)
+        return logits
+
+    @cached_property
+    def _peak(self) -> torch.Tensor:
+        return self._logits.amax(KEY, keepdim=True).clamp(min=LOWEST)
+
+    @cached_property
+    def _powers(self) -> torch.Tensor:
+        return (self._logits - self._peak).exp()
+
+    @cached_property
+    def _total(self) -> torch.Tensor:
+        return self._powers.sum(KEY, keepdim=True).clamp(min=1)
+
+    @cached_property
+    def _probabilities(self) -> torch.Tensor:
+        peak, log_total = (x[..., None] for x in self._given[-3:-1])
+        return (self._logits - peak).exp() / log_total.exp2()
+
+    @cached_property
+    def _d_logits(self) -> torch.Tensor:
+        d_probabilities = self._dropped(self._given[-4].float() @ self._value.mT)
+        return self._probabilities * (d_probabilities - self._given[-1][..., None])
+
+    def _dropped(self, x: torch.Tensor) -> torch.Tensor:
+        if not (dropout := self._scores.dropout):
+            return x
+        key, starts, *_ = self._given[3 + len(self._scores.biases) :]
+        index = starts[..., None] + torch.arange(x.shape[KEY], device=x.device)
+        kept = philox.uniform(key, key.new_tensor(dropout.stream), index) >= dropout.chance
+        return x * kept * dropout.factor

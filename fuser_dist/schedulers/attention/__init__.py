@@ -1,0 +1,89 @@
+"""The attention scheduler: one op of `ir/ops/online_attention.py` as one kernel, on mma.sync.
+
+A block owns some queries and streams the keys past them, or, for the keys' and values' gradients,
+the other way round. Either way a warp's logits have what it owns as their rows.
+
+task       the op's tensors and axes, as a block sees them
+plan       how much a block and a warp take at a time
+position   which part of the work a block has
+staging    the tensors' sheets in shared memory, and the pipeline that fills them
+logits     a step's logits, with their biases, masks and dropout
+results    stores from the registers
+forward    the kernel of the output and its statistics
+backward   the kernels of the gradients
+"""
+
+from __future__ import annotations
+
+import torch
+
+from fuser_dist.ir.dtypes import HALVES, format_dtype
+from fuser_dist.ir.graph import Node
+from fuser_dist.ir.ops.attention import Attention, AttentionGradient
+from fuser_dist.ir.ops.online_attention import Online, OnlineAttention
+from fuser_dist.kernel.architectures import ARCHITECTURES, name_of
+from fuser_dist.kernel.builder import KernelBuilder
+from fuser_dist.kernel.schedule import Schedule
+from fuser_dist.schedulers.attention.backward import Backward
+from fuser_dist.schedulers.attention.forward import Forward
+from fuser_dist.schedulers.attention.plan import choose_plan
+from fuser_dist.schedulers.attention.position import Grid
+from fuser_dist.schedulers.attention.task import Task
+from fuser_dist.schedulers.scheduler import Refused, Scheduler, Segment, Target
+
+NO_ATTENTION = "it is not attention alone"
+WIDEST = 256
+_FLOATS = (*HALVES, torch.float32)
+
+
+class TiledAttention(Scheduler):
+    name = "attention"
+    fuses = False
+
+    def check(self, segment: Segment, target: Target) -> None:
+        node, *others = segment.graph.nodes
+        if others or not isinstance(node.op, Attention | AttentionGradient | Online):
+            raise Refused(NO_ATTENTION)
+        try:
+            if reason := absence(target) or objection(node):
+                raise Refused(reason)
+            if not isinstance(node.op, Online):
+                raise Refused("generated attention takes it only before it is differentiated")
+            choose_plan(Task.of(segment, target), target)
+        except Refused as refusal:
+            raise Refused("; ".join(filter(None, [str(refusal), node.op.caveat(node)]))) from None
+
+    def schedule(self, segment: Segment, target: Target) -> Schedule:
+        task = Task.of(segment, target)
+        plan = choose_plan(task, target)
+        name = f"attention_{segment.graph.outputs[0].name}"
+        build = KernelBuilder(name, plan.threads, plan.resident_blocks(target))
+        build.comment(plan)
+        grid = Grid(build, plan, segment)
+        kernel = Forward if isinstance(task.op, OnlineAttention) else Backward
+        with grid.turns() as position:
+            kernel(position).write()
+        return build.finish((plan.blocks,))
+
+
+def absence(target: Target) -> str | None:
+    """Why a GPU gets no generated attention at all."""
+    name, architecture = name_of(target.capability), ARCHITECTURES.get(target.capability)
+    if architecture is None:
+        return f"there is no generated attention for {name}"
+    if not architecture.is_attention_proven and not target.tries_attention:
+        return f"generated attention is off on {name}, since it has not yet run on a GPU"
+    return None
+
+
+def objection(node: Node) -> str | None:
+    """Why no kernel is generated for an attention op, whatever the size of its blocks."""
+    query, _, value, *others = node.operands
+    for x in (query, *others):
+        if x.dtype.is_floating_point and x.dtype not in _FLOATS:
+            return f"generated attention does not take {format_dtype(x.dtype)}"
+    if max(query.shape[-1], value.shape[-1]) > WIDEST:
+        return f"generated attention takes heads of width up to {WIDEST}"
+    if any(0 in x.shape for x in node.operands):
+        return "it has no logits"
+    return None

@@ -1,0 +1,122 @@
+"""The kernel of the output and its statistics.
+
+No step looks for its largest logit. It takes its exponentials from the peak that each query has so
+far, and only if their sum is large does the warp find the true maximum, scale down what it has
+summed, and take them again. The first step always does, since peaks start at the lowest float.
+"""
+
+from __future__ import annotations
+
+import torch
+
+from fuser_dist.ir.ops.attention_scores import LOWEST, Part
+from fuser_dist.kernel.expressions import Buffer, Expression, Formula, equal, lift, select
+from fuser_dist.kernel.threads import AnyLane, ShuffleXor
+from fuser_dist.kernel.tiles.layout import half_of
+from fuser_dist.kernel.tiles.strips import Strips, fill
+from fuser_dist.schedulers.attention.logits import Logits, Reader, power
+from fuser_dist.schedulers.attention.position import Position
+from fuser_dist.schedulers.attention.results import Results
+from fuser_dist.schedulers.attention.staging import Staging, Step
+
+_LARGEST_SUM = 4096.0
+"""Of a query's exponentials in one step. Each then fits float16."""
+
+
+class Forward:
+    def __init__(self, position: Position) -> None:
+        grid = position.grid
+        self._build, self._plan, self._warp = build, plan, warp = grid.build, grid.plan, grid.warp
+        self._staging, self._results = Staging(position), Results(position)
+        self._logits = Logits(position, self._staging)
+        self._value = plan.task.inputs[2]
+        self._output = warp.zeros("output", plan.task.fragments(self._value), plan.rows)
+        self._own = 2 * plan.strips
+        """A thread's queries in one row."""
+        self._peaks = build.registers("peaks", torch.float32, plan.rows * self._own)
+        self._totals = build.registers("totals", torch.float32, plan.rows * self._own)
+        fill(build, self._peaks, LOWEST)
+        fill(build, self._totals, 0.0)
+
+    def write(self) -> None:
+        build, rows = self._build, self._plan.rows
+        with self._staging.steps() as step:
+            shared = self._logits.shared_bias(step)
+            with build.loop("row", rows, unroll=True) as row:
+                self._attend(row, step, shared)
+        with build.loop("row", rows, unroll=True) as row:
+            self._store(row)
+
+    def _attend(self, row: Expression, step: Step, shared: list[Reader]) -> None:
+        build, warp = self._build, self._warp
+        build.comment("Weigh the keys.")
+        logits = self._logits.of(row, step, shared)
+        weights = warp.operand("weights", logits.across)
+        sums = build.registers("sums", torch.float32, 2 * self._own)
+        self._weigh(weights, sums, logits, row)
+        # A NaN is not small: it may be what is left of an infinity that was split in two.
+        are_small = lift(True)
+        for register in range(0, 2 * self._own, 2):
+            are_small &= sums[register] <= _LARGEST_SUM
+        with build.when(AnyLane(~are_small)):
+            build.comment("Raise the peaks, and weigh them again.")
+            self._raise_peaks(logits, row)
+            self._weigh(weights, sums, logits, row)
+        with build.loop("own", self._own, unroll=True) as own:
+            total = self._totals[row * self._own + own]
+            build.assign(total, total + sums[2 * own])
+        if self._plan.task.op.scores.dropout:
+            warp.pack(weights, self._powers(logits, row, self._logits.kept(row, step)))
+        build.comment("Add their values.")
+        values = self._staging.sheet(self._value, row, step)
+        warp.multiply(self._output[row], weights, values, transposed=True)
+
+    def _weigh(self, weights: Strips, sums: Buffer, logits: Strips, row: Expression) -> None:
+        self._warp.pack(weights, self._powers(logits, row, lambda *_: lift(True)))
+        self._warp.sum_rows(sums, weights)
+
+    def _powers(self, logits: Strips, row: Expression, kept: Reader) -> Strips:
+        powers = self._warp.matrix("powers", logits.across)
+        with self._warp.elements(logits.across) as place:
+            strip, _, i = place
+            peak = self._peaks[row * self._own + 2 * strip + half_of(i)]
+            value = select(kept(*place), power(logits.element(*place), peak), 0.0)
+            self._build.assign(powers.element(*place), value)
+        return powers
+
+    def _raise_peaks(self, logits: Strips, row: Expression) -> None:
+        build = self._build
+        with build.loop("own", self._own, unroll=True) as own:
+            peak, total = (each[row * self._own + own] for each in (self._peaks, self._totals))
+            highest = build.variable("highest", peak)
+            with self._warp.line(logits, own) as logit:
+                build.assign(highest, _larger(highest, logit))
+            for bit in (1, 2):
+                build.assign(highest, _larger(highest, ShuffleXor(highest, bit)))
+            factor = build.let("factor", power(peak, highest))
+            build.assign(peak, highest)
+            build.assign(total, total * factor)
+            self._scale_output(row, own, factor)
+
+    def _store(self, row: Expression) -> None:
+        build, task, first = self._build, self._plan.task, row * self._own
+        build.comment("Store the results.")
+        dropout = task.op.scores.dropout
+        growth = build.scalar("growth", dropout.factor, torch.float32) if dropout else lift(1.0)
+        with build.loop("own", self._own, unroll=True) as own:
+            total = self._totals[first + own]
+            build.assign(total, select(equal(total, 0.0), 1.0, total))
+            self._scale_output(row, own, build.let("factor", growth / total))
+        self._results.store_heads(task.results[Part.OUTPUT], row, self._output[row])
+        for part, values in ((Part.PEAK, self._peaks), (Part.TOTAL, self._totals)):
+            if part in task.results:
+                self._results.store_vector(task.results[part], row, values.at(first))
+
+    def _scale_output(self, row: Expression, own: Expression, factor: Expression) -> None:
+        with self._warp.line(self._output[row], own) as element:
+            self._build.assign(element, element * factor)
+
+
+def _larger(a: Expression, b: Expression) -> Expression:
+    """It passes over a NaN, which reaches the output through its own exponential."""
+    return Formula("fmax({0}, {1})", (a, b), torch.float32)

@@ -1,0 +1,117 @@
+"""Which part of the work a block has.
+
+Neighbouring blocks differ first in their owned tile, then in their rows, and last in the other
+axes. So those that run together share keys in L2, and the bias of one head.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+
+from fuser_dist.ir.ops.attention_kernels import KEY, QUERY
+from fuser_dist.ir.ops.attention_scores import SLAB
+from fuser_dist.kernel.builder import KernelBuilder
+from fuser_dist.kernel.expressions import Expression, Operand, lift
+from fuser_dist.kernel.tiles.layout import WARP
+from fuser_dist.kernel.tiles.strips import Warp
+from fuser_dist.schedulers.access import Addressing
+from fuser_dist.schedulers.attention.plan import Plan
+from fuser_dist.schedulers.attention.task import WIDTHS, Labelled
+from fuser_dist.schedulers.scheduler import Segment
+
+
+class Grid:
+    """What is the same in all of a block's turns. Only the heads' widths are compiled in."""
+
+    def __init__(self, build: KernelBuilder, plan: Plan, segment: Segment) -> None:
+        self.build, self.plan, task = build, plan, plan.task
+        self.addressing = Addressing(build, segment)
+        self.warp = Warp(build, task.precision, plan.strips)
+        self.warp_offset = build.let("warp_offset", build.thread // WARP * plan.warp_positions)
+        """Within the block's own positions."""
+        names = {QUERY: "queries", KEY: "keys", SLAB: "slabs", task.row_axis: "rows"}
+        self.extents: dict[int, Expression] = {
+            axis: lift(n) if axis in WIDTHS else build.scalar(names.get(axis, "extent"), n)
+            for axis, n in task.extents.items()
+        }
+        scores = task.op.scores
+        self.scale = build.scalar("scale", scores.scale, torch.float32)
+        self.diagonal: Expression | None = None
+        if scores.diagonal is not None:
+            self.diagonal = build.scalar("diagonal", scores.diagonal)
+
+    @contextmanager
+    def turns(self) -> Iterator[Position]:
+        build, plan, task = self.build, self.plan, self.plan.task
+        tiles, parts = build.scalar("tiles", plan.tiles), build.scalar("parts", plan.parts)
+        extents = [tiles, parts, *(self.extents[axis] for axis in plan.outer_axes)]
+        tile, part, *outer = self._digits(build.block(), extents)
+        if self.diagonal is not None and not task.owns_keys:
+            # The last queries see the most keys, so they start first.
+            tile = tiles - 1 - tile
+        indices = dict(zip(plan.outer_axes, outer, strict=True))
+        indices[task.owned] = build.let("first_owned", tile * plan.positions)
+        if SLAB in self.extents:
+            indices[SLAB] = build.let("slab", part % self.extents[SLAB])
+        if plan.takes_turns:
+            with build.loop("turn", build.scalar("turns", plan.turns), part, parts) as turn:
+                yield self._position(indices, turn)
+        else:
+            yield self._position(indices, part)
+
+    def _position(self, indices: Mapping[int, Expression], turn: Expression) -> Position:
+        build, plan, task = self.build, self.plan, self.plan.task
+        if task.row_axis is None:
+            return Position(self, indices)
+        others = [axis for axis in task.summed if axis != task.row_axis]
+        extents = [build.scalar("groups", plan.groups), *(self.extents[axis] for axis in others)]
+        group, *rest = self._digits(turn, extents)
+        row = {task.row_axis: build.let("first_row", group * plan.rows)}
+        return Position(self, {**indices, **row, **dict(zip(others, rest, strict=True))})
+
+    def _digits(self, number: Expression, extents: Sequence[Expression]) -> list[Expression]:
+        """The fastest first."""
+        digits = []
+        for extent in extents[:-1]:
+            digits.append(self.build.let("index", number % extent))
+            number = self.build.let("rest", number // extent)
+        return [*digits, number]
+
+
+@dataclass(frozen=True)
+class Position:
+    """A block's turn."""
+
+    grid: Grid
+    indices: Mapping[int, Expression]
+    """Where it starts along each axis but the streamed one and the widths."""
+
+    @property
+    def first(self) -> Expression:
+        return self.indices[self.grid.plan.task.owned]
+
+    @property
+    def warp_first(self) -> Expression:
+        return self.first + self.grid.warp_offset
+
+    def has_row(self, row: Operand) -> Expression:
+        """The last group may lack some."""
+        plan = self.grid.plan
+        if plan.task.row_axis is None or plan.task.rows % plan.rows == 0:
+            return lift(True)
+        return self.indices[plan.task.row_axis] + row < self.grid.extents[plan.task.row_axis]
+
+    def offset(self, x: Labelled, row: Operand, moves: Mapping[int, Operand]) -> Expression:
+        """Of the element that lies so many `moves` from where one of the block's rows starts."""
+        addressing, row_axis = self.grid.addressing, self.grid.plan.task.row_axis
+        moves = moves if row_axis is None else {**moves, row_axis: row}
+        # Apart, so that the compiler finds what rows and tiles have in common.
+        start, moved = (
+            addressing.offset(x.access, {axis: each.get(axis, 0) for axis in x.access.strides})
+            for each in (self.indices, moves)
+        )
+        return start + moved

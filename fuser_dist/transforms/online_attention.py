@@ -1,0 +1,173 @@
+"""Gives attention the form that generated kernels take, before it is differentiated.
+
+The front end writes a causal or a boolean mask as a bias of 0 and -inf, and grouped keys as copies.
+Here they are found again, so that none of them is stored.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from fuser_dist.ir.builder import Builder
+from fuser_dist.ir.dtypes import widened
+from fuser_dist.ir.graph import Graph, Node, TensorType, Value
+from fuser_dist.ir.ops import Elementwise, Iota, Rearrange, Reshape
+from fuser_dist.ir.ops.attention import Attention
+from fuser_dist.ir.ops.attention_kernels import HEAD, KEY, QUERY, Labels
+from fuser_dist.ir.ops.attention_scores import Dropout, Part, Scores
+from fuser_dist.ir.ops.online_attention import OnlineAttention
+from fuser_dist.transforms.attention import Finder, emit_attention, is_float_cast, number_in
+from fuser_dist.transforms.attention_dropout import dropped_attention
+from fuser_dist.transforms.simplify import simplify
+
+
+@dataclass(frozen=True)
+class _Bias:
+    value: Value
+    labels: Labels
+
+
+def attend_online(
+    graph: Graph, trained: Collection[int], takes: Callable[[Node], bool], blocks: int
+) -> Graph:
+    """Rewrites each attention that a scheduler `takes`. `blocks` is `OnlineAttention`'s."""
+    build, finder = Builder(), Finder(graph)
+    values = {x: build.input(x.name, x.type) for x in graph.inputs}
+    active = {graph.inputs[index] for index in trained}
+
+    def online(node: Node) -> Value | None:
+        is_trained = node.results[0] in active
+        if isinstance(node.op, Attention) and takes(node):
+            return _emit(build, node, [values[x] for x in node.operands], is_trained, blocks)
+        found = dropped_attention(finder, node)
+        attended = found and emit_attention(build, values, node, found.logits, found.value)
+        if not found or not attended:
+            return None
+        plain = build.producers[attended.value]
+        if isinstance(plain.op, Rearrange):
+            plain = build.producers[plain.operands[0]]
+        if not takes(plain):
+            return None
+        starts = found.draws.starts(build, attended.labels[:-1], attended.value.shape[:-1])
+        draws = found.draws.dropout, values[found.draws.key], starts
+        out = _emit(build, plain, plain.operands, is_trained, blocks, draws)
+        attended = replace(attended, value=build.reshape(out, attended.value.shape))
+        if found.is_guarded:
+            attended = replace(attended, undefining=())
+        return attended.result_of(build, node)
+
+    is_changed = False
+    for node in graph.nodes:
+        if not active.isdisjoint(node.operands):
+            active.update(node.results)
+        build.source = node.source
+        if result := online(node):
+            values[node.result], is_changed = result, True
+        else:
+            results = build.repeat(node, [values[x] for x in node.operands])
+            values.update(zip(node.results, results, strict=True))
+    return simplify(build.finish(values[x] for x in graph.outputs)) if is_changed else graph
+
+
+def _emit(
+    build: Builder,
+    node: Node,
+    operands: Sequence[Value],
+    is_trained: bool,
+    blocks: int,
+    draws: tuple[Dropout, Value, Value] | None = None,
+) -> Value:
+    assert isinstance(node.op, Attention)
+    heads, biases = list(operands[:3]), list(map(_Bias, operands[3:], node.op.biases))
+    biases = [_as_mask(build, _narrow(build, each)) for each in biases]
+    causal = [each for each in biases if _is_causal(build, each)]
+    biases = [each for each in biases if each not in causal]
+    key, value = (_before_copies(build, x) for x in heads[1:])
+    if key and value and key.shape[:-1] == value.shape[:-1]:
+        groups = key.shape[-4:-2]
+        heads = [_split(build, heads[0], -3, groups), key, value]
+        biases = [_with_groups(build, each, groups) for each in biases]
+    # Kernels add the biases in order, and those that come first can be added once for all rows.
+    biases.sort(key=lambda each: (each.labels[-2:] != (QUERY, KEY), len(each.labels)))
+
+    scores = Scores(node.op.scale, tuple(each.labels for each in biases), 0 if causal else None)
+    queries = heads[0].shape[:-1]
+    types = {Part.OUTPUT: TensorType((*queries, node.result.shape[-1]), node.result.dtype)}
+    if is_trained:
+        types |= dict.fromkeys((Part.PEAK, Part.TOTAL), TensorType(queries, torch.float32))
+    given = [*heads, *(each.value for each in biases)]
+    if draws:
+        dropout, random_key, starts = draws
+        scores = replace(scores, dropout=dropout)
+        given += [random_key, build.reshape(starts, queries)]
+    op = OnlineAttention(scores, tuple(types), blocks)
+    output, *_ = build.emit(op, given, list(types.values()), node.result.name)
+    return build.reshape(output, node.result.shape)
+
+
+def _narrow(build: Builder, bias: _Bias) -> _Bias:
+    """Kernels widen a half type themselves."""
+    node = build.producers.get(bias.value)
+    if node and is_float_cast(node) and widened(node.operands[0].dtype) == bias.value.dtype:
+        return _Bias(node.operands[0], bias.labels)
+    return bias
+
+
+def _as_mask(build: Builder, bias: _Bias) -> _Bias:
+    """The condition of `where(mask, 0, -inf)`."""
+    node = build.producers.get(bias.value)
+    if node and node.op == Elementwise("where"):
+        mask, *sides = node.operands
+        numbers = [number_in(x, build.producers) for x in sides]
+        if numbers == [0, -math.inf]:
+            return _Bias(mask, bias.labels)
+    return bias
+
+
+def _is_causal(build: Builder, bias: _Bias) -> bool:
+    """Whether it is the mask `key <= query`."""
+    node = build.producers.get(bias.value)
+    if not node or node.op != Elementwise("le") or bias.labels != (QUERY, KEY):
+        return False
+    return [_counted_dim(build, x) for x in node.operands] == [1, 0]
+
+
+def _counted_dim(build: Builder, x: Value) -> int | None:
+    """That along which its elements are their own positions."""
+    node = build.producers.get(x)
+    if node and isinstance(node.op, Rearrange) and 0 in node.op.dims:
+        inner = build.producers.get(node.operands[0])
+        if inner and inner.op == Iota():
+            return node.op.dims.index(0)
+    return None
+
+
+def _before_copies(build: Builder, x: Value) -> Value | None:
+    """If its heads are copies: the view [..., heads, copies, sequence, width] that they merge."""
+    node = build.producers.get(x)
+    if not node or not isinstance(node.op, Reshape):
+        return None
+    (view,) = node.operands
+    spread = build.producers.get(view)
+    if not spread or not isinstance(spread.op, Rearrange) or view.ndim != x.ndim + 1:
+        return None
+    is_merge = (view.shape[:-4], view.shape[-2:]) == (x.shape[:-3], x.shape[-2:])
+    return view if is_merge and spread.op.dims[-3] is None else None
+
+
+def _split(build: Builder, x: Value, dim: int, groups: Sequence[int]) -> Value:
+    dim %= x.ndim
+    return build.reshape(x, (*x.shape[:dim], *groups, *x.shape[dim + 1 :]))
+
+
+def _with_groups(build: Builder, bias: _Bias, groups: Sequence[int]) -> _Bias:
+    """The heads become two axes, so the labels before them move down by one."""
+    outer = tuple(label - 1 for label in bias.labels if label <= HEAD)
+    labels = outer + tuple(label for label in bias.labels if label >= HEAD)
+    if HEAD not in bias.labels:
+        return _Bias(bias.value, labels)
+    return _Bias(_split(build, bias.value, bias.labels.index(HEAD), groups), labels)

@@ -1,0 +1,339 @@
+"""Generated attention, on the GPU or on the CPU's model of one."""
+
+import math
+import random
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from fuser_dist import alphafold
+from fuser_dist.explain.dump import kernels
+from fuser_dist.pipeline import Compilation, shard
+from fuser_dist.schedulers import attention as scheduler
+from fuser_dist.schedulers.attention.plan import Plan
+from tests import ranks
+from tests.architectures import backend_for, sample_for
+from tests.ranks import (
+    ATEN,
+    ON_GPU,
+    TILES,
+    TOLERANCES,
+    S,
+    assert_near,
+    check,
+    pairs,
+    randomized,
+    reference,
+    run,
+)
+
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+BY_ATEN = replace(ATEN, target=replace(ATEN.target, tries_attention=True))
+sdpa = F.scaled_dot_product_attention
+
+
+def pytest_generate_tests(metafunc):
+    if "backend" in metafunc.fixturenames:
+        # The kernels are the same everywhere, but for how much shared memory they may take.
+        cases = sample_for(metafunc, is_slow=False)
+        is_all = metafunc.config.getoption("--all")
+        names = ("sm_86", "sm_90")
+        cases = [x for x in cases if x.values[0] in names] if is_all else cases[-1:]
+        metafunc.parametrize("backend", cases, indirect=True)
+
+
+@pytest.fixture
+def backend(request):
+    return backend_for(request.param, tries_attention=True)
+
+
+def configured(backend, **changes):
+    return replace(backend, target=replace(backend.target, **changes))
+
+
+def randn(*shape, dtype=BF16, scale=1, trained=True):
+    return (torch.randn(shape) * scale).to(dtype).requires_grad_(trained)
+
+
+def heads(batch, queries, keys, width, value_width=None, **options):
+    sizes = (queries, width), (keys, width), (keys, value_width or width)
+    return [randn(*batch, *each, **options) for each in sizes]
+
+
+def biased(query, key, value, *biases):
+    return sdpa(query, key, value, sum(biases[1:], biases[0]))
+
+
+def attentions(result):
+    """The kernels, once it is sure that ATen was left none."""
+    assert "ExprEval" not in result.runs_as(), str(result.explanation)
+    found = [x for x in kernels(result.explanation.compilation) if x.scheduler.name == "attention"]
+    assert found, str(result.explanation)
+    return found
+
+
+def generated(backend, function, arguments, *placing, **options):
+    result = check(function, arguments, *placing, backend=backend, **options)
+    attentions(result)
+    return result
+
+
+def with_plan(monkeypatch, warps, strips, rows, length, step, holds):
+    """Small tests would never get the plans of large problems."""
+
+    def choose(task, _):
+        return Plan(task, warps, strips, min(rows, task.rows), length, step, holds)
+
+    monkeypatch.setattr(scheduler, "choose_plan", choose)
+
+
+PLANS = [
+    (2, 2, 2, 64, 32, True),
+    (4, 1, 4, 32, 16, True),
+    (8, 2, 1, 64, 64, False),
+    (1, 1, 3, 16, 16, False),
+    (8, 1, 3, 32, 32, True),
+]
+
+
+@pytest.mark.sampled(every=5)
+@pytest.mark.parametrize("plan", PLANS, ids=str)
+def test_rows_share_a_bias_and_each_has_a_mask(backend, plan, monkeypatch):
+    with_plan(monkeypatch, *plan)
+    arguments = [*heads((5, 2), 70, 83, 32), randn(2, 70, 83), randn(5, 1, 1, 83)]
+    assert len(attentions(generated(backend, biased, arguments))) == 3
+
+
+@pytest.mark.sampled(every=8)
+@pytest.mark.parametrize(
+    ("width", "value_width", "dtype"),
+    [
+        (24, 40, FP16),
+        (8, 8, BF16),
+        (48, 48, BF16),
+        (13, 7, FP16),
+        (64, 64, FP16),
+        (128, 128, BF16),
+        (192, 128, BF16),
+        (256, 256, BF16),
+    ],
+    ids=str,
+)
+def test_widths(backend, width, value_width, dtype):
+    generated(backend, sdpa, heads((2,), 37, 50, width, value_width, dtype=dtype))
+
+
+@pytest.mark.sampled(every=6)
+@pytest.mark.parametrize(
+    ("queries", "keys"), [(75, 100), (100, 75), (1, 130), (130, 1), (128, 128), (17, 16)]
+)
+def test_causal_attention_with_grouped_keys_stores_neither_mask_nor_copies(backend, queries, keys):
+    arguments = [randn(2, 4, queries, 16), randn(2, 2, keys, 16), randn(2, 2, keys, 16)]
+    function = partial(sdpa, is_causal=True, enable_gqa=True)
+    # With one key, the gradients of the logits are differences that cancel.
+    tolerance = 0.5 if keys == 1 else None
+    result = generated(backend, lambda *x: function(*x), arguments, tolerance=tolerance)
+    assert [kernel.runs_as for kernel in result.explanation.forward.kernels] == ["attention"]
+
+
+def test_any_strides_and_a_boolean_mask_with_holes(backend):
+    """The keys lie with their width outermost, the values off alignment, and the bias turned."""
+    query, key, value = randn(2, 35, 3, 16), randn(2, 3, 16, 41), randn(2, 3, 41, 19)
+    mask = torch.rand(2, 1, 35, 41) > 0.4
+    mask[0, 0, 3], mask[1, 0, :, :32] = False, False
+
+    def attend(query, key, value, bias, mask):
+        hiding = torch.zeros_like(mask, dtype=bias.dtype).masked_fill(~mask, -math.inf)
+        operands = query.transpose(1, 2), key.mT, value[..., 3:]
+        return sdpa(*operands, mask), sdpa(*operands, bias.mT + hiding).mT
+
+    result = generated(backend, attend, [query, key, value, randn(3, 41, 35), mask])
+    assert not result.outputs[0][0, :, 3].any()
+
+
+@pytest.mark.sampled(every=2)
+@pytest.mark.parametrize("dtype", [FP16, BF16], ids=str)
+def test_logits_in_the_thousands(backend, dtype):
+    """Some rows' logits rise all along the keys, so that every step overflows. Some fall."""
+    ramp = torch.linspace(-3000, 3000, 150) * torch.tensor([1.0, -1, 0.002, 0])[:, None, None, None]
+    query, key, value = heads((4, 1), 20, 150, 16, dtype=dtype, trained=False)
+    query[3], key[3] = query[3] * 30, key[3] * 30
+    assert (query[3].double() @ key[3].double().mT / 4).max() > 2000
+    bias = ramp.to(dtype)
+    generated(backend, biased, [query, key, value.requires_grad_(), bias])
+
+
+@pytest.mark.sampled(every=3)
+@pytest.mark.parametrize("penalty", [-1e9, -math.inf, torch.finfo(BF16).min])
+def test_fully_masked_rows_are_eagers(backend, penalty):
+    """In float32 a logit vanishes beside such a penalty, so the reference cannot be float64's."""
+    mask = torch.where(torch.rand(3, 1, 1, 70) > 0.3, 0, penalty).to(BF16)
+    mask[0], mask[1, ..., :64] = penalty, penalty
+    arguments = [*heads((3, 2), 20, 70, 16), randn(2, 20, 70), mask]
+    result = run(biased, arguments, backend=backend)
+    attentions(result)
+    leaves = [x.detach().float().requires_grad_(x.requires_grad) for x in arguments]
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        (output,), gradients = reference(biased, leaves, wide=False)
+    mean = arguments[2][0].detach().double().mean(-2, keepdim=True) * math.isfinite(penalty)
+    assert_near(result.outputs[0][0], mean.expand(-1, 20, -1))
+    assert_near(result.outputs[0], output)
+    for x, leaf in zip(arguments[:4], leaves, strict=False):
+        assert_near(result.gradients[id(x)], gradients[id(leaf)])
+
+
+def test_a_nan_reaches_its_own_query_alone(backend):
+    arguments = heads((1,), 20, 70, 16, trained=False)
+    arguments[0][0, 5, 3] = math.nan
+    (output,) = generated(backend, sdpa, arguments).outputs
+    assert output.isnan().any(-1).flatten().tolist() == [query == 5 for query in range(20)]
+
+
+@pytest.mark.sampled(every=3)
+@pytest.mark.parametrize(("allows_tf32", "width"), [(False, 24), (True, 24), (False, 128)], ids=str)
+def test_float32_follows_the_tf32_setting(backend, allows_tf32, width):
+    arguments = [*heads((2, 2), 20, 45, width, dtype=FP32), randn(2, 20, 45, dtype=FP32)]
+    tolerance = TOLERANCES[FP16] if allows_tf32 else 3e-6
+    backend = configured(backend, allows_tf32=allows_tf32)
+    result = generated(backend, biased, arguments, tolerance=tolerance)
+    (exact,), _ = reference(biased, arguments)
+    assert ((result.outputs[0] - exact).abs().max() > 1e-4) == allows_tf32
+
+
+def written_out(query, key, value, bias):
+    weights = (query @ key.mT / 4 + bias).softmax(-1)
+    return F.dropout(weights, 0.25) @ value
+
+
+DROPOUTS = {
+    "bias": lambda *x: sdpa(*x, dropout_p=0.25),
+    "causal": lambda *x: sdpa(*x[:3], dropout_p=0.25, is_causal=True),
+    "written out": written_out,
+}
+
+
+@pytest.mark.sampled(every=3)
+@pytest.mark.parametrize("name", DROPOUTS)
+def test_dropout_keeps_the_mask_that_stored_weights_get(backend, name):
+    arguments = [*heads((3, 2), 21, 35, 16), randn(2, 21, 35)]
+    (mask,) = run(lambda ones: F.dropout(ones, 0.25), [torch.ones(3, 2, 21, 35)]).outputs
+
+    def exact(query, key, value, bias):
+        causal = torch.full_like(bias, -math.inf).triu(1)
+        weights = (query @ key.mT / 4 + (causal if name == "causal" else bias)).softmax(-1)
+        return (weights * mask) @ value
+
+    (output,), gradients = reference(exact, arguments)
+    for each, placing in ((backend, ()), (BY_ATEN, ([[S(0), S(2)], None, None, None], (2, 2)))):
+        result = run(DROPOUTS[name], arguments, *placing, backend=each)
+        assert {"attention"} <= result.runs_as() and "cuBLAS" not in result.runs_as()
+        assert_near(result.outputs[0], output)
+        for key, expected in gradients.items():
+            assert_near(result.gradients[key], expected)
+
+
+def test_a_bias_gradient_is_the_same_on_every_run(backend, monkeypatch):
+    """The simulator runs blocks in a shuffled order, and then in the opposite one."""
+    with_plan(monkeypatch, 2, 1, 2, 32, 16, True)
+    arguments = [*heads((3, 7, 1), 20, 33, 16, dtype=FP32), randn(20, 33, dtype=FP32)]
+    for x in arguments[:3]:
+        x.requires_grad_(False)
+
+    def repeats(deterministic):
+        each = configured(backend, deterministic=deterministic, allows_tf32=True)
+        first = generated(each, biased, arguments, tolerance=TOLERANCES[FP16])
+        with monkeypatch.context() as patch:
+            patch.setenv("SIMULATOR_REVERSES_BLOCKS", "1")
+            second = run(biased, arguments, backend=each)
+        return torch.equal(*(x.gradients[id(arguments[3])] for x in (first, second)))
+
+    assert repeats(deterministic=True)
+    assert ON_GPU or not repeats(deterministic=False)
+
+
+@pytest.mark.skipif(ON_GPU, reason="the operands are 12 GB, and mostly holes")
+def test_offsets_past_32_bits(backend):
+    def spread(x, dim):
+        strides = list(x.stride())
+        strides[dim] = 2**31 // (x.shape[dim] - 1) // 8 * 8 + 8
+        return torch.empty_strided(x.shape, strides, dtype=x.dtype).copy_(x)
+
+    query, key, value = heads((2, 1), 20, 24, 16, trained=False)
+    bias = randn(20, 24, trained=False)
+    generated(backend, biased, [spread(query, 0), spread(key, 2), value, spread(bias, 0)])
+
+
+@pytest.mark.sampled(every=2)
+@pytest.mark.parametrize("node", ["ending", "starting"])
+def test_triangle_attention_needs_no_repacking(node):
+    backend = backend_for("sm_90", tries_attention=True)
+    module = randomized(alphafold.TriangleAttention(64, 2, 32, node, penalty=1e4), BF16)
+    given = pairs(75 if ON_GPU else 9, 64, dtype=BF16, trained=False)
+    result = generated(backend, module.requires_grad_(False), given)
+    assert not any("copy" in kernel.ops for kernel in result.kernels)
+    assert not any("gathered" in kernel.source for kernel in attentions(result))
+
+
+@pytest.mark.parametrize("node", ["ending", "starting"])
+def test_triangle_attention_trains(backend, node, slow):
+    module = randomized(alphafold.TriangleAttention(64, 2, 32, node, penalty=1e4), BF16)
+    generated(backend, module, pairs(75 if ON_GPU else 19, 64, dtype=BF16), [TILES] * 2, (1, 2, 2))
+
+
+@pytest.mark.sampled(every=3)
+@pytest.mark.parametrize("is_lean", [True, False])
+@pytest.mark.parametrize("shape", [(1, 2, 3), (1, 1, 1), (1, 8, 1)], ids=str)
+def test_the_ops_on_tiles_and_in_chunks(shape, is_lean, monkeypatch):
+    """By ATen. Of eight ranks, three have no rows."""
+    if is_lean:
+        monkeypatch.setattr(ranks, "fit", lambda *given: Compilation(shard(*given), 0))
+    module = randomized(alphafold.TriangleAttention(8, 2, 4, "ending", penalty=1e2), FP32)
+    backend = configured(BY_ATEN, deterministic=True)
+    result = check(module, pairs(5, 8, dtype=FP32), [TILES] * 2, shape, backend=backend)
+    assert "attention" in result.runs_as()
+
+
+def test_a_rank_moves_the_diagonal_to_its_own_queries(backend):
+    placements = [[S(2)], None, None]
+    arguments = heads((1, 1), 70, 70, 16)
+    result = generated(backend, lambda *x: sdpa(*x, is_causal=True), arguments, placements, (3,))
+    assert not result.explanation.forward.collectives
+
+
+def test_no_less_accurate_than_eager(backend, slow):
+    def eager(query, key, value, bias):
+        return (query @ key.mT * 32**-0.5 + bias).softmax(-1) @ value
+
+    arguments = [*heads((3, 2), 100, 200, 32), randn(2, 100, 200)]
+    ours = run(biased, arguments, backend=backend)
+    (exact, exacts), (theirs, others) = (reference(eager, arguments, w) for w in (True, False))
+    assert (ours.outputs[0] - exact[0]).norm() < (theirs[0] - exact[0]).norm()
+    for key, expected in exacts.items():
+        assert (ours.gradients[key] - expected).norm() < (others[key] - expected).norm()
+
+
+@pytest.mark.sampled(every=20)
+@pytest.mark.parametrize("seed", range(40))
+def test_random_shapes_biases_and_plans(backend, seed, monkeypatch):
+    draw = random.Random(seed)
+    torch.manual_seed(seed)
+    dtype = draw.choice([BF16, FP16, FP32])
+    batch = [draw.randint(1, 3) for _ in range(draw.randint(0, 3))]
+    queries, keys = draw.randint(1, 70), draw.randint(2, 70)
+    widths = [draw.choice([8, 16, 20, 32, 48]) for _ in range(2)]
+    arguments = heads(batch, queries, keys, *widths, dtype=dtype)
+    for _ in range(draw.randint(1, 3)):
+        shape = [draw.choice([1, n, n]) for n in (*batch, queries, keys)]
+        arguments.append(randn(*shape, dtype=dtype))
+    for index, x in enumerate(arguments):
+        # Within a sum of biases, the gradient of one without keys is rounding errors alone.
+        is_trained = draw.random() < 0.7 and (x.shape[-1] > 1 or len(arguments) == 4)
+        order = draw.sample(range(x.ndim), x.ndim) if draw.random() < 0.4 else range(x.ndim)
+        moved = torch.empty_permuted(x.shape, list(order), dtype=dtype).copy_(x.detach())
+        arguments[index] = moved.requires_grad_(is_trained)
+    if draw.random() < 0.7:
+        with_plan(monkeypatch, draw.choice([1, 2]), *draw.choice(PLANS)[1:3], 32, 16, seed % 2 == 0)
+    generated(configured(backend, deterministic=draw.random() < 0.5), biased, arguments)

@@ -11,9 +11,12 @@ import torch
 from torch import nn
 
 from fuser_dist.cli.benchmarks.workloads import Workload
+from fuser_dist.codegen.targets import trying_attention
 
 OURS = "fuser_dist"
 PEERS = ("eager", "torch.compile", "cuequivariance")
+OUR_ATTENTION = "our_attention"
+"""Ours with generated attention switched on. It takes part only if it is named."""
 
 
 def absence(name: str, workload: Workload, module: nn.Module, device: torch.device) -> str | None:
@@ -34,6 +37,8 @@ def implementation(
         return workload.compile(
             module, strategy=options.strategy, memory_limit=options.memory_limit
         )
+    if name == OUR_ATTENTION:
+        return trying_attention()(implementation(OURS, workload, module, options))
     if name == "torch.compile":
         return torch_compiled(module)
     return (name == "cuequivariance" and workload.cuequivariance(module)) or module

@@ -2,6 +2,7 @@
 
 import math
 import random
+import zlib
 from dataclasses import replace
 from functools import partial
 
@@ -15,7 +16,7 @@ from fuser_dist.pipeline import Compilation, shard
 from fuser_dist.schedulers import attention as scheduler
 from fuser_dist.schedulers.attention.plan import Plan
 from tests import ranks
-from tests.architectures import backend_for, sample_for
+from tests.architectures import backend_for, cases
 from tests.ranks import (
     ATEN,
     ON_GPU,
@@ -36,17 +37,18 @@ sdpa = F.scaled_dot_product_attention
 
 
 def pytest_generate_tests(metafunc):
+    """On mma.sync, architectures differ only in how much shared memory the kernels may take."""
     if "backend" in metafunc.fixturenames:
-        # The kernels are the same everywhere, but for how much shared memory they may take.
-        cases = sample_for(metafunc, is_slow=False)
-        is_all = metafunc.config.getoption("--all")
-        names = ("sm_86", "sm_90")
-        cases = [x for x in cases if x.values[0] in names] if is_all else cases[-1:]
-        metafunc.parametrize("backend", cases, indirect=True)
+        names = ["sm_86", "sm_90", "wgmma"]
+        if not metafunc.config.getoption("--all"):
+            names = [names[zlib.crc32(metafunc.function.__name__.encode()) % len(names)]]
+        metafunc.parametrize("backend", cases(names), indirect=True)
 
 
 @pytest.fixture
 def backend(request):
+    if request.param == "wgmma":
+        return backend_for("sm_90", tries_attention=True, attends_by_wgmma=True)
     return backend_for(request.param, tries_attention=True)
 
 
@@ -85,7 +87,7 @@ def with_plan(monkeypatch, warps, strips, rows, length, step, holds):
     """Small tests would never get the plans of large problems."""
 
     def choose(task, _):
-        return Plan(task, warps, strips, min(rows, task.rows), length, step, holds)
+        return Plan(task, max(warps, task.team), strips, min(rows, task.rows), length, step, holds)
 
     monkeypatch.setattr(scheduler, "choose_plan", choose)
 
@@ -105,6 +107,13 @@ def test_rows_share_a_bias_and_each_has_a_mask(backend, plan, monkeypatch):
     with_plan(monkeypatch, *plan)
     arguments = [*heads((5, 2), 70, 83, 32), randn(2, 70, 83), randn(5, 1, 1, 83)]
     assert len(attentions(generated(backend, biased, arguments))) == 3
+
+
+def test_wgmma_takes_heads_of_several_boxes():
+    backend = backend_for("sm_90", tries_attention=True, attends_by_wgmma=True)
+    arguments = heads((2,), 140, 75, 72, 112)
+    result = generated(backend, lambda *x: sdpa(*x, is_causal=True), arguments)
+    assert all("wgmma<" in kernel.source for kernel in attentions(result))
 
 
 @pytest.mark.sampled(every=8)
@@ -294,6 +303,33 @@ def test_the_ops_on_tiles_and_in_chunks(shape, is_lean, monkeypatch):
     backend = configured(BY_ATEN, deterministic=True)
     result = check(module, pairs(5, 8, dtype=FP32), [TILES] * 2, shape, backend=backend)
     assert "attention" in result.runs_as()
+
+
+@pytest.mark.parametrize("shape", [(1,), (2,)], ids=str)
+def test_grouped_keys_with_a_bias_for_each_head(shape):
+    arguments = [randn(2, count, 9, 8, dtype=FP32) for count in (6, 2, 2)]
+    arguments.append(randn(6, 9, 9, dtype=FP32))
+    placements = [[S(1)]] * 3 + [[S(0)]]
+    function = partial(sdpa, enable_gqa=True)
+    result = check(lambda *x: function(*x), arguments, placements, shape, backend=BY_ATEN)
+    assert [kernel.runs_as for kernel in result.explanation.forward.kernels] == ["attention"]
+    assert not result.explanation.forward.collectives
+
+
+def test_two_trained_biases_that_lack_different_axes(backend):
+    arguments = [*heads((3, 2), 18, 20, 16), randn(2, 18, 20), randn(3, 1, 18, 20)]
+    assert len(attentions(generated(backend, biased, arguments))) == 4
+
+
+def test_weights_that_are_returned_stay_written_out():
+    def attend(query, key, value):
+        weights = F.dropout((query @ key.mT).softmax(-1), 0.25)
+        return weights @ value, weights
+
+    arguments = heads((2, 2), 9, 9, 8, dtype=FP32, trained=False)
+    result = run(attend, arguments, backend=BY_ATEN)
+    assert "attention" not in result.runs_as()
+    assert_near(result.outputs[0], result.outputs[1].double() @ arguments[2].double())
 
 
 def test_a_rank_moves_the_diagonal_to_its_own_queries(backend):

@@ -103,16 +103,18 @@ def test_bench_times_it_beside_the_default(compilations):
     assert len(compilations) == 2
 
 
-@pytest.mark.sampled(every=16)
+@pytest.mark.sampled(every=22)
 @pytest.mark.parametrize("layer", LAYERS)
-@pytest.mark.parametrize("name", ["sm_90", *(name for name in BY_NAME if name != "sm_90")])
+@pytest.mark.parametrize("name", ["wgmma", *BY_NAME])
 def test_nothing_spills_at_alphafolds_sizes(name, layer):
     """By ptxas' own count."""
+    uses_wgmma, name = name == "wgmma", name.replace("wgmma", "sm_90")
     record = BY_NAME[name]
     built_for = nvrtc.architecture(record.capability)
     if not built_for.startswith(name):
         pytest.skip(f"this NVRTC lacks {name}")
-    target = replace(real(name), tries_attention=True, deterministic=layer == "odd triangle")
+    target = replace(real(name), tries_attention=True, attends_by_wgmma=uses_wgmma)
+    target = replace(target, deterministic=layer == "odd triangle")
     found = kernels(compiled_for(target, *LAYERS[layer]))
     found = [kernel for kernel in found if kernel.scheduler.name == "attention"]
     assert len(found) == 3
@@ -123,27 +125,47 @@ def test_nothing_spills_at_alphafolds_sizes(name, layer):
         assert -(-registers // 8) * 8 * kernel.schedule.kernel.threads <= 65_536
         assert kernel.schedule.kernel.shared_memory <= record.shared_memory
         assert int(re.search(r"(\d+) bytes stack frame", log)[1]) == 0
+        assert "Performance Loss" not in log
+
+
+@pytest.mark.sampled(every=4)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize("capability", [(9, 0), (8, 0)], ids=str)
+def test_nvrtc_compiles_masks_dropout_and_unaligned_tensors(capability, dtype):
+    def attend(query, key, value, mask):
+        return F.scaled_dot_product_attention(query, key, value, mask, dropout_p=0.1)
+
+    arguments = [*heads((2, 2), 21, 35, 13, dtype=dtype), torch.ones(21, 35, dtype=torch.bool)]
+    target = replace(real("sm_80"), capability=capability, tries_attention=True)
+    found = kernels(compile_for(attend, arguments, backend=Backend(target))[0])
+    sources = [kernel.source for kernel in found if kernel.scheduler.name == "attention"]
+    assert len(sources) == 3
+    for source in sources:
+        assert "philox_uniform" in source and "const bool*" in source
+        assert nvrtc.cubin(source, capability).startswith(b"\x7fELF")
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [128, 157])
-def test_a_block_is_as_accurate_as_eager(tokens):
+@pytest.mark.parametrize("peer", ["our_attention", "our_wgmma"])
+def test_a_block_is_as_accurate_as_eager(peer, tokens):
     """Bench has a float64 reference for no larger block."""
     line = f"bench --workload pairformer --tokens {tokens} --passes step --json --profile"
-    outcome = command(line, "--milliseconds", "20", "--peers", "our_attention", "eager")
+    outcome = command(line, "--milliseconds", "20", "--peers", peer, "eager")
     rows = {row["implementation"]: row for row in outcome.report["results"]}
-    ours = rows["our_attention"]
+    ours = rows[peer]
     assert any(kernel.startswith("attention") for kernel, _ in ours["kernels"])
     for key in ERRORS:
         assert ours[key] <= rows["eager"][key], key
 
 
 @pytest.mark.gpu
-def test_a_whole_gpu_repeats_its_bits():
+@pytest.mark.parametrize("products", ["mma.sync", "wgmma"])
+def test_a_whole_gpu_repeats_its_bits(products):
     """On every multiprocessor, for many turns. A race would change bits."""
     shapes = [(301, 4, 301, 32)] * 3 + [(4, 301, 301)]
     arguments = [torch.randn(x, device="cuda", dtype=BF16, requires_grad=True) for x in shapes]
-    function = trying_attention()(fuser_dist.compile(biased))
+    function = trying_attention(products)(fuser_dist.compile(biased))
 
     def step():
         output = function(*arguments)

@@ -53,9 +53,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--peers",
         nargs="*",
         type=shared.word,
-        choices=(*peers.PEERS, peers.OUR_ATTENTION),
+        choices=(*peers.PEERS, *peers.OUR_ATTENTIONS),
         default=peers.PEERS,
-        help="default: all but our_attention, which is ours with generated attention on",
+        help="default: all but the last two, which are ours with generated attention on",
     )
     add("--batch", type=shared.positive, default=1, metavar="B")
     add("--dtype", type=shared.dtype, help="default: bf16 on a GPU, else fp32")
@@ -151,7 +151,7 @@ def _measure(
             function = peers.implementation(name, workload, trial.module, options)
             figures = trial.measure(function, options.milliseconds / 1000, options.repeats)
             row = dataclasses.asdict(figures)
-            if options.profile and name in (peers.OURS, peers.OUR_ATTENTION):
+            if options.profile and name in (peers.OURS, *peers.OUR_ATTENTIONS):
                 row["kernels"] = measure.kernel_seconds(partial(trial.call, function), device)
         except torch.OutOfMemoryError:
             row = {"failure" if name == peers.OURS else "skipped": "out of memory"}

@@ -209,7 +209,7 @@ class Wgmma(_Hopper):
     accumulate: Operand
 
     def check(self, place: Place) -> None:
-        require(self.dtype in HALVES and self.columns in (64, 128), "no such wgmma")
+        require(self.dtype in HALVES and self.columns in (16, 32, 48, 64, 128), "no such wgmma")
         sums = buffer_of(self.sums)
         require((sums.space, sums.dtype) == ("register", torch.float32), "sums are in registers")
         opened = place.latest(WgmmaFence, PackFragment, Pin)

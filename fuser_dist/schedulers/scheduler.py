@@ -30,6 +30,8 @@ class Target:
     """Whether some GPU stands in for this one, to test or time kernels that are not yet proven."""
     tries_attention: bool = False
     """Whether attention is generated where it is not yet proven, to test or time it."""
+    attends_by_wgmma: bool = False
+    """Whether it then multiplies half types by wgmma, where there is that, and not by mma.sync."""
 
 
 @dataclass(frozen=True)

@@ -125,12 +125,16 @@ __device__ inline void pin_registers(T* registers) {
 }
 
 #define SUMS_4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
-#define SUMS_16(i) SUMS_4(i), SUMS_4(i + 4), SUMS_4(i + 8), SUMS_4(i + 12)
-#define SUMS_32 SUMS_16(0), SUMS_16(16)
-#define SUMS_64 SUMS_32, SUMS_16(32), SUMS_16(48)
-#define FIRST_32                                                                                \
-  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, "  \
-  "%20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define SUMS_8 SUMS_4(0), SUMS_4(4)
+#define SUMS_16 SUMS_8, SUMS_4(8), SUMS_4(12)
+#define SUMS_24 SUMS_16, SUMS_4(16), SUMS_4(20)
+#define SUMS_32 SUMS_24, SUMS_4(24), SUMS_4(28)
+#define SUMS_48 SUMS_32, SUMS_4(32), SUMS_4(36), SUMS_4(40), SUMS_4(44)
+#define SUMS_64 SUMS_48, SUMS_4(48), SUMS_4(52), SUMS_4(56), SUMS_4(60)
+#define FIRST_8 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define FIRST_16 FIRST_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define FIRST_24 FIRST_16 ", %16, %17, %18, %19, %20, %21, %22, %23"
+#define FIRST_32 FIRST_24 ", %24, %25, %26, %27, %28, %29, %30, %31"
 #define FIRST_64                                                                                \
   FIRST_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
   "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
@@ -142,15 +146,29 @@ __device__ inline void pin_registers(T* registers) {
   if constexpr (same_type<T, bfloat16>) WGMMA_OF("bf16", shape, flag, text, SUMS_##count, __VA_ARGS__); \
   else WGMMA_OF("f16", shape, flag, text, SUMS_##count, __VA_ARGS__)
 
+#define FROM_REGISTERS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), DESCRIPTOR(b), "n"(int(TransposeB))
+
 template <class T, int Columns, bool TransposeA, bool TransposeB>
 __device__ inline void wgmma(float* d, const uint32* a, int b, bool accumulate) {
-  static_assert(Columns == 64 && !TransposeA);
-  WGMMA("m64n64k16", "%32", "{" FIRST_32 "}, {%33, %34, %35, %36}, %37, p, 1, 1, %38", 32,
-        "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), DESCRIPTOR(b), "n"(int(TransposeB)));
+  static_assert(Columns % 16 == 0 && Columns <= 64 && !TransposeA);
+  if constexpr (Columns == 16) {
+    WGMMA("m64n16k16", "%8", "{" FIRST_8 "}, {%9, %10, %11, %12}, %13, p, 1, 1, %14", 8,
+          FROM_REGISTERS);
+  } else if constexpr (Columns == 32) {
+    WGMMA("m64n32k16", "%16", "{" FIRST_16 "}, {%17, %18, %19, %20}, %21, p, 1, 1, %22", 16,
+          FROM_REGISTERS);
+  } else if constexpr (Columns == 48) {
+    WGMMA("m64n48k16", "%24", "{" FIRST_24 "}, {%25, %26, %27, %28}, %29, p, 1, 1, %30", 24,
+          FROM_REGISTERS);
+  } else {
+    WGMMA("m64n64k16", "%32", "{" FIRST_32 "}, {%33, %34, %35, %36}, %37, p, 1, 1, %38", 32,
+          FROM_REGISTERS);
+  }
 }
 
 template <class T, int Columns, bool TransposeA, bool TransposeB>
 __device__ inline void wgmma(float* d, int a, int b, bool accumulate) {
+  static_assert(Columns == 64 || Columns == 128);
   if constexpr (Columns == 64) {
     WGMMA("m64n64k16", "%32", "{" FIRST_32 "}, %33, %34, p, 1, 1, %35, %36", 32, DESCRIPTOR(a),
           DESCRIPTOR(b), "n"(int(TransposeA)), "n"(int(TransposeB)));

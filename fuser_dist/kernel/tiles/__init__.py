@@ -8,4 +8,5 @@ ring      mbarriers between a producer's TMA and its consumers
 copier    boxes in and out of global memory, where there is no TMA
 sheet     a padded matrix of any size in shared memory, and its loads
 strips    a warp's matrices of any size in registers, and their products with sheets
+warpgroup the same products by wgmma
 """

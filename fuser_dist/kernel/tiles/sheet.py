@@ -1,7 +1,8 @@
 """A matrix of any size and type in shared memory, for kernels that a box of 64 x 64 does not suit.
 
 Its lines are an odd number of 16-byte pieces apart, so the same piece of eight lines covers all
-banks. With no swizzle, each of a thread's addresses is one register plus a constant.
+banks. With no swizzle, each of a thread's addresses is one register plus a constant. Only what
+wgmma reads is swizzled: it lies as boxes side by side do, but with as many lines as it has.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ from fuser_dist.kernel.expressions import (
     select,
 )
 from fuser_dist.kernel.threads import Store
-from fuser_dist.kernel.tiles.box import PIECE_BYTES
+from fuser_dist.kernel.tiles.box import LINE_BYTES, PIECE_BYTES, swizzled
 from fuser_dist.kernel.tiles.copier import Region
 
 
@@ -34,6 +35,7 @@ class SheetShape:
     lines: int
     elements: int
     """Of each line."""
+    is_swizzled: bool = False
 
     @property
     def piece(self) -> int:
@@ -46,11 +48,20 @@ class SheetShape:
 
     @property
     def pitch(self) -> int:
+        if self.is_swizzled:
+            return LINE_BYTES // self.dtype.itemsize
         return (self.pieces | 1) * self.piece
 
     @property
     def size(self) -> int:
-        return self.lines * self.pitch
+        return self.lines * -(-self.elements // self.pitch) * self.pitch
+
+    def place(self, line: Operand, element: Operand) -> Expression:
+        """Before any swizzle."""
+        line, element = lift(line), lift(element)
+        if not self.is_swizzled:
+            return line * self.pitch + element
+        return (element // self.pitch * self.lines + line) * self.pitch + element % self.pitch
 
     @property
     def nbytes(self) -> int:
@@ -66,10 +77,16 @@ class Sheet:
     start: Operand = 0
 
     def moved(self, lines: Operand = 0, elements: Operand = 0) -> Sheet:
-        return replace(self, start=self.at(lines, elements).index)
+        """A swizzled one moves by multiples of 8 lines, and across only for a descriptor."""
+        return replace(self, start=self.start + self.shape.place(lines, elements))
 
     def at(self, line: Operand, element: Operand) -> Address:
-        return self.memory.at(self.start + line * self.shape.pitch + element)
+        shape = self.shape
+        if not shape.is_swizzled:
+            return self.memory.at(self.start + shape.place(line, element))
+        box, within = lift(element) // shape.pitch, lift(element) % shape.pitch
+        start = self.start + shape.place(0, box * shape.pitch)
+        return self.memory.at(start + swizzled(lift(line), within, shape.dtype.itemsize))
 
     def element(self, line: Operand, element: Operand) -> Element:
         return self.memory[self.at(line, element).index]

@@ -144,13 +144,22 @@ class Warp:
                 self._round(into.at(*place), floats.at(*place), is_left=True)
 
     def multiply(
-        self, sums: Strips, a: Strips | Sheet, b: Sheet, transposed: bool, swapped: bool = False
+        self,
+        sums: Strips,
+        a: Strips | Sheet,
+        b: Sheet,
+        transposed: bool,
+        adds: bool = True,
+        swapped: bool = False,
     ) -> None:
-        """`sums += a @ b`. A line of `b` is one of its rows if it is `transposed`.
+        """`sums += a @ b`, or `=`. A line of `b` is one of its rows if it is `transposed`.
 
         A `swapped` product adds its parts in the order in which `b.T @ a.T` does, for equal bits.
         """
         build = self._build
+        if not adds:
+            with self.elements(sums.across) as each:
+                build.assign(sums.element(*each), 0.0)
         count = a.across if isinstance(a, Strips) else a.shape.elements // SIDE
         with build.loop("terms", count, unroll=True) as terms:
             place: Operand = terms

@@ -1,4 +1,4 @@
-"""The attention scheduler: one op of `ir/ops/online_attention.py` as one kernel, on mma.sync.
+"""The attention scheduler: one op of `ir/ops/online_attention.py` as one kernel.
 
 A block owns some queries and streams the keys past them, or, for the keys' and values' gradients,
 the other way round. Either way a warp's logits have what it owns as their rows.
@@ -41,8 +41,8 @@ class TiledAttention(Scheduler):
     fuses = False
 
     def check(self, segment: Segment, target: Target) -> None:
-        node, *others = segment.graph.nodes
-        if others or not isinstance(node.op, Attention | AttentionGradient | Online):
+        node, is_alone = segment.graph.nodes[0], len(segment.graph.nodes) == 1
+        if not is_alone or not isinstance(node.op, Attention | AttentionGradient | Online):
             raise Refused(NO_ATTENTION)
         try:
             if reason := absence(target) or objection(node):

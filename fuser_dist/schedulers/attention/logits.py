@@ -54,12 +54,14 @@ class Logits:
     def product(self, name: str, number: int, row: Expression, step: Step) -> Strips:
         """One of the task's `products`."""
         owned, streamed = self._task.products[number]
-        sums = self._warp.zeros(name, self._plan.across)
+        sums = self._warp.matrix(name, self._plan.across)
         left: Strips | Sheet = self._staging.sheet(owned, row)
         if self._plan.holds:
             left = self._held[owned][row if self._plan.copies(owned) > 1 else 0]
         right = self._staging.sheet(streamed, row, step)
-        self._warp.multiply(sums, left, right, transposed=False, swapped=self._task.owns_keys)
+        self._warp.multiply(
+            sums, left, right, transposed=False, adds=False, swapped=self._task.owns_keys
+        )
         return sums
 
     def of(self, row: Expression, step: Step, shared: Sequence[Reader]) -> Strips:

@@ -44,8 +44,8 @@ _ENOUGH_WARPS = 8
 
 # What a multiprocessor does in a clock.
 _INSTRUCTIONS, _MULTIPLICATIONS, _SHARED_BYTES, _L2_BYTES = 128, 1024, 128, 32
-# A thread's instructions, as counted in SASS. A step's are for each row.
-_PER_LOGIT, _PER_STEP, _PER_COPY, _PER_SHEET = 8, 24, 8, 12
+# A thread's instructions, or as many as it could have issued. A step's are for each row.
+_PER_LOGIT, _PER_STEP, _PER_COPY, _PER_SHEET, _PER_WAIT = 8, 24, 8, 12, 32
 # In clocks.
 _LOAD_LATENCY, _BARRIER = 1000, 100
 
@@ -124,7 +124,9 @@ class Plan:
         return self.positions if axis == task.owned else self.length
 
     def sheet(self, x: Labelled) -> SheetShape:
-        return SheetShape(x.value.dtype, *map(self.span, x.sheet_axes))
+        lines, elements = x.sheet_axes
+        is_swizzled = self.task.uses_wgmma and lines == self.task.streamed and elements in WIDTHS
+        return SheetShape(x.value.dtype, self.span(lines), self.span(elements), is_swizzled)
 
     def copies(self, x: Labelled) -> int:
         return self.rows if self.task.varies_by_row(x) else 1
@@ -154,6 +156,9 @@ class Plan:
         passing = self.across * (floats * matrices + words)
         # ptxas loads right operands well ahead of their products.
         ahead = 16 * min(max(map(task.fragments, task.inputs[:3])), 3) + 2 * (words - 4)
+        if task.uses_wgmma and not self.holds:
+            # A whole left operand is loaded before its product starts.
+            ahead += self.strips * words * max(task.fragments(x) for x, _ in task.products)
         if task.owns_keys:
             # Each column has statistics of its own.
             ahead += floats * self.across
@@ -188,8 +193,15 @@ class Plan:
 
         owned = SIDE * sum(task.fragments(x) for x, _ in task.products)
         terms = owned + SIDE * self._summed_fragments
-        passes = task.precision.words // 4 * (1.5 if task.precision.is_split else 1)
-        operands = terms / self.warp_positions + (0 if self.holds else owned / self.step)
+        passes = task.precision.words / 4 * (1.5 if task.precision.is_split else 1)
+        if task.uses_wgmma:
+            passes /= 2
+            # A warpgroup waits for each product.
+            products = len(task.products) + max(len(task.results) * task.is_backward, 1)
+            instructions += self.threads * steps * products * _PER_WAIT
+        operands = terms / (task.team * self.warp_positions) + (
+            0 if self.holds else owned / self.step
+        )
         read = logits * operands * task.precision.dtype.itemsize
         read += sum(self._bytes(x) for x in task.biases if x.is_plane)
         units = [
@@ -239,5 +251,5 @@ def fitting_plans(task: Task, target: Target) -> Iterator[Plan]:
         (4, 8, 2, 1), (2, 1), rows, sizes, (True, False)
     ):
         plan = Plan(task, warps, strips, count, length, step, holds)
-        if plan.shared_memory <= target.shared_memory:
+        if warps % task.team == 0 and plan.shared_memory <= target.shared_memory:
             yield plan

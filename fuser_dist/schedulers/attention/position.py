@@ -16,8 +16,10 @@ from fuser_dist.ir.ops.attention_kernels import KEY, QUERY
 from fuser_dist.ir.ops.attention_scores import SLAB
 from fuser_dist.kernel.builder import KernelBuilder
 from fuser_dist.kernel.expressions import Expression, Operand, lift
-from fuser_dist.kernel.tiles.layout import WARP
+from fuser_dist.kernel.hopper import WarpUniform
+from fuser_dist.kernel.tiles.layout import WARP, WARPGROUP
 from fuser_dist.kernel.tiles.strips import Warp
+from fuser_dist.kernel.tiles.warpgroup import Warpgroup
 from fuser_dist.schedulers.access import Addressing
 from fuser_dist.schedulers.attention.plan import Plan
 from fuser_dist.schedulers.attention.task import WIDTHS, Labelled
@@ -30,9 +32,14 @@ class Grid:
     def __init__(self, build: KernelBuilder, plan: Plan, segment: Segment) -> None:
         self.build, self.plan, task = build, plan, plan.task
         self.addressing = Addressing(build, segment)
-        self.warp = Warp(build, task.precision, plan.strips)
+        self.warp = (Warpgroup if task.uses_wgmma else Warp)(build, task.precision, plan.strips)
         self.warp_offset = build.let("warp_offset", build.thread // WARP * plan.warp_positions)
         """Within the block's own positions."""
+        self.team_offset = self.warp_offset
+        """That of the first of the warps that multiply together."""
+        if task.uses_wgmma:
+            team = WarpUniform(build.thread // WARPGROUP)
+            self.team_offset = build.let("team_offset", team * task.team * plan.warp_positions)
         names = {QUERY: "queries", KEY: "keys", SLAB: "slabs", task.row_axis: "rows"}
         self.extents: dict[int, Expression] = {
             axis: lift(n) if axis in WIDTHS else build.scalar(names.get(axis, "extent"), n)

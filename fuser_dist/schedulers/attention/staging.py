@@ -14,6 +14,7 @@ import torch
 
 from fuser_dist.kernel.ampere import CommitCopies, FreshThread, WaitForCopies
 from fuser_dist.kernel.expressions import Expression, Operand, lift, maximum, minimum, select
+from fuser_dist.kernel.hopper import FenceProxy
 from fuser_dist.kernel.threads import SyncBlock
 from fuser_dist.kernel.tiles.copier import Region
 from fuser_dist.kernel.tiles.sheet import Sheet, load_sheet
@@ -37,13 +38,14 @@ class Staging:
     def __init__(self, position: Position) -> None:
         self._position, self._grid = position, position.grid
         self._build, self._plan = build, plan = self._grid.build, self._grid.plan
+        # Swizzled sheets come first, where they are aligned as wgmma needs.
         self._memory = {
             x: build.shared(
                 f"staged_{x.value.name}",
                 x.value.dtype,
                 plan.sheet(x).size * plan.copies(x) * plan.stages(x),
             )
-            for x in plan.task.staged
+            for x in sorted(plan.task.staged, key=lambda x: not plan.sheet(x).is_swizzled)
         }
         self._start, self._stop = self._seen(position.first, plan.positions, plan.length)
         self._load(plan.task.staged, stage=0, first=self._start)
@@ -59,11 +61,11 @@ class Staging:
 
     @contextmanager
     def steps(self) -> Iterator[Step]:
-        """A warp skips those in which it sees nothing, so they hold no barrier."""
+        """A team of warps skips those in which it sees nothing, so they hold no barrier."""
         build, plan, task = self._build, self._plan, self._plan.task
-        warp_first = self._position.warp_first
-        start, stop = self._seen(warp_first, plan.warp_positions, plan.step)
-        stop = build.let("warp_stop", select(warp_first < self._grid.extents[task.owned], stop, 0))
+        first = self._position.first + self._grid.team_offset
+        start, stop = self._seen(first, task.team * plan.warp_positions, plan.step)
+        stop = build.let("team_stop", select(first < self._grid.extents[task.owned], stop, 0))
         stage = build.variable("stage", 0)
         with build.loop("tile", self._stop, self._start, plan.length) as tile:
             following = build.let("next_stage", (stage + 1) % STAGES)
@@ -89,6 +91,8 @@ class Staging:
 
     def _meet(self) -> None:
         self._build.do(WaitForCopies(0))
+        if self._plan.task.uses_wgmma:
+            self._build.do(FenceProxy())
         self._build.do(SyncBlock())
 
     def _whole(self, x: Labelled, row: Operand, stage: Operand) -> Sheet:

@@ -8,16 +8,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import torch
 
+from fuser_dist.ir.dtypes import HALVES
 from fuser_dist.ir.graph import Value
 from fuser_dist.ir.ops.attention_kernels import KEY, KEY_WIDTH, QUERY, VALUE_WIDTH, Labels
 from fuser_dist.ir.ops.attention_scores import Part
 from fuser_dist.ir.ops.online_attention import Online, OnlineGradient
+from fuser_dist.kernel.architectures import ARCHITECTURES
 from fuser_dist.kernel.tiles.strips import SIDE, Precision
+from fuser_dist.kernel.tiles.warpgroup_mma import WarpgroupMma
 from fuser_dist.schedulers.access import Access
 from fuser_dist.schedulers.scheduler import Placement, Segment, Target
 
@@ -60,6 +63,7 @@ class Task:
     results: Mapping[Part, Labelled]
     precision: Precision
     is_deterministic: bool
+    uses_wgmma: bool
 
     @staticmethod
     def of(segment: Segment, target: Target) -> Task:
@@ -72,11 +76,12 @@ class Task:
                 (node.operands, node.results), op.labels(node.operands[0].ndim), strict=True
             )
         )
-        precision = Precision(dtype)
-        if dtype == torch.float32:
-            precision = replace(precision, is_split=not target.allows_tf32)
+        precision = Precision(dtype, is_split=dtype == torch.float32 and not target.allows_tf32)
         parts = dict(zip(op.parts, results, strict=True))
-        return Task(op, op.extents(node), tuple(inputs), parts, precision, target.deterministic)
+        has_wgmma = ARCHITECTURES[target.capability].mma is WarpgroupMma and dtype in HALVES
+        uses_wgmma = has_wgmma and target.attends_by_wgmma
+        extents = op.extents(node)
+        return Task(op, extents, tuple(inputs), parts, precision, target.deterministic, uses_wgmma)
 
     @property
     def is_backward(self) -> bool:
@@ -93,6 +98,11 @@ class Task:
     @property
     def streamed(self) -> int:
         return QUERY if self.owns_keys else KEY
+
+    @property
+    def team(self) -> int:
+        """The warps that multiply together."""
+        return 4 if self.uses_wgmma else 1
 
     @property
     def biases(self) -> tuple[Labelled, ...]:

@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._C import _len_torch_function_stack
 from torch._ops import HigherOrderOperator as HigherOrderOperator
 from torch._ops import OpOverload as OpOverload
 from torch._subclasses import fake_tensor
@@ -265,18 +264,6 @@ def _unrecorded() -> Iterator[None]:
         torch.set_grad_enabled(True),
     ):
         yield
-
-
-@contextmanager
-def outside_function_modes() -> Iterator[None]:
-    """Dynamo has written what the modes of `__torch_function__` do into its graph."""
-    stack = [torch._C._pop_torch_function_stack() for _ in range(_len_torch_function_stack())]
-    try:
-        with torch._C._EnableTorchFunction():
-            yield
-    finally:
-        for mode in reversed(stack):
-            torch._C._push_on_torch_function_stack(mode)
 
 
 @contextmanager

@@ -30,8 +30,8 @@ from fuser_dist.frontend.trace import (
     is_ordinary,
     is_transformed,
     modes,
-    outside_function_modes,
 )
+from fuser_dist.ir.modes import outside_function_modes
 from fuser_dist.runtime import tile_memory
 from fuser_dist.runtime.bound import Bound
 from fuser_dist.runtime.by_torch import run_by_torch

@@ -11,6 +11,7 @@ import torch
 
 from fuser_dist.ir.dtypes import widened
 from fuser_dist.ir.graph import Value
+from fuser_dist.ir.modes import outside_function_modes
 from fuser_dist.ir.ops.attention_kernels import (
     FLEX_CHUNK,
     Chunk,
@@ -106,7 +107,8 @@ def _run(
     query, _, value = operands[:3]
     dtypes, widths = tuple(x.dtype for x in operands), (query.shape[-1], value.shape[-1])
     call = query.device, dtypes, widths, tuple(labels), wanted
-    with torch.no_grad(), torch.autocast(query.device.type, enabled=False):
+    without_autocast = torch.autocast(query.device.type, enabled=False)
+    with torch.no_grad(), without_autocast, outside_function_modes():
         if Flex.takes(operands) and call not in _too_large:
             try:
                 work(Flex(operands, labels, scale))

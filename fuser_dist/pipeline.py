@@ -61,13 +61,14 @@ class Sharded:
 
 
 def shard(problem: Problem, machine: Machine) -> Sharded:
-    graph = _checked(recognize_attention(simplify(problem.graph)))
+    is_sharded = machine.mesh.size > 1
+    graph = _checked(recognize_attention(simplify(problem.graph, is_sharded)))
     graph = _with_generated_attention(graph, problem, machine.backend.target)
     if problem.tiling:
         axes = len(machine.mesh.shape)
         graph = tile_long_values(graph, problem.long_dims, problem.returned, problem.tiling, axes)
     joint = differentiate(_checked(constrain_placed(graph, machine.mesh)), problem.trained)
-    graph = _checked(add_biases_unrounded(simplify(joint.graph)))
+    graph = _checked(add_biases_unrounded(simplify(joint.graph, is_sharded)))
     results = graph.outputs[: len(problem.graph.outputs)]
 
     shardings = Shardings(graph, pins(graph, machine.mesh), problem.second_operand_wins)

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from fuser_dist.cut.minimum import cheapest_cut
 from fuser_dist.ir.graph import Graph, Node, Value
 from fuser_dist.ir.ops import Contract, Elementwise, Rearrange, Reduce
+from fuser_dist.ir.ops.contract import SMALL_WEIGHT
 from fuser_dist.sharding.reshard import Kind, Reshard
 from fuser_dist.sharding.tiles import is_slight, is_view, loop_of, sharding_of
 
@@ -21,8 +22,6 @@ _SHORT_ROW = 1024
 """A reduction or a projection over at most this many elements is cheap to repeat."""
 _FREE_SUM = 256
 """A product of no more terms takes about as long as storing its result, whatever its weight."""
-_SMALL_WEIGHT = 256 * 512
-"""The most elements of a weight whose product fuses with its neighbours."""
 _GATHERS = (Kind.ALL_GATHER, Kind.BROADCAST)
 
 
@@ -103,7 +102,7 @@ def _unrepeatable(forward: Graph) -> Iterator[Node]:
                     yield maker
         elif isinstance(node.op, Contract):
             weight = min(math.prod(x.shape) for x in node.operands)
-            if _terms(node) > _FREE_SUM and weight > _SMALL_WEIGHT:
+            if _terms(node) > _FREE_SUM and weight > SMALL_WEIGHT:
                 yield node
         elif isinstance(node.op, Reduce):
             # A gradient finds the winners of max and min by comparing, so it needs the same bits.

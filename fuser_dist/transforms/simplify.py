@@ -6,17 +6,14 @@ becomes two projections by halves of the weights, and neither half is ever store
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Iterable, Sequence
 
 import torch
 
-from fuser_dist.ir.builder import Builder
 from fuser_dist.ir.dtypes import widened
 from fuser_dist.ir.graph import Graph, Node, Shape, TensorType, Value
 from fuser_dist.ir.ops import (
-    Concat,
     Contract,
     Elementwise,
     Full,
@@ -27,16 +24,16 @@ from fuser_dist.ir.ops import (
     Take,
 )
 from fuser_dist.ir.ops.rules import Labels
-from fuser_dist.ir.ops.views import resized
+from fuser_dist.transforms.rewriter import DEPTH
+from fuser_dist.transforms.slices import Slicer
 
-_DEPTH = 8
-"""How many nodes a view or a lookup is moved past."""
 _LONG_SUM = 64
 """From this many terms a sum of products is better as a matrix product."""
 
 
-def simplify(graph: Graph) -> Graph:
-    build = _Simplifier()
+def simplify(graph: Graph, is_sharded: bool = False) -> Graph:
+    """`is_sharded` adds the rewrites that pay only on a mesh, and drops those that do not."""
+    build = _Simplifier(is_sharded)
     values = {x: build.input(x.name, x.type) for x in graph.inputs}
     outputs = set(graph.outputs)
     build.users = {values[x]: [*graph.users[x], *[None] * (x in outputs)] for x in graph.inputs}
@@ -51,12 +48,7 @@ def simplify(graph: Graph) -> Graph:
     return build.finish(values[x] for x in graph.outputs)
 
 
-class _Simplifier(Builder):
-    def __init__(self) -> None:
-        super().__init__()
-        self.users: dict[Value, list[Node | None]] = {}
-        """In the original graph. None stands for the caller."""
-
+class _Simplifier(Slicer):
     def simpler(self, node: Node, operands: Sequence[Value]) -> Value | None:
         match node.op:
             case Rearrange(dims):
@@ -76,14 +68,17 @@ class _Simplifier(Builder):
                     operands[0], left, operands[1], right, result, node.result.dtype
                 )
             case Reduce("sum", dims):
-                return self._summed_product(operands[0], dims)
+                (x,) = operands
+                return self._summed_product(x, dims) or self._summed_parts(x, dims)
             case Slice() if narrow := self._before_widening(operands[0]):
                 part = self.emit(node.op, [narrow], TensorType(node.result.shape, narrow.dtype))
                 return self.cast(part, node.result.dtype)
-            case Slice() if self._is_divided(operands[0]) and not self._is_rounded(operands[0]):
-                return self._sliced(operands[0], node.op, _DEPTH)
+            case Slice() if self._is_divided(operands[0]) and not self._is_better_whole(
+                operands[0]
+            ):
+                return self._sliced(operands[0], node.op, DEPTH)
             case Take(lookup) if math.prod(node.result.shape) < math.prod(operands[0].shape):
-                return self._taken(operands[0], operands[1:], lookup.dims, _DEPTH)
+                return self._taken(operands[0], operands[1:], lookup.dims, DEPTH)
         return None
 
     def rearrange(self, x: Value, dims: Iterable[int | None], shape: Shape | None = None) -> Value:
@@ -167,56 +162,7 @@ class _Simplifier(Builder):
                 return self.rearrange(y, [dims[i] for i in kept]), kept
         return x, list(range(x.ndim))
 
-    def _without(self, neutral: int, a: Value, b: Value) -> Value | None:
-        return a if self._is_filled(b, neutral) else b if self._is_filled(a, neutral) else None
-
-    def _added_parts(self, a: Value, b: Value) -> Value | None:
-        """The gradients of slices are parts among zeros, whose sum is the parts side by side."""
-        first, second = self.producers.get(a), self.producers.get(b)
-        if not (first and second and first.op == second.op):
-            return None
-        if isinstance(first.op, Reshape) and first.operands[0].type == second.operands[0].type:
-            total = self._added_parts(*first.operands, *second.operands)
-            return total and self.reshape(total, a.shape)
-        if not isinstance(first.op, Concat):
-            return None
-        dim = first.op.dim
-        ends = sorted(
-            {end for node in (first, second) for span in first.op.spans(node) for end in span}
-        )
-        parts = [
-            self._without(0, *(self._sliced(x, Slice(dim, *span), 2) for x in (a, b)))
-            for span in itertools.pairwise(ends)
-        ]
-        return self.concat(list(filter(None, parts)), dim) if all(parts) else None
-
-    def _sliced(self, x: Value, op: Slice, depth: int) -> Value:
-        def part(y: Value, dim: int | None, shift: int = 0) -> Value:
-            if dim is None:
-                return y
-            moved = Slice(dim, op.start - shift, op.stop - shift, op.step)
-            return self._sliced(y, moved, depth - 1 if self._is_private(y) else 0)
-
-        shape = resized(x.shape, op.dim, len(range(op.start, op.stop, op.step)))
-        match self._made_by(x) if depth and shape != x.shape else None:
-            case Rearrange(dims), (y,):
-                return self.rearrange(part(y, dims[op.dim]), dims, shape)
-            # A weight is cast once, and not once for each slice.
-            case Elementwise(), operands if len(operands) > 1 or operands[0] in self.producers:
-                return self._again(x, [part(y, op.dim) for y in operands])
-            case Contract(left, right, result), operands:
-                cut = [
-                    own.index(result[op.dim]) if result[op.dim] in own else None
-                    for own in (left, right)
-                ]
-                return self._again(x, list(map(part, operands, cut)), shape)
-            case Concat(op.dim) as concat, operands:
-                for y, (start, stop) in zip(operands, concat.spans(self.producers[x]), strict=True):
-                    if start <= op.start and op.stop <= stop:
-                        return part(y, op.dim, start)
-        return self.slice(x, op.dim, op.start, op.stop, op.step)
-
-    def _reshaped(self, x: Value, shape: Shape, depth: int = _DEPTH) -> Value:
+    def _reshaped(self, x: Value, shape: Shape, depth: int = DEPTH) -> Value:
         """Heads that are split for a gate and then merged need not be split at all."""
         match self._made_by(x):
             case Reshape(), (y,):
@@ -242,9 +188,7 @@ class _Simplifier(Builder):
                 return self._again(
                     table, [self._taken(y, indices, dims, depth - 1) for y in operands]
                 )
-            case Reshape(), (y,) if (node := self.producers.get(y)) and isinstance(
-                node.op, Elementwise
-            ):
+            case Reshape(), (y,):
                 if items := self._taken_unmerged(y, table.shape, indices, dims, depth - 1):
                     return items
         return self.take(table, indices, dims)
@@ -259,63 +203,13 @@ class _Simplifier(Builder):
     ) -> Value | None:
         """A lookup in the reshape of `table` to `merged`, if that merges only the rows of a matrix
         and there is an item for each, as in a loss over `logits.view(-1, classes)`."""
-        if tuple(dims) != (0, None) or table.shape[-1:] != merged[1:]:
+        node = self.producers.get(table)
+        is_computed = node is not None and isinstance(node.op, Elementwise)
+        if not is_computed or tuple(dims) != (0, None) or table.shape[-1:] != merged[1:]:
             return None
         shape, rows = indices[0].shape, table.shape[:-1]
         index = self.reshape(indices[0], (*rows, *shape[1:]))
         return self.reshape(self._taken(table, [index], [*range(len(rows)), None], depth), shape)
-
-    def _again(self, x: Value, operands: Sequence[Value], shape: Shape | None = None) -> Value:
-        """The node of `x` on other operands, under the line that it came from."""
-        node, source = self.producers[x], self.source
-        self.source = node.source
-        y = self.emit(node.op, operands, TensorType(shape or operands[0].shape, x.dtype), x.name)
-        self.source = source
-        return y
-
-    def _made_by(self, x: Value) -> tuple[object, tuple[Value, ...]] | None:
-        node = self.producers.get(x)
-        return (node.op, node.operands) if node else None
-
-    def _is_filled(self, x: Value, number: int) -> bool:
-        match self._made_by(self._filling(x) or x):
-            case Full(value), ():
-                return value == number
-        return False
-
-    def _filling(self, x: Value) -> Value | None:
-        """The constant that `x` is a broadcast of."""
-        match self._made_by(x):
-            case Rearrange(), (y,):
-                return self._filling(y)
-            case Full(), ():
-                return x
-        return None
-
-    def _is_private(self, x: Value) -> bool:
-        """Whether no other node keeps `x` alive, or it costs nothing to make again."""
-        node = self.producers.get(x)
-        return len(self.users.get(x, ())) <= 1 or bool(node and isinstance(node.op, Rearrange))
-
-    def _is_rounded(self, x: Value) -> bool:
-        """Whether a slice that moved past `x` would stop at a wider value, such as a norm's."""
-        pending = [(x, _DEPTH)]
-        while pending:
-            y, depth = pending.pop()
-            node = self.producers.get(y)
-            if node is None or isinstance(node.op, Rearrange | Contract | Concat):
-                continue
-            if isinstance(node.op, Elementwise) and depth and (y is x or self._is_private(y)):
-                pending += [(operand, depth - 1) for operand in node.operands]
-            elif y.type.nbytes > x.type.nbytes:
-                return True
-        return False
-
-    def _is_divided(self, x: Value) -> bool:
-        """Whether only slices of `x` are used, and no more of it than there is."""
-        users = self.users[x]
-        slices = [user.result for user in users if user and isinstance(user.op, Slice)]
-        return len(slices) == len(users) and sum(y.type.nbytes for y in slices) <= x.type.nbytes
 
 
 def _permutes(dims: Sequence[int | None], x: Value) -> bool:

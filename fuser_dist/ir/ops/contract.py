@@ -21,6 +21,9 @@ from fuser_dist.ir.ops.rules import labelled
 if TYPE_CHECKING:
     from fuser_dist.ir.builder import Builder
 
+SMALL_WEIGHT = 256 * 512
+"""The most elements of a half type in a weight whose product fuses with its neighbours."""
+
 
 @dataclass(frozen=True)
 class Contract(Op):

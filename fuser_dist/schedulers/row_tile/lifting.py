@@ -12,6 +12,7 @@ import torch
 from fuser_dist.ir.dtypes import HALVES
 from fuser_dist.ir.graph import Graph, Node, Value
 from fuser_dist.ir.ops import Contract, Elementwise, Full, Iota, Rearrange, Reduce
+from fuser_dist.ir.ops.contract import SMALL_WEIGHT
 from fuser_dist.kernel.types import NAMES
 from fuser_dist.schedulers.axes import Axes, Dimension
 from fuser_dist.schedulers.row_tile.program import (
@@ -35,7 +36,7 @@ from fuser_dist.schedulers.row_tile.program import (
 from fuser_dist.schedulers.scheduler import Refused
 
 # A larger weight, streamed past a block's few rows, costs more in L2 traffic than fusion saves.
-LARGEST_WEIGHT_BYTES = 256 * 512 * 2
+LARGEST_WEIGHT_BYTES = 2 * SMALL_WEIGHT
 # A larger gradient would be split among so many blocks that each repeats too much row work.
 LARGEST_GRADIENT = 128 * 128
 

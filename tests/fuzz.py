@@ -213,6 +213,11 @@ class Case:
         weight = self.argument([self.chance.choice(self.extents), x.shape[-1]], x.shape[-1] ** -0.5)
         return F.linear, weight
 
+    def step_sum_of_products(self, x):
+        shape = [self.chance.choice(self.extents), x.shape[-1]]
+        weights = [self.argument(shape, x.shape[-1] ** -0.5) for _ in range(2)]
+        return (lambda x, a, b: F.linear(x, a) + F.linear(x.sin(), b)), *weights
+
     def step_einsum(self, x):
         chance, left = self.chance, "abcdefghijklm"[: x.ndim]
         shared = chance.sample(left, chance.randint(1, min(x.ndim, 3)))

@@ -15,17 +15,19 @@ from tests.ranks import KERNELS, S, check
 
 BF16 = torch.bfloat16
 COUNTS = {
-    "add_layer_norm": (3, 1477),
+    "add_layer_norm": (2, 1343),
     "rms_norm": (2, 672),
     "rotary": (4, 340),
     "feed_forward": (11, 2064),
-    "gated_mlp": (12, 2171),
-    "next_token_loss": (8, 1049),
+    "gated_mlp": (11, 2104),
+    "self_attention": (13, 1460),
+    "next_token_loss": (7, 1049),
     "patch_embedding": (9, 1084),
     "shifted_windows": (4, 694),
     "patch_merging": (6, 966),
     "group_norm_silu": (4, 672),
     "adaptive_norm": (2, 757),
+    "geglu": (10, 2760),
     "normed_rotary": (2, 338),
     "fd_rms_norm_backward": (1, 403),
     "fd_rotary": (1, 136),
@@ -119,6 +121,25 @@ def test_a_causal_mask_is_one_kernel():
         return torch.where(places[:, None] >= places, x, -1e9)
 
     assert len(check(mask, [torch.randn(9, 9)], backend=KERNELS).kernels) == 1
+
+
+@pytest.mark.parametrize("rows", [1, 7])
+def test_cublas_adds_up_products_in_place(rows):
+    def total(x, y, *weights):
+        return x @ weights[0] + y @ weights[1] + (x @ weights[2].T)
+
+    arguments = [torch.randn(rows, 5), torch.randn(rows, 5), *torch.randn(3, 5, 5).unbind()]
+    assert [each.runs_as for each in check(total, arguments).kernels] == ["cuBLAS"] * 3
+
+
+def test_a_large_weight_is_multiplied_whole():
+    def gated(x, weight, bias):
+        hidden, gate = F.linear(x, weight, bias).chunk(2, -1)
+        return hidden * gate.sigmoid()
+
+    shapes = (6, 400), (800, 400), (800,)
+    result = check(gated, [(torch.randn(x) / 20).double().requires_grad_() for x in shapes])
+    assert [each.runs_as for each in result.kernels].count("cuBLAS") == 3
 
 
 def modulated(x, scale, shift):

@@ -28,6 +28,9 @@ def propose(graph: Graph, returned: int) -> dict[Value, View]:
     for node in reversed(graph.nodes):
         if _stores_a_kernels_chunks(graph, node):
             proposals.setdefault(node.result, fresh(node.result))
+        if inner := _adds_in_place(graph, node):
+            place = proposals.setdefault(inner.result, Matrices(inner).planes(2))
+            proposals.setdefault(inner.operands[2], place)
         for operand, view in _wishes(graph, node, proposals):
             if view is not None:
                 proposals.setdefault(operand, view)
@@ -58,6 +61,23 @@ def _stores_a_kernels_chunks(graph: Graph, node: Node) -> bool:
         return False
     maker = graph.producers[node.operands[0]].op
     return isinstance(maker, Fused) and maker.choice.scheduler is not None
+
+
+def _adds_in_place(graph: Graph, node: Node) -> Node | None:
+    """The step's op, if it adds its product to another one that nothing else reads."""
+    inner = left_to_aten(node)
+    if inner is None or not isinstance(inner.op, AddProduct):
+        return None
+    addend = inner.operands[2]
+    maker = graph.producers.get(addend)
+    earlier = maker and left_to_aten(maker)
+    is_private = len(graph.users[addend]) == 1 and addend not in (
+        *graph.outputs,
+        *inner.operands[:2],
+    )
+    return (
+        inner if earlier and isinstance(earlier.op, Contract | AddProduct) and is_private else None
+    )
 
 
 def _wishes(

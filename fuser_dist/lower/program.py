@@ -167,7 +167,10 @@ class _Lowering:
         inputs = [left, right]
         if isinstance(node.op, AddProduct):
             addend = self.views[node.operands[2]]
-            if padded or (bias := matrices.bias(addend)) is None:
+            bias: View | None
+            if views.same(addend, self.views[result]):
+                bias = product
+            elif padded or (bias := matrices.bias(addend)) is None:
                 copies.append(self.copy(addend, self.views[result]))
                 bias = product
             inputs.append(bias)

@@ -13,7 +13,17 @@ from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from fuser_dist.ir.graph import Graph, Node, Value
-from fuser_dist.ir.ops import Concat, Contract, Full, Put, Rearrange, Reshape, Slice, Take
+from fuser_dist.ir.ops import (
+    Concat,
+    Contract,
+    Elementwise,
+    Full,
+    Put,
+    Rearrange,
+    Reshape,
+    Slice,
+    Take,
+)
 from fuser_dist.sharding.tiles import loop_of
 
 _MOST_PARTS = 8
@@ -76,7 +86,7 @@ def _is_copied(graph: Graph, part: Value) -> bool:
     maker = graph.producers.get(unviewed(graph, part))
     if maker is None or isinstance(maker.op, Full | Slice):
         return True
-    if isinstance(maker.op, Reshape | Concat):
+    if isinstance(maker.op, Reshape | Concat) or maker.op == Elementwise("copy"):
         return all(_is_copied(graph, x) for x in maker.operands)
     return False
 

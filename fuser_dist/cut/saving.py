@@ -101,8 +101,7 @@ def _unrepeatable(forward: Graph) -> Iterator[Node]:
                 if maker:
                     yield maker
         elif isinstance(node.op, Contract):
-            weight = min(math.prod(x.shape) for x in node.operands)
-            if _terms(node) > _FREE_SUM and weight > SMALL_WEIGHT:
+            if _terms(node) > _FREE_SUM and Contract.weight_size(node) > SMALL_WEIGHT:
                 yield node
         elif isinstance(node.op, Reduce):
             # A gradient finds the winners of max and min by comparing, so it needs the same bits.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Sequence
 
 from fuser_dist.ir.graph import Node, Value
@@ -95,8 +94,7 @@ class Slicer(Rewriter):
         """Whether all of `x` is used, in parts whose weights are too large for a kernel to take.
         On a mesh the parts are always apart, so that each can be tiled on its own."""
         parts = [user.result.type.nbytes for user in self.users[x] if user]
-        weight = min(math.prod(y.shape) for y in product.operands)
-        is_large = weight * min(parts) > SMALL_WEIGHT * x.type.nbytes
+        is_large = Contract.weight_size(product) * min(parts) > SMALL_WEIGHT * x.type.nbytes
         return is_large and sum(parts) == x.type.nbytes and not self.is_sharded
 
     def _summed_parts(self, x: Value, dims: Sequence[int]) -> Value | None:

@@ -72,6 +72,11 @@ class Contract(Op):
         extents = dict(zip(self.left + self.right, shapes[0] + shapes[1], strict=True))
         return Work(math.prod(extents.values()))
 
+    @staticmethod
+    def weight_size(node: Node) -> int:
+        """The elements of the operand with fewer dimensions, or else of the right one."""
+        return math.prod(min(reversed(node.operands), key=lambda x: x.ndim).shape)
+
     @property
     def equation(self) -> str:
         letters = dict(zip(dict.fromkeys(self.left + self.right), string.ascii_letters))  # noqa: B905

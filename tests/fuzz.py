@@ -19,6 +19,7 @@ from tests.ranks import KERNELS, ON_GPU, QUICKEST, R, S, check, compile_for
 
 MESHES = [(1,), (1,), (2,), (3,), (5,), (2, 2), (2, 3), (1, 4), (4, 2), (2, 2, 2), (1, 3, 2)]
 EXTENTS = [1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 33]
+LONG_ROWS = [513, 514, 519, 1024]
 # All are smooth, so that rounding cannot flip a branch, and none amplifies errors much.
 UNARY = [torch.sin, torch.tanh, torch.sigmoid, torch.neg, F.silu, F.gelu, lambda x: x * 0.5 + 1]
 BINARY = [torch.add, torch.sub, torch.mul, lambda a, b: a / (b * b + 2)]
@@ -33,7 +34,8 @@ class Case:
         self.dtype = chance.choice([torch.float64] * 3 + [torch.float32] * 2 + [torch.bfloat16])
         self.extents = chance.choices(EXTENTS, k=3)
         self.arguments, self.steps, self.values = [], [], []
-        self.argument(chance.choices(self.extents, k=chance.randint(1, 4)))
+        shape = chance.choices(self.extents, k=chance.randint(1, 4))
+        self.argument([*shape[:1], chance.choice(LONG_ROWS)] if chance.random() < 0.1 else shape)
         wanted = chance.randint(1, 4 if self.dtype == torch.bfloat16 else 9)
         kinds = [getattr(self, name) for name in dir(self) if name.startswith("step_")]
         for _ in range(wanted):

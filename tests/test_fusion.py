@@ -142,6 +142,31 @@ def test_a_large_weight_is_multiplied_whole():
     assert [each.runs_as for each in result.kernels].count("cuBLAS") == 3
 
 
+ODD_ROWS = {
+    "softmax": (lambda x, y: x.log_softmax(-1) * y, (5, 1023), (5, 1), BF16),
+    "a scale for each row": (lambda x, y: x * y, (3, 3, 515), (3, 1), BF16),
+    "several rows in a sum": (lambda x, y: x - x.amax((0, 2), True) * y, (3, 2, 517), (), BF16),
+    "one long row": (lambda x, y: (x * y).var(), (70_001,), (), torch.float32),
+    "a long softmax": (lambda x, y: (x * y).logsumexp(-1), (3, 30_011), (), torch.float32),
+    "positions": (lambda x, y: x.argmax(-1) + y, (9, 513), (), torch.float32),
+}
+
+
+@pytest.mark.parametrize("name", ODD_ROWS)
+def test_rows_of_odd_length_move_in_vectors(name):
+    function, *shapes, dtype = ODD_ROWS[name]
+    arguments = [torch.randn(shape).to(dtype) for shape in shapes]
+    result = check(function, arguments, backend=KERNELS)
+    first = next(kernels(result.explanation.compilation))
+    assert f"load<{16 // dtype.itemsize}>" in first.source
+
+
+def test_a_group_of_80_kilobytes_is_read_once():
+    case = Case(PROGRAMS["group_norm_silu"], "large", False, BF16)
+    (kernel,) = kernels(counts.explain(case).compilation)
+    assert kernel.source.count("load<8>") == 1
+
+
 def modulated(x, scale, shift):
     return F.layer_norm(x, x.shape[-1:]) * scale + shift
 

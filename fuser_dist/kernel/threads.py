@@ -16,7 +16,7 @@ class Load(Primitive):
     """Reads `width` neighbouring elements, aligned to their size or 16 bytes, into registers.
 
     The registers have memory's dtype or its compute type. With a `count`, only that many elements
-    are read, and the other registers become zero.
+    are read, less the first `skipped`, and the other registers become zero.
     """
 
     header = "vectors.cuh"
@@ -26,6 +26,7 @@ class Load(Primitive):
     registers: Location
     memory: Location
     count: Operand | None = None
+    skipped: Operand | None = None
 
     def check(self, place: Place) -> None:
         _check_vector(self.width, self.registers, self.memory)
@@ -42,6 +43,7 @@ class Store(Primitive):
     memory: Location
     registers: Location
     count: Operand | None = None
+    skipped: Operand | None = None
 
     def check(self, place: Place) -> None:
         _check_vector(self.width, self.registers, self.memory)

@@ -16,15 +16,16 @@ struct alignas(sizeof(T) * Width < 16 ? sizeof(T) * Width : 16) Vector {
 };
 
 template <int Width, class Register, class T>
-__device__ inline void load(Register* registers, const T* memory, int count = Width) {
+__device__ inline void load(Register* registers, const T* memory, int count = Width,
+                            int skipped = 0) {
   using V = Vector<T, Width>;
   V vector{};
-  if (count >= Width) {
+  if (count >= Width && skipped <= 0) {
     vector = *reinterpret_cast<const V*>(memory);
   } else {
 #pragma unroll
-    for (int i = 0; i < Width - 1; ++i)
-      if (i < count) vector[i] = memory[i];
+    for (int i = 0; i < Width; ++i)
+      if (i >= skipped && i < count) vector[i] = memory[i];
   }
   if constexpr (same_type<Register, T>) {
 #pragma unroll
@@ -37,7 +38,8 @@ __device__ inline void load(Register* registers, const T* memory, int count = Wi
 }
 
 template <int Width, class T, class Register>
-__device__ inline void store(T* memory, const Register* registers, int count = Width) {
+__device__ inline void store(T* memory, const Register* registers, int count = Width,
+                             int skipped = 0) {
   using V = Vector<T, Width>;
   V vector;
   if constexpr (!same_type<Register, T> && Width > 1) {
@@ -48,11 +50,11 @@ __device__ inline void store(T* memory, const Register* registers, int count = W
 #pragma unroll
     for (int i = 0; i < Width; ++i) vector[i] = T(registers[i]);
   }
-  if (count >= Width) {
+  if (count >= Width && skipped <= 0) {
     *reinterpret_cast<V*>(memory) = vector;
   } else {
 #pragma unroll
-    for (int i = 0; i < Width - 1; ++i)
-      if (i < count) memory[i] = vector[i];
+    for (int i = 0; i < Width; ++i)
+      if (i >= skipped && i < count) memory[i] = vector[i];
   }
 }

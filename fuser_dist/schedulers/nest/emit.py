@@ -154,11 +154,24 @@ class _Nest:
                     assert self._sums
                     self._sums.add(node, vectors[use], at.step)
                 for accumulator, use in zip(accumulators, reduced, strict=True):
-                    with accumulator.each_lane() as lane:
-                        own = [lane] if accumulator.lanes > 1 else range(tiling.width)
-                        accumulator.add(
-                            lane, accumulator.reducer.of([vectors[use][i] for i in own])
-                        )
+                    self._accumulate(accumulator, vectors[use], at.indices)
+
+    def _accumulate(self, accumulator: Accumulator, elements: Buffer, at: Indices) -> None:
+        build, width, reducer = self._build, self._tiling.width, accumulator.reducer
+        is_whole = lift(True)
+        if self._space.skew:
+            first, last = (self._indexer.exists(at, self._vectors, i) for i in (0, width - 1))
+            is_whole = first & last
+        with build.when(is_whole), accumulator.each_lane() as lane:
+            own = [lane] if accumulator.lanes > 1 else range(width)
+            accumulator.add(lane, reducer.of([elements[i] for i in own]))
+        if self._space.skew:
+            with (
+                build.otherwise(),
+                build.loop("i", width, unroll=True) as lane,
+                build.when(self._indexer.exists(at, self._vectors, lane)),
+            ):
+                accumulator.add(0, reducer.of([elements[lane]]))
 
     def _finish(self, outputs: Sequence[Value], outer: Indices, exists: Expression) -> None:
         """One thread of each team stores what has no reduced axis."""
@@ -185,6 +198,5 @@ class _Nest:
             within = step * tiling.inner_threads + self._team.member
             position = build.let("position", convert(span, indexer.type) * tiling.span + within)
             with build.when(exists & (position < self._count)):
-                yield Position(
-                    {**outer, **indexer.indices(position, tiling.inner, self._vectors)}, step
-                )
+                inner = indexer.indices(position, tiling.inner, self._vectors)
+                yield Position(indexer.aligned({**outer, **inner}), step)

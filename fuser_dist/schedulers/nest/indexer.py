@@ -13,7 +13,15 @@ import torch
 
 from fuser_dist.ir.dtypes import widened
 from fuser_dist.kernel.builder import KernelBuilder
-from fuser_dist.kernel.expressions import Buffer, Expression, Operand, convert, lift, minimum
+from fuser_dist.kernel.expressions import (
+    Buffer,
+    Expression,
+    Operand,
+    convert,
+    lift,
+    maximum,
+    minimum,
+)
 from fuser_dist.kernel.threads import Load, Store
 from fuser_dist.schedulers.access import Access, Addressing, Range
 from fuser_dist.schedulers.nest.space import Space
@@ -95,10 +103,9 @@ class Indexer(Addressing):
         assert access.tensor is not None
         build, memory = self._build, self.tensors[access.tensor]
         first = build.let("offset", self.offset(access, at, looked_up))
-        if access.is_vector(vectors.axis, vectors.width):
-            load = Load(
-                vectors.width, registers.at(start), memory.at(first), self._tail(at, vectors)
-            )
+        if self._is_vector(access, vectors):
+            ends = self._ends(at, vectors)
+            load = Load(vectors.width, registers.at(start), memory.at(first), *ends)
             with build.when(self.is_within(access.ranges, at, vectors)):
                 build.do(load)
             with build.otherwise():
@@ -124,10 +131,9 @@ class Indexer(Addressing):
         assert access.tensor is not None
         memory = self.tensors[access.tensor]
         first = self._build.let("offset", self.offset(access, at, looked_up))
-        if access.is_vector(vectors.axis, vectors.width):
-            self._build.do(
-                Store(vectors.width, memory.at(first), registers, self._tail(at, vectors))
-            )
+        if self._is_vector(access, vectors):
+            ends = self._ends(at, vectors)
+            self._build.do(Store(vectors.width, memory.at(first), registers, *ends))
             return
         with self.elements(access, at, vectors) as (lane, step):
             self._build.assign(memory[first + step], convert(registers[lane], memory.dtype))
@@ -140,26 +146,46 @@ class Indexer(Addressing):
         if vectors.axis is None or vectors.axis not in access.strides:
             yield lift(0), lift(0)
             return
-        tail = self._tail(at, vectors)
         with (
             self._build.loop("i", vectors.width, unroll=True) as lane,
-            self._build.when(lift(True) if tail is None else lane < tail),
+            self._build.when(self.exists(at, vectors, lane)),
         ):
             terms = self._terms(access, vectors.axis, lane)
             yield lane, reduce(operator.add, (convert(n, step.type) * step for n, step in terms))
 
-    def _tail(self, at: Indices, vectors: Vectors) -> Expression | None:
-        """How many elements are left along the axis, unless every vector is whole."""
-        if vectors.axis is None or self._space.extents[vectors.axis] % vectors.width == 0:
-            return None
-        left = self.extents[vectors.axis] - at[vectors.axis]
-        return convert(
-            left if self.type == torch.int32 else minimum(left, vectors.width), torch.int32
-        )
+    def exists(self, at: Indices, vectors: Vectors, lane: Operand) -> Expression:
+        """Whether a lane lies within its row."""
+        count, skipped = self._ends(at, vectors)
+        found = lift(True) if count is None else lift(lane) < count
+        return found if skipped is None else found & (lift(lane) >= skipped)
+
+    def aligned(self, at: Indices) -> Indices:
+        """A vector's indices, moved back by its row's skew if there is one."""
+        skew, along = self._space.skew, self._space.along
+        if skew is None or along is None:
+            return at
+        past = convert(self.offset(skew.lead, {**at, along: 0}) % skew.width, self.type)
+        return {**at, along: self._build.let("index", at[along] - past)}
+
+    def _is_vector(self, access: Access, vectors: Vectors) -> bool:
+        if self._space.skew:
+            return vectors.axis in access.strides
+        return access.is_vector(vectors.axis, vectors.width)
+
+    def _ends(self, at: Indices, vectors: Vectors) -> tuple[Expression | None, Expression | None]:
+        """The lane at which the row ends, and that at which it starts, if either can be within."""
+        axis, is_skewed = vectors.axis, self._space.skew is not None
+        if axis is None or (self._space.extents[axis] % vectors.width == 0 and not is_skewed):
+            return None, None
+        count, skipped = self.extents[axis] - at[axis], 0 - at[axis]
+        if self.type != torch.int32:
+            count, skipped = minimum(count, vectors.width), maximum(skipped, 0)
+        return convert(count, torch.int32), convert(skipped, torch.int32) if is_skewed else None
 
     def _positions(self, axis: int, vectors: Vectors) -> Expression:
         width = vectors.width if axis == vectors.axis else 1
-        return (self.extents[axis] + (width - 1)) // width
+        before = width - 1 if self._space.skew else 0
+        return (self.extents[axis] + (before + width - 1)) // width
 
     def _stride_name(self, access: Access) -> str:
         return f"{access.tensor.name if access.tensor else 'iota'}_stride"

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 from fuser_dist.ir.graph import Value
 from fuser_dist.ir.ops import Concat, Iota, Take
@@ -19,6 +20,17 @@ from fuser_dist.schedulers.scheduler import Segment
 _SHORTEST_TRANSPOSED = 8
 _SMALL_BYTES = 1 << 18
 LONGEST_STAGED_ROW = 512
+_SHORTEST_SKEWED = 512
+"""In a shorter row most warps would have a partial vector."""
+
+
+class Skew(NamedTuple):
+    """Vectors start where memory is aligned, which is before the start of most rows. With rows of
+    11 elements and vectors of 4, the second row has the vectors at its indices -3, 1, 5 and 9."""
+
+    lead: Access
+    """Any of the tensors that move along the rows."""
+    width: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,6 +93,30 @@ class Space:
             if (is_long or size < _SMALL_BYTES) and 16 * size >= max(map(self.size, self.accesses)):
                 return axis
         return None
+
+    @cached_property
+    def skew(self) -> Skew | None:
+        """For long rows of an odd length, if all tensors that move along them lie alike."""
+        along = self.along
+        if along is None or self.across is not None or self.domain.summed:
+            return None
+        is_inner = not self.reduced or along in self.reduced
+        if not is_inner or self.extents[along] < _SHORTEST_SKEWED:
+            return None
+        if any(each.indexed or each.ranges or each.groups for each in self.accesses):
+            return None
+        moving = [each for each in self.accesses if each.tensor and along in each.strides]
+        if not moving or any(each.stride(along) != 1 or each.alignment < 16 for each in moving):
+            return None
+        width = min(16 // min(each.tensor.dtype.itemsize for each in moving if each.tensor), 8)
+        lead = moving[0]
+        for each in moving:
+            steps = [each.stride(axis) - lead.stride(axis) for axis in self.extents]
+            if any(step % width for step in (*steps, each.start - lead.start)):
+                return None
+        half = width // 2
+        is_whole = not self.reduced or self.extents[along] % max(half, 1) == 0
+        return None if half < 2 or (is_whole and lead.is_vector(along, half)) else Skew(lead, width)
 
     def is_turnable(self, access: Access) -> bool:
         return bool(access.tensor) and not access.indexed and access.stride(self.along or 0) > 1

@@ -17,6 +17,9 @@ _THREADS = 256
 _MOST_THREADS = 512
 _HELD_BYTES = 256
 """The most that a thread keeps in registers from one pass to the next."""
+_MOST_STEPS = 8
+_MOST_ROW_STEPS = 12
+"""Where more steps save reading a row again."""
 _TILE_BYTES = 96 * 1024
 
 
@@ -63,8 +66,10 @@ class Tiling:
 
 
 def positions(space: Space, axes: tuple[int, ...], width: int) -> int:
+    before = width - 1 if space.skew else 0
     return math.prod(
-        -(-space.extents[axis] // (width if axis == space.along else 1)) for axis in axes
+        -(-(space.extents[axis] + before) // width) if axis == space.along else space.extents[axis]
+        for axis in axes
     )
 
 
@@ -97,13 +102,16 @@ def choose(space: Space, target: Target) -> Tiling:
     tiling = Tiling(
         width, kept, reduced, max(_THREADS // threads, 1), threads, -(-count // threads)
     )
-    moving = [
-        x.tensor
+    loaded = (
+        x.tensor.dtype.itemsize * (width if space.along in x.strides else 1)
         for x in space.reads.values()
         if x.tensor and not x.strides.keys().isdisjoint(reduced)
-    ]
-    step_bytes = max(sum(width * x.dtype.itemsize for x in moving), 16)
-    if tiling.steps <= min(max(_HELD_BYTES // step_bytes, 1), 8):
+    )
+    step_bytes = max(sum(loaded), 16)
+    # Each step is unrolled, and that of a skewed row has the code for its ends too.
+    is_read_again = space.along in reduced and _passes(space) > 1
+    most = _MOST_ROW_STEPS if is_read_again and not space.skew else _MOST_STEPS
+    if tiling.steps <= min(max(_HELD_BYTES // step_bytes, 1), most):
         return tiling
     return _split(
         space, replace(tiling, steps=max(min(64 // step_bytes, 4), 1), is_held=False), target
@@ -115,6 +123,8 @@ def _width(space: Space) -> int:
     along = space.along
     if along is None:
         return 1
+    if space.skew:
+        return space.skew.width
     large = [
         x
         for x in space.accesses
@@ -152,11 +162,8 @@ def _transposed(space: Space, width: int, kept: tuple[int, ...], target: Target)
 
 def _split(space: Space, tiling: Tiling, target: Target) -> Tiling:
     """Where there are too few rows to fill the GPU, several blocks share each."""
-    domain = space.domain
-    passes = {*domain.reductions.values()}
-    passes |= {domain.levels[x] for x in domain.graph.outputs if domain.is_per_element(x)}
     # Blocks that wait for each other must all be resident: two of them fit on a multiprocessor.
-    cooperative = len(passes) > 1
+    cooperative = _passes(space) > 1
     # Nor does a second wave of blocks pay, so no more are made than any register count admits.
     room = target.multiprocessors * (2 if cooperative else 1024 // tiling.threads)
     splits = min(
@@ -167,6 +174,12 @@ def _split(space: Space, tiling: Tiling, target: Target) -> Tiling:
         return tiling
     resident = 2 if cooperative else None
     return replace(tiling, splits=splits, is_cooperative=cooperative, resident=resident)
+
+
+def _passes(space: Space) -> int:
+    domain = space.domain
+    stores = (domain.levels[x] for x in domain.graph.outputs if domain.is_per_element(x))
+    return len({*domain.reductions.values(), *stores})
 
 
 def power_of_two(count: int) -> int:

@@ -128,7 +128,7 @@ class Compilation:
         problem = self.sharded.problem
         joint = _checked(stream_contractions(self.planned.graph, self.planned.plans))
         inputs, outputs = len(problem.shardings), len(problem.graph.outputs)
-        return cut(joint, inputs, outputs, problem.mutated, problem.state)
+        return cut(joint, inputs, outputs, problem.mutated, problem.state, self.scratch is not None)
 
     @cached_property
     def forward(self) -> Lowered:

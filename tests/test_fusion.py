@@ -11,7 +11,7 @@ from fuser_dist.cli.benchmarks.wide import PROGRAMS, counts
 from fuser_dist.cli.benchmarks.wide.program import Case
 from fuser_dist.codegen import nvrtc
 from fuser_dist.explain.dump import kernels
-from tests.ranks import KERNELS, S, check
+from tests.ranks import KERNELS, S, check, compile_for
 
 BF16 = torch.bfloat16
 COUNTS = {
@@ -140,6 +140,15 @@ def test_a_large_weight_is_multiplied_whole():
     shapes = (6, 400), (800, 400), (800,)
     result = check(gated, [(torch.randn(x) / 20).double().requires_grad_() for x in shapes])
     assert [each.runs_as for each in result.kernels].count("cuBLAS") == 3
+
+
+def test_large_products_are_repeated_only_to_keep_a_limit():
+    module, inputs = Case(PROGRAMS["gated_mlp"], "large", True, BF16).build(torch.device("meta"))
+    fast = compile_for(module, inputs)[0]
+    lean = compile_for(module, inputs, memory_limit=int(0.8 * fast.peak_memory))[0]
+    hidden = 3 * inputs[0].nbytes
+    saved = [sum(x.type.nbytes == hidden for x in each.halves.saved) for each in (fast, lean)]
+    assert saved == [3, 1]
 
 
 ODD_ROWS = {

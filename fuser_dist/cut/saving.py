@@ -35,11 +35,17 @@ class Cut:
 
 
 def cut(
-    joint: Graph, inputs: int, outputs: int, overwritten: Collection[int], state: Collection[int]
+    joint: Graph,
+    inputs: int,
+    outputs: int,
+    overwritten: Collection[int],
+    state: Collection[int],
+    is_lean: bool,
 ) -> Cut:
     """`inputs` and `outputs` count the joint graph's primal ones. The caller will change the
     inputs at the indices `overwritten` after forward, so those are saved as copies. It may
-    change those at `state`, unless a gradient rule reads them: then eager forbids it too."""
+    change those at `state`, unless a gradient rule reads them: then eager forbids it too.
+    `is_lean` says that memory is short, so that products are repeated even by cuBLAS."""
     primals, cotangents = joint.inputs[:inputs], joint.inputs[inputs:]
     results, gradients = joint.outputs[:outputs], joint.outputs[outputs:]
     # Forward can also keep, whole, what passes through one of its loops in chunks.
@@ -51,7 +57,7 @@ def cut(
     needed = [value for value in joint.cone(gradients, known).inputs if value in known]
     intact = {value for index, value in enumerate(primals) if index not in overwritten}
     intact -= {primals[index] for index in state} - {_origin(x, forward) for x in needed}
-    unrepeatable = set(_unrepeatable(forward))
+    unrepeatable = set(_unrepeatable(forward, is_lean))
 
     def keep(value: Value) -> int | None:
         if value in intact:
@@ -87,7 +93,7 @@ def _origin(value: Value, graph: Graph) -> Value:
     return value
 
 
-def _unrepeatable(forward: Graph) -> Iterator[Node]:
+def _unrepeatable(forward: Graph, is_lean: bool) -> Iterator[Node]:
     depth = dict.fromkeys(forward.inputs, 0)
     for node in forward.nodes:
         depths = [depth[operand] for operand in node.operands]
@@ -100,7 +106,7 @@ def _unrepeatable(forward: Graph) -> Iterator[Node]:
                     maker = forward.producers.get(maker.operands[0])
                 if maker:
                     yield maker
-        elif isinstance(node.op, Contract):
+        elif isinstance(node.op, Contract) and not is_lean:
             if _terms(node) > _FREE_SUM and Contract.weight_size(node) > SMALL_WEIGHT:
                 yield node
         elif isinstance(node.op, Reduce):

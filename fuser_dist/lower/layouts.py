@@ -68,16 +68,12 @@ def _adds_in_place(graph: Graph, node: Node) -> Node | None:
     inner = left_to_aten(node)
     if inner is None or not isinstance(inner.op, AddProduct):
         return None
-    addend = inner.operands[2]
+    *matrices, addend = inner.operands
+    if len(graph.users[addend]) > 1 or addend in graph.outputs or addend in matrices:
+        return None
     maker = graph.producers.get(addend)
     earlier = maker and left_to_aten(maker)
-    is_private = len(graph.users[addend]) == 1 and addend not in (
-        *graph.outputs,
-        *inner.operands[:2],
-    )
-    return (
-        inner if earlier and isinstance(earlier.op, Contract | AddProduct) and is_private else None
-    )
+    return inner if earlier and isinstance(earlier.op, Contract | AddProduct) else None
 
 
 def _wishes(

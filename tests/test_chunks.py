@@ -41,6 +41,14 @@ def test_a_block_stores_two_pair_tensors_beside_its_result():
     assert compilation.peak_memory < 3.2 * z.nbytes
 
 
+def test_a_step_of_the_update_stores_two_pair_tensors_in_backward():
+    """Beside its result and the three that forward saves."""
+    z = torch.empty(1, 6144, 6144, 128, dtype=torch.bfloat16, device="meta", requires_grad=True)
+    update = alphafold.TriangleMultiplication(128).bfloat16()
+    compilation, *_ = compile_for(update, [z], backend=KERNELS)
+    assert compilation.peak_memory < 6.2 * z.nbytes
+
+
 @pytest.mark.parametrize("shape", [(1, 1), (1, 2), (2, 4)], ids=str)
 @torch.no_grad()
 def test_the_outer_product_is_never_stored(shape):

@@ -59,6 +59,8 @@ def _along(graph: Graph, node: Node, dim: int, stored: set[Value]) -> _Sinking |
     if thread is None or all(x in thread.dims or _is_given(graph, x) for x in node.operands):
         return None
     largest = max(x.type.nbytes for x in node.operands)
+    if 64 * result.type.nbytes < largest:
+        return None  # A weight's gradient is summed over the chunks of any loop that it lies in.
 
     def is_large(value: Value) -> bool:
         return 4 * value.type.nbytes >= largest

@@ -10,9 +10,9 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, fields
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import torch
@@ -26,6 +26,11 @@ Bounds = tuple[float, float]
 UNBOUNDED: Bounds = (-math.inf, math.inf)
 
 
+@cache
+def _field_names(kind: type) -> tuple[str, ...]:
+    return tuple(field.name for field in fields(kind))
+
+
 class Expression:
     """Subclasses are frozen dataclasses with a `type`."""
 
@@ -37,15 +42,17 @@ class Expression:
 
     @property
     def operands(self) -> tuple[Expression, ...]:
-        values = (getattr(self, field.name) for field in fields(self))  # type: ignore[arg-type]
+        values = (getattr(self, name) for name in _field_names(type(self)))
         flat = (item for each in values for item in (each if isinstance(each, tuple) else [each]))
         return tuple(item for item in flat if isinstance(item, Expression))
 
-    def walk(self) -> Iterator[Expression]:
+    def walk(self) -> tuple[Expression, ...]:
         """This expression and all that it is made of."""
-        yield self
-        for operand in self.operands:
-            yield from operand.walk()
+        return self, *self._parts
+
+    @cached_property
+    def _parts(self) -> tuple[Expression, ...]:
+        return tuple(part for operand in self.operands for part in operand.walk())
 
     def __bool__(self) -> bool:
         raise TypeError("an expression is known only when the kernel runs: use `when` or `select`")

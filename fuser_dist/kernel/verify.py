@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 
@@ -87,10 +88,9 @@ def _check_statement(statement: Statement, scope: _Scope) -> None:
             require(buffer.offset % buffer.dtype.itemsize == 0, f"{buffer.name} is misaligned")
             scope.known[buffer] = _PER_THREAD if buffer.space == "register" else _PER_BLOCK
         case Assign(target, value):
-            text = format_expression(target)
             writable = target.mutable if isinstance(target, Variable) else target.buffer.writable
-            require(writable, f"{text} is read-only")
-            require(target.type == value.type, f"{text}, a {target.type}, is given a {value.type}")
+            _check(target, writable, "is read-only")
+            _check(target, target.type == value.type, f"is a {target.type}, given a {value.type}")
         case Loop(index, start, stop, step, unrolled, body):
             known = scope.when_known(start, stop, step)
             require(not unrolled or known == _COMPILE_TIME, f"{index.name} cannot be unrolled")
@@ -98,16 +98,18 @@ def _check_statement(statement: Statement, scope: _Scope) -> None:
             inner.known[index] = known if unrolled else max(known, _PER_BLOCK)
             _check_body(body, inner)
         case When(condition, body, otherwise):
-            require(condition.type == torch.bool, f"{format_expression(condition)} is no condition")
+            _check(condition, condition.type == torch.bool, "is no condition")
             for branch in (body, otherwise):
                 _check_body(branch, scope.inside(statement, scope.when_known(condition)))
 
 
-def _check_expression(expression: Expression, scope: _Scope) -> None:
-    def check(condition: bool, complaint: str) -> None:
-        if not condition:
-            raise InvalidKernel(f"{format_expression(expression)} {complaint}")
+def _check(expression: Expression, condition: bool, complaint: str) -> None:
+    if not condition:
+        raise InvalidKernel(f"{format_expression(expression)} {complaint}")
 
+
+def _check_expression(expression: Expression, scope: _Scope) -> None:
+    check = partial(_check, expression)
     match expression:
         case Variable() | Buffer():
             check(expression in scope.known, "is not in scope")

@@ -5,10 +5,15 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
+from fuser_dist import environment
 from fuser_dist.cli import main
+from fuser_dist.explain.dump import format_stage
+from fuser_dist.lower.kernels import Backend
 from tests.docs import PAGES, ROOT, examples
 from tests.jobs.launchers import mpirun, run
+from tests.ranks import S, compile_for
 
 
 @pytest.mark.parametrize("source", examples("python"))
@@ -40,6 +45,17 @@ def test_links_and_the_commands_behind_figures(page):
         assert (page.parent / target).exists()
     for line in re.findall(r"`fuser-dist (\w+ --[^`]*)`", page.read_text()):
         assert main.parse(shlex.split(line)).command in main.COMMANDS
+
+
+def test_the_dumps_of_the_worked_example_are_current():
+    compilation, *_ = compile_for(
+        lambda x: (x * x).sum(0), [torch.randn(6, 128)], [[S(0)]], (2,), Backend()
+    )
+    dumped = "\n".join(format_stage(compilation, stage) for stage in environment.DUMPS)
+    words = " ".join(re.sub(r"(?m)^ *# .*", "", dumped).split())
+    blocks = re.findall(r"(?s)```text\n(.*?)```", (ROOT / "docs/architecture.md").read_text())
+    assert len(blocks) == len(environment.DUMPS)
+    assert [block for block in blocks if " ".join(block.split()) not in words] == []
 
 
 def test_the_table_of_ops_is_current():

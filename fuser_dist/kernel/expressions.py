@@ -12,7 +12,7 @@ import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass, fields
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -26,11 +26,6 @@ Bounds = tuple[float, float]
 UNBOUNDED: Bounds = (-math.inf, math.inf)
 
 
-@cache
-def _field_names(kind: type) -> tuple[str, ...]:
-    return tuple(field.name for field in fields(kind))
-
-
 class Expression:
     """Subclasses are frozen dataclasses with a `type`."""
 
@@ -42,7 +37,7 @@ class Expression:
 
     @property
     def operands(self) -> tuple[Expression, ...]:
-        values = (getattr(self, name) for name in _field_names(type(self)))
+        values = (getattr(self, field.name) for field in fields(self))  # type: ignore[arg-type]
         flat = (item for each in values for item in (each if isinstance(each, tuple) else [each]))
         return tuple(item for item in flat if isinstance(item, Expression))
 

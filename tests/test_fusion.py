@@ -90,9 +90,10 @@ INLINED = {
     "groups across parts": (joined_norm, (2, 7, 8), (2, 5, 8)),
     "a slice of what is computed": (lambda x, y: (x * y).softmax(1)[:, 2::3].sum(), (4, 9), (9,)),
     "windows": (windows, (2, 6, 16)),
+    "a transpose of other rows": (lambda x: x.sin().view(2, 2, 6).permute(2, 1, 0), (6, 4)),
     "reshapes that share no loops": (lambda x, y: (x * y).view(4, 6) * y.sum(), (6, 4), (4,)),
 }
-APART = ("a slice of what is computed", "reshapes that share no loops")
+APART = ("a transpose of other rows", "a slice of what is computed", "reshapes that share no loops")
 
 
 @pytest.mark.parametrize("name", INLINED)
@@ -100,6 +101,7 @@ def test_views_within_a_kernel(name):
     function, *shapes = INLINED[name]
     result = check(function, [torch.randn(shape) for shape in shapes], backend=KERNELS)
     assert len(result.kernels) == 1 or name in APART
+    assert "ExprEval" not in result.runs_as()
 
 
 @pytest.mark.parametrize("name", INLINED)

@@ -24,6 +24,7 @@ from fuser_dist.ir.ops import (
     Slice,
     Take,
 )
+from fuser_dist.schedulers.nest.affine import runs
 from fuser_dist.sharding.tiles import loop_of
 
 _MOST_PARTS = 8
@@ -94,7 +95,9 @@ def _is_copied(graph: Graph, part: Value) -> bool:
 def _is_shuffled(graph: Graph, node: Node) -> bool:
     """Whether it splits dimensions that are then permuted and merged, as an image into windows.
     No layout of its operand makes all three of them views."""
-    if not isinstance(node.op, Reshape) or node.result.ndim <= node.operands[0].ndim:
+    if not isinstance(node.op, Reshape):
+        return False
+    if any(len(merged) > 1 for merged, _ in runs(node.operands[0].shape, node.result.shape)):
         return False
     for value in (node.operands[0], node.result):
         if len(graph.users[value]) != 1 or value in graph.outputs:

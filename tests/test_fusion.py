@@ -134,6 +134,15 @@ def test_cublas_adds_up_products_in_place(rows):
     assert [each.runs_as for each in check(total, arguments).kernels] == ["cuBLAS"] * 3
 
 
+def test_two_gradients_share_one_copy_for_cublas():
+    def mix(x, weight):
+        return F.linear(x, weight).transpose(1, 2)
+
+    arguments = [torch.randn(shape, requires_grad=True) for shape in ((3, 4, 5), (6, 5))]
+    steps = [each.runs_as for each in check(mix, arguments).explanation.backward.kernels]
+    assert steps[1:] == ["cuBLAS", "cuBLAS"]
+
+
 def test_a_large_weight_is_multiplied_whole():
     def gated(x, weight, bias):
         hidden, gate = F.linear(x, weight, bias).chunk(2, -1)

@@ -19,9 +19,9 @@ from fuser_dist.lower.messages import communicate, part, wire_order
 from fuser_dist.lower.products import Matrices, ProductKernel, alignment
 from fuser_dist.segment.fused import Fused
 from fuser_dist.sharding.reshard import Kind, Reshard
-from fuser_dist.sharding.sharding import span_of
+from fuser_dist.sharding.sharding import Axis, span_of
 from fuser_dist.sharding.shift import Shift
-from fuser_dist.sharding.tiles import loop_of, sharding_of
+from fuser_dist.sharding.tiles import is_view, loop_of, sharding_of
 from host_ir.integers import Int
 from host_ir.passes import manage_memory, overlap
 from host_ir.program import Event, Instruction, Launch, Loop, Mesh, Program, View, When
@@ -75,12 +75,17 @@ class _Lowering:
     ) -> None:
         self.views = arguments
         self._mesh, self._backend, self._proposals = mesh, backend, proposals
+        self._planes: dict[tuple[Value, Axis | None], View] = {}
+        """The copies that the last step made for cuBLAS, by their value and their loop."""
 
     def step(self, node: Node) -> list[Instruction]:
         inner = left_to_aten(node)
+        planes = self._planes
+        if not is_view(node):
+            self._planes = {}
         match node.op:
             case Fused(_, choice) if inner and isinstance(inner.op, Contract | AddProduct):
-                return self._product(inner, choice.reason)
+                return self._product(inner, choice.reason, planes)
             case Fused(graph):
                 return self._segment(graph)
             case Concat(dim):
@@ -143,13 +148,20 @@ class _Lowering:
         assert view is not None
         return view
 
-    def _product(self, node: Node, reason: str) -> list[Instruction]:
+    def _product(
+        self, node: Node, reason: str, copied: Mapping[tuple[Value, Axis | None], View]
+    ) -> list[Instruction]:
+        """The two gradients of a product follow each other, and share a copy of the cotangent."""
         matrices, result = Matrices(node), node.result
         copies: list[Instruction] = []
         operands = []
         for index, value in enumerate(node.operands[:2]):
-            if (view := matrices.view(index, self.views[value])) is None:
-                copies.append(self.copy(self.views[value], planes := matrices.planes(index)))
+            view, key = matrices.view(index, self.views[value]), (value, loop_of(node))
+            if view is None and key in copied:
+                view = matrices.view(index, copied[key])
+            if view is None:
+                self._planes[key] = planes = matrices.planes(index)
+                copies.append(self.copy(self.views[value], planes))
                 view = matrices.view(index, planes)
             operands.append(view)
         left, right = operands

@@ -27,6 +27,25 @@ is as large as they are.
 |---|---|
 {rows}
 
+## What shares a kernel
+
+- A reshape or a slice joins the elementwise ops and reductions on both sides of it, unless no loops
+  run along both shapes, as from `[6, 4]` to `[4, 6]`, or the slice picks among a norm's rows.
+- A concatenation, `stack`, `roll` or pad of up to 8 parts joins the work that reads it. A part that
+  is a lookup, or has a reduction of its own, is stored first.
+- A norm's backward includes the sums for its weight and bias, which are added in a fixed order,
+  unless the rows are transposed or do not fit in registers.
+- In a sum of products that no other kernel reads, cuBLAS adds each to the last in place.
+
+A kernel that multiplies by a weight takes no reshape, slice or concatenation. Activations are not
+in cuBLAS's epilogue.
+
+Rows of an odd length move in vectors from 512 elements on, if all the tensors that run along them
+have the same strides. A norm's weight does not, so such a norm moves an element at a time.
+
+`fuser-dist bench --wide --count` prints the launches and bytes of the programs of the wide
+benchmark, and needs no GPU.
+
 ## Indexing
 
 - Negative indices follow torch. An index out of range is an error, never a stray access.

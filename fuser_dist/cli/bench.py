@@ -17,7 +17,7 @@ import torch
 
 from fuser_dist import environment
 from fuser_dist.cli import options as shared
-from fuser_dist.cli.benchmarks import floor, measure, one_rank, peers
+from fuser_dist.cli.benchmarks import floor, measure, one_rank, peers, prediction
 from fuser_dist.cli.benchmarks.trial import Trial
 from fuser_dist.cli.benchmarks.wide import command as wide
 from fuser_dist.cli.benchmarks.workloads import WORKLOADS, Workload
@@ -75,6 +75,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     shared.add_device(parser)
     shared.add_json(parser)
     wide.add_arguments(parser)
+    prediction.add_arguments(parser)
 
 
 def main(options: argparse.Namespace) -> int:
@@ -98,6 +99,8 @@ def _run(device: torch.device, options: argparse.Namespace) -> int:
         return one_rank.main(list(_workloads(options)), options)
     if options.mesh not in (None, (1, 1, 1)):
         raise FuserError("bench times one device: add --one-rank, or use run for a whole mesh")
+    if options.fold is not None:
+        return prediction.main(options)
     if options.wide is not None:
         return wide.main(options)
     if options.count or options.save:

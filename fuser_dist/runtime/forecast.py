@@ -22,7 +22,6 @@ from fuser_dist.runtime.launch import Team
 from fuser_dist.sharding.placements import to_placements
 
 Shape = tuple[int, ...]
-BETWEEN = "between stages"
 
 
 def blank(
@@ -38,7 +37,8 @@ def blank(
 @dataclass(eq=False)
 class Forecast:
     breaks: dict[Break, None] = field(default_factory=dict)
-    _stage: str = BETWEEN
+    _stage: str = "before the first stage"
+    """It lasts until the next begins."""
     _held: dict[tuple[str, Standin], int] = field(default_factory=dict)
     """The most bytes of whole tiled tensors, arguments aside, that were alive at a graph's call."""
     _standins: dict[Hashable, Standin] = field(default_factory=dict)

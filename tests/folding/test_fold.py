@@ -1,6 +1,7 @@
 """`fuser-dist fold` before the models' real commands, against those commands alone."""
 
 import functools
+import json
 import os
 import re
 import sys
@@ -94,6 +95,15 @@ def test_explain(slow, models, name):
     assert "tokens fit the mesh 2x2 (4 of " in printed
     assert "msa_module" in printed
     assert "The smallest mesh that would do is 1x1." in printed
+
+
+@pytest.mark.parametrize("name", RESULTS)
+def test_bench(slow, models, name):
+    _, printed = models(name)(sys.executable, "-m", "fuser_dist.cli", "bench", "--json", "--fold")
+    timings = json.loads(printed.splitlines()[-1])["results"]
+    assert [each["name"] for each in timings] == ["fuser_dist", "fuser_dist bf16", name]
+    assert all(each["stages"]["msa_module"] > 0 for each in timings)
+    assert timings[0]["first_seconds"] > sum(timings[0]["stages"].values())
 
 
 def test_explain_on_a_gpu_that_is_too_small(slow, models):

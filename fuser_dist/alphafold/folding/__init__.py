@@ -8,5 +8,6 @@ other ranks, each with its own tiles, and all of them make it together.
 from fuser_dist.alphafold.folding.commands import Command, command_of
 from fuser_dist.alphafold.folding.explaining import explain
 from fuser_dist.alphafold.folding.ranks import follow, lead
+from fuser_dist.alphafold.folding.timing import Timing, time_prediction
 
-__all__ = ["Command", "command_of", "explain", "follow", "lead"]
+__all__ = ["Command", "Timing", "command_of", "explain", "follow", "lead", "time_prediction"]

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import torch
 from torch import nn
 
 from fuser_dist import environment
@@ -21,6 +22,10 @@ from fuser_dist.alphafold.models.families import FAMILIES, Family
 from fuser_dist.errors import FuserError
 
 Step = Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], Any]
+
+
+class _Stopped(BaseException):
+    """Not an `Exception`, so that it passes the command's handlers."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +65,19 @@ class Command:
         if not isinstance(status, int | None):
             print(status, file=sys.stderr)
         return status if isinstance(status, int) else int(status is not None)
+
+    def on_first_input(self, step: Step) -> Any:
+        """What `step` returns for the model's first call, at which the command is stopped."""
+
+        def stopping(*call: Any) -> None:
+            with torch.inference_mode(False):
+                raise _Stopped(step(*call))
+
+        try:
+            status = self.run(stopping)
+        except _Stopped as stopped:
+            return stopped.args[0]
+        raise FuserError(f"{self.line[0]} ended with status {status}, and made no prediction")
 
     @contextmanager
     def _intercepted(self, step: Step) -> Iterator[None]:

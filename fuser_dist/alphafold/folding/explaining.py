@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -18,13 +17,13 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from fuser_dist.alphafold.folding.calls import Call, filled, pack
 from fuser_dist.alphafold.folding.commands import Command
-from fuser_dist.alphafold.models import bytes_of_weights, install
+from fuser_dist.alphafold.models import bytes_of_weights, install, stage_of
 from fuser_dist.alphafold.models.inputs import placements_for
 from fuser_dist.errors import DoesNotFit
 from fuser_dist.explain.units import format_bytes, format_fields, format_mesh
 from fuser_dist.problem import Machine, cluster, squarest
 from fuser_dist.runtime.executables import machine_of
-from fuser_dist.runtime.forecast import BETWEEN, Forecast, blank
+from fuser_dist.runtime.forecast import Forecast, blank
 from fuser_dist.runtime.launch import init_mesh, team_of
 from fuser_dist.runtime.launch.seats import memory_of
 from fuser_dist.runtime.tracing import Options
@@ -80,27 +79,19 @@ class Verdict:
         return "\n".join([*lines, self.smallest(), *slow])
 
 
-class _Explained(BaseException):
-    """Not an `Exception`, so that it passes the command's handlers."""
-
-
 def explain(command: Command, shape: tuple[int, ...], memory: int) -> int:
     """Prints the verdict on the command's first input. Returns 0 if that fits."""
     cpu = torch.device("cpu")
 
-    def step(model: nn.Module, arguments: Any, keywords: Any) -> Any:
+    def step(model: nn.Module, arguments: Any, keywords: Any) -> Verdict:
         init_mesh(device=cpu)
-        with torch.inference_mode(False):
-            call, weights, features = pack(command, model.cpu(), arguments, keywords, cpu)
-            machine = Machine(cluster(shape), memory=memory)
-            raise _Explained(verdict_on(command, call, weights + features, cpu, machine))
+        call, weights, features = pack(command, model.cpu(), arguments, keywords, cpu)
+        machine = Machine(cluster(shape), memory=memory)
+        return verdict_on(command, call, weights + features, cpu, machine)
 
-    try:
-        with gpu_code_on_the_cpu():
-            return command.run(step)
-    except _Explained as explained:
-        print(verdict := explained.args[0])
-        return 0 if verdict.fits(shape) else 2
+    with gpu_code_on_the_cpu():
+        print(verdict := command.on_first_input(step))
+    return 0 if verdict.fits(shape) else 2
 
 
 def refuse_if_too_large(
@@ -142,12 +133,8 @@ def verdict_on(
     model, arguments, keywords = call.opened(filled(slots, stand_in))
     options = Options(in_parts=True, mesh=alone, in_bfloat16=command.in_bfloat16, forecast=forecast)
     report = install(model, options, gather=False)
-    # OpenFold3's stages are the children of its runner's `model`.
-    stages = {re.sub(r"^((model\.)?\w*).*", r"\1", name) for name in report.blocks + report.parts}
-    for name in stages:
-        stage = model.get_submodule(name)
-        stage.register_forward_pre_hook(partial(forecast.begin, name.removeprefix("model.")))
-        stage.register_forward_hook(partial(forecast.begin, BETWEEN))
+    for name in report.blocks + report.parts:
+        model.get_submodule(name).register_forward_pre_hook(partial(forecast.begin, stage_of(name)))
     with call.modes.entered(device):
         getattr(model, command.method)(*arguments, **keywords)
     return Verdict(call.tokens, forecast, bytes_of_weights(model, command.in_bfloat16), machine)

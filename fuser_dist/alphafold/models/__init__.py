@@ -84,6 +84,11 @@ def install(model: nn.Module, options: Options, gather: bool) -> Report:
     return Report(tuple(dict.fromkeys(_parent(name, 2) for name in listed)), blocks, parts, whole)
 
 
+def stage_of(name: str) -> str:
+    """The model's child in which a module lies. OpenFold3's model is itself its runner's child."""
+    return name.removeprefix("model.").partition(".")[0]
+
+
 def bytes_of_weights(model: nn.Module, in_bfloat16: bool) -> int:
     """With the copies that a prediction in bf16 keeps."""
     weights = [*model.parameters(), *model.buffers()]

@@ -165,6 +165,26 @@ def test_a_deque_keeps_its_greatest_length():
     agree(story)
 
 
+@pytest.mark.parametrize("kind", [int, float])
+@pytest.mark.parametrize(
+    "question",
+    [
+        lambda v: 3 in v,
+        lambda v: (3, 4) in [tuple(v)],
+        lambda v: 3 in collections.deque(v),
+        lambda v: 3 in [torch.tensor(v[0])],
+        lambda v: ("a", 3) in {"a": v[0]}.items(),
+        lambda v: v.count(3) + (v == [3, 4]) + (v[0] in {3, 7}),
+    ],
+)
+def test_a_number_among_numbers_that_change(question, kind):
+    def story(wrap):
+        function, x = wrap(lambda x, v: x + question(v)), randn(2)
+        return [function(x, [*map(kind, v)]) for v in ([1, 2], [5, 6], [3, 4], [7, 3], [0, 4])]
+
+    agree(story)
+
+
 def test_hooks_come_and_go():
     def story(wrap):
         model, seen, x = placed(nn.Sequential(nn.Linear(3, 3), nn.Tanh())), [], randn(2, 3)

@@ -125,7 +125,7 @@ _COMMANDS = {
     "run_openfold": Command(
         "openfold3",
         step="openfold3.projects.of3_all_atom.runner.OpenFold3AllAtom.predict_step",
-        transfer="openfold3.projects.of3_all_atom.runner.OpenFold3AllAtom.transfer_batch_to_device",
+        transfer="openfold3.core.data.framework.data_module.DataModule.transfer_batch_to_device",
         unread_results=r"\[0\].*|.*(zij_trunk|_logits).*",
     ),
     "protenix": Command(

@@ -65,7 +65,7 @@ class Post:
         else:
             for rank in self._others:
                 theirs = whole[self._box(slot.shape, placements, rank)]
-                self._exchange({rank: theirs.contiguous()}, {})
+                self._exchange({rank: theirs.cpu().contiguous()}, {})
             tile = whole[box].contiguous()
         blank = torch.empty(slot.shape, device="meta")
         return DTensor.from_local(

@@ -70,22 +70,24 @@ class Lookup:
     def offsets(self, tile: Shape, indices: Sequence[torch.Tensor]) -> torch.Tensor:
         """Each item's row-major offset in the tile, or the tile's size if it is elsewhere."""
         shape, device = indices[0].shape, indices[0].device
-        offsets = torch.zeros(shape, dtype=torch.int64, device=device)
-        inside = torch.ones(shape, dtype=torch.bool, device=device)
+        offsets = torch.zeros((), dtype=torch.int64, device=device)
+        inside = torch.ones((), dtype=torch.bool, device=device)
         lookups = zip(indices, self.extents, self.starts, strict=True)
         for dim, size in zip(self.dims, tile, strict=True):
             if dim is None:
                 index, extent, start = next(lookups)
+                # An index that is broadcast is worked on once, and not for each item.
+                index = index[tuple(slice(None if stride else 1) for stride in index.stride())]
                 if (wrong := index[(index < 0) | (index >= extent)]).numel():
                     raise IndexError(f"index {int(wrong[0])} is out of range for size {extent}")
                 position = index - start
-                inside &= (position >= 0) & (position < size)
+                inside = inside & (position >= 0) & (position < size)
             else:
                 position = torch.arange(size, device=device).view(
                     size, *[1] * len(shape[dim + 1 :])
                 )
             offsets = offsets * size + position
-        return offsets.where(inside, math.prod(tile))
+        return offsets.masked_fill_(~inside, math.prod(tile)).expand(shape)
 
     def __str__(self) -> str:
         return ",".join("index" if dim is None else str(dim) for dim in self.dims)

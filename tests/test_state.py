@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import gc
 import io
+import math
 import random
 import types
 import weakref
@@ -175,9 +176,11 @@ def test_a_deque_keeps_its_greatest_length():
         lambda v: 3 in [torch.tensor(v[0])],
         lambda v: ("a", 3) in {"a": v[0]}.items(),
         lambda v: v.count(3) + (v == [3, 4]) + (v[0] in {3, 7}),
+        lambda v: math.pow(2, v[0] / 2 % 5) + (v[0] / 2 % 1 == 0.5) + (v[0] / 4 // 0.5),
+        lambda v: {"3.0": 1, "5.0": 2}.get(f"{v[0]:.1f}", 0),
     ],
 )
-def test_a_number_among_numbers_that_change(question, kind):
+def test_pythons_arithmetic_on_numbers_that_change(question, kind):
     def story(wrap):
         function, x = wrap(lambda x, v: x + question(v)), randn(2)
         return [function(x, [*map(kind, v)]) for v in ([1, 2], [5, 6], [3, 4], [7, 3], [0, 4])]

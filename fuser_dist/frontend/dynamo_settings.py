@@ -12,7 +12,7 @@ from torch import nn
 from torch._subclasses import FakeTensorMode, fake_tensor
 
 from fuser_dist.frontend.cached_calls import caches_honoured
-from fuser_dist.frontend.membership import changed_numbers_compared, equal_keys_matched
+from fuser_dist.frontend.numbers import numbers_as_in_python
 from fuser_dist.frontend.parallel_styles import follows_dtensors_rules
 from fuser_dist.frontend.placing import redistribution_as_placing
 from fuser_dist.frontend.wholes import dtensors_to_the_mode
@@ -70,8 +70,7 @@ def our_settings() -> Iterator[None]:
         # To learn that ours is not among its backends, Dynamo would import them all.
         patch(torch._dynamo.convert_frame, "_is_registered_backend", lambda _: False, create=True),
         caches_honoured(),
-        changed_numbers_compared(),
-        equal_keys_matched(),
+        numbers_as_in_python(),
         _segments_counted_from_the_front(),
         dtensors_to_the_mode(),
         redistribution_as_placing(follows_dtensors_rules),

@@ -65,6 +65,11 @@ class Slot:
     dims: inputs.Dims | None
     """Along which it is tiled."""
     is_parameter: bool
+    stays_on_host: bool
+    """Whether the model holds it there, as it does a generator's state."""
+
+    def device(self, of_rank: torch.device) -> torch.device:
+        return torch.device("cpu") if self.stays_on_host else of_rank
 
 
 @dataclass(frozen=True)
@@ -81,7 +86,7 @@ class Call:
         """A model of its own, with its arguments and keywords. `tensors` are for all the slots."""
         unpickler = _Unpickler(io.BytesIO(self.pickled))
         unpickler.tensors = tensors
-        model, arguments, keywords = unpickler.load()
+        model, (arguments, keywords) = unpickler.load(), unpickler.load()
         return model, arguments, keywords
 
 
@@ -101,9 +106,13 @@ def pack(
     dims = inputs.dims_of_features(features, command.family) if is_known else {}
     tiled = {id(features[name]): along for name, along in dims.items()}
     pickler = _Pickler(file := io.BytesIO(), weights)
-    pickler.dump((model, arguments, keywords))
+    pickler.dump(model)
+    on_host = {id(x) for x in pickler.tensors if x.is_cpu}
+    pickler.dump((arguments, keywords))
     slots = tuple(
-        Slot(tuple(x.shape), x.dtype, tiled.get(id(x)), isinstance(x, nn.Parameter))
+        Slot(
+            tuple(x.shape), x.dtype, tiled.get(id(x)), isinstance(x, nn.Parameter), id(x) in on_host
+        )
         for x in pickler.tensors
     )
     count, tokens = len(weights), features[command.family.tokens].shape[-1] if is_known else 0
@@ -133,6 +142,13 @@ class _Pickler(pickle.Pickler):
             self._numbers[id(value)] = len(self.tensors)
             self.tensors.append(value)
         return self._numbers[id(value)]
+
+    def reducer_override(self, value: Any) -> Any:
+        """A generator is made anew on each rank's own GPU."""
+        if not isinstance(value, torch.Generator):
+            return NotImplemented
+        kind, _, state = value.__reduce__()  # type: ignore[misc]
+        return kind, (value.device.type,), state
 
 
 class _Unpickler(pickle.Unpickler):

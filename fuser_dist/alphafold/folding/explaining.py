@@ -128,7 +128,8 @@ def verdict_on(
         slot, tensor = slots[number], tensors[number].detach()
         if slot.dims:
             return blank(slot.shape, slot.dtype, alone, placements_for(slot.dims, alone.ndim))
-        return tensor.to(device, copy=tensor.is_inference() or number >= len(call.weights))
+        is_copied = tensor.is_inference() or number >= len(call.weights)
+        return tensor.to(slot.device(device), copy=is_copied)
 
     model, arguments, keywords = call.opened(filled(slots, stand_in))
     options = Options(in_parts=True, mesh=alone, in_bfloat16=command.in_bfloat16, forecast=forecast)

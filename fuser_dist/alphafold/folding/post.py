@@ -50,7 +50,7 @@ class Post:
 
     def scatter(self, slot: Slot, whole: torch.Tensor | None) -> torch.Tensor:
         """On the rank's device: the tensor, or a DTensor if the slot is tiled."""
-        device = self._team.device
+        device = slot.device(self._team.device)
         if slot.dims is None:
             if whole is None:
                 return self._broadcast(torch.empty(slot.shape, dtype=slot.dtype)).to(device)

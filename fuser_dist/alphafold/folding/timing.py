@@ -53,8 +53,11 @@ def _timings(
     mesh, parts = init_mesh((1, 1, 1), device), list[str]()
     own = filled(call.weights, lambda number: weights[number].detach().clone())
 
+    def feature(number: int) -> torch.Tensor:
+        return features[number].to(call.features[number].device(device), copy=True)
+
     def predict(options: Options | None) -> dict[str, float]:
-        given = filled(call.features, lambda number: features[number].to(device, copy=True))
+        given = filled(call.features, feature)
         model, arguments, keywords = call.opened(own + given)
         if options:
             report = install(model, options, gather=False)

@@ -13,7 +13,11 @@ import fuser_dist
 from fuser_dist.explain import Explanation
 from fuser_dist.ir.ops import attention_kernels
 from fuser_dist.lower.kernels import Backend
+from fuser_dist.runtime import calling
 from fuser_dist.runtime.dead_locals import release_dead_tiles
+from fuser_dist.runtime.forecast import Forecast
+from fuser_dist.runtime.invocation import History
+from fuser_dist.runtime.tracing import Options
 from fuser_dist.transforms.tiling import Tiling
 from tests.ranks import R, S, assert_near, check, compile_for
 
@@ -136,6 +140,19 @@ def test_quadratic_values_are_tiled_where_they_are_born():
     assert (rows.largest_tile, products.largest_tile) == ((300,), (75, 300))
     steps = result.explanation.compilation.forward.segments.nodes
     assert max(math.prod(x.shape) for step in steps for x in step.results) <= 75 * 300 * 3
+
+
+@torch.no_grad()
+def test_a_forecast_computes_the_integers_that_give_shapes():
+    def pooled(x, groups):
+        hidden = layer(x)
+        sums = hidden.new_zeros(int(groups.max()) + 1, 4)
+        return sums.index_add(0, groups, hidden)
+
+    layer, given = torch.nn.Linear(4, 4), (torch.randn(5, 4), torch.tensor([0, 0, 1, 2, 2]))
+    mesh = fuser_dist.init_mesh(device="cpu")
+    options = Options(in_parts=True, mesh=mesh, tiling=Tiling(100), forecast=Forecast())
+    assert calling.call(pooled, given, {}, options, History()).shape == pooled(*given).shape
 
 
 def test_a_frames_dead_tiles_are_freed():

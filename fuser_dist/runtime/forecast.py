@@ -1,7 +1,8 @@
 """The memory that a model in many parts will need on any mesh, from one run on blanks.
 
 The run is on a mesh of one rank. A graph that would read weights or tiles is only noted, and its
-results are zeros. The tiled ones hold no memory.
+results are zeros. The tiled ones hold no memory. But integers that come from neither are computed,
+since Python may take a shape from them.
 """
 
 from __future__ import annotations
@@ -11,10 +12,15 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
 import torch
+from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 
 from fuser_dist.frontend.dynamo import Break
+from fuser_dist.ir.dtypes import is_inexact
+from fuser_dist.ir.graph import Value
+from fuser_dist.ir.interpret import interpret
+from fuser_dist.ir.ops import Rearrange
 from fuser_dist.pipeline import Compilation, shard
 from fuser_dist.problem import Machine, Problem, cluster
 from fuser_dist.runtime import tile_memory
@@ -22,6 +28,8 @@ from fuser_dist.runtime.launch import Team
 from fuser_dist.sharding.placements import to_placements
 
 Shape = tuple[int, ...]
+_MOST_COMPUTED = 1 << 28
+"""The bytes of a value on the way to such integers."""
 
 
 def blank(
@@ -97,9 +105,20 @@ class Standin:
         return [
             blank(x.shape, x.dtype, self._mesh, to_placements(sharding, grid))
             if sharding.axes
-            else torch.zeros(x.shape, dtype=x.dtype, device=self.team.device)
+            else self._plain(x, tensors)
             for x, sharding in zip(outputs[: self._problem.returned], self._outputs, strict=False)
         ]
+
+    def _plain(self, output: Value, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+        graph, device = self._problem.graph, self.team.device
+        if not is_inexact(output.dtype):
+            cone, given = graph.cone([output]), dict(zip(graph.inputs, tensors, strict=True))
+            read = [given[x] for x in cone.inputs]
+            made = (x for y in cone.nodes if not isinstance(y.op, Rearrange) for x in y.results)
+            is_small = all(x.type.nbytes <= _MOST_COMPUTED for x in made)
+            if is_small and not any(isinstance(x, nn.Parameter | DTensor) for x in read):
+                return interpret(cone, read, device)[0].clone()
+        return torch.zeros(output.shape, dtype=output.dtype, device=device)
 
     def need(self, shape: Shape) -> int:
         """The bytes of its arguments and of its leanest plan."""

@@ -23,6 +23,9 @@ Attention that is written out is recognised: a product, constant scales, added b
 fill with -inf, a softmax and a product. Its logits are then never stored, unless one of its biases
 is as large as they are.
 
+`unfold` is translated only where it takes a band of a mask that is made from constants. That mask
+is then never formed. `convolution` is translated only where it mixes the channels of one image.
+
 | Kind | Ops |
 |---|---|
 {rows}

@@ -123,10 +123,32 @@ def test_a_convolution_on_tiles_of_its_batch():
     assert [each.collectives for each in result.explanation.passes] == [[], ["AllReduce"]]
 
 
+def test_a_pointwise_convolution_on_tiles_of_its_image():
+    arguments = trained((1, 3, 5, 6), (4, 3, 1, 1), (4,))
+    result = check(F.conv2d, arguments, [[S(2), S(3)], None, None], (2, 2))
+    assert [each.collectives for each in result.explanation.passes] == [[], ["AllReduce"]]
+
+
 def test_a_long_sum_over_an_outer_product_is_a_matrix_product():
     (mask,) = trained((70, 5))
     result = check(lambda x: (x[:, None] * x[:, :, None]).sum(0), [mask], [[S(0)]], (2,))
     assert "cuBLAS" in result.runs_as()
+
+
+def band_of_a_mask(x):
+    """Windows of 4 queries by 8 keys, as Protenix takes them."""
+    count = len(x)
+    mask = x.new_zeros(count, count + 4) + torch.arange(count + 4, device=x.device) % 3
+    mask[: count - 3, :2] = -9
+    mask[count - 3 :, 1::2] = -7
+    skewed = mask.reshape(count // 4, 4, -1).transpose(0, 1).reshape(4, -1)
+    return skewed.unfold(-1, 8, count + 8).transpose(0, 1) + x.view(-1, 4, 1)
+
+
+def test_a_band_is_taken_of_a_mask_that_is_never_formed():
+    check(band_of_a_mask, trained((24,)), [[S(0)]], (2,))
+    x = torch.empty(100_000, device="meta")
+    assert compile_for(band_of_a_mask, [x], backend=Backend())[0].peak_memory < 20 * x.nbytes
 
 
 def test_quadratic_values_are_tiled_where_they_are_born():

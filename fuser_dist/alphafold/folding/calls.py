@@ -103,8 +103,8 @@ def pack(
     for name in command.unread_features:
         features.pop(name, None)
     is_known = inputs.are_features(features, command.family)
-    dims = inputs.dims_of_features(features, command.family) if is_known else {}
-    tiled = {id(features[name]): along for name, along in dims.items()}
+    quadratic = inputs.quadratic_features(features, command.family) if is_known else []
+    tiled = {id(each.tensor): each.dims for each in quadratic}
     pickler = _Pickler(file := io.BytesIO(), weights)
     pickler.dump(model)
     on_host = {id(x) for x in pickler.tensors if x.is_cpu}

@@ -132,6 +132,7 @@ _COMMANDS = {
         "protenix",
         step="protenix.model.protenix.Protenix.forward",
         transfer="runner.inference.to_device",
+        unread_features=("bond_mask",),
         unread_results=r"\[0\]\['(pae|pde|contact_probs)'\]",
     ),
 }

@@ -7,8 +7,9 @@ by itself, so no such tensor is ever whole.
 
 from __future__ import annotations
 
+import itertools
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -18,7 +19,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from fuser_dist.alphafold.models.families import Family, family_of, is_among
-from fuser_dist.alphafold.models.patch import Answer, Patch, Shared
+from fuser_dist.alphafold.models.patch import Answer, FunctionPatch, Patch, Shared
 from fuser_dist.errors import Unsupported
 from fuser_dist.runtime.tracing import Options
 
@@ -129,20 +130,42 @@ def _is_container(module: nn.Module) -> bool:
 
 
 def _patch(module: nn.Module, family: Family, shared: Shared, is_traced: bool) -> None:
+    for inner in module.modules():
+        if is_among(inner, family.unchunked):
+            vars(inner).setdefault("forward", partial(_as_in_training, inner))
     divides = is_among(module, family.denoisers)
     vars(module)["forward"] = Patch(module, "forward", family, shared, is_traced, divides)
-    for name in family.methods if is_traced else family.steps:
-        if hasattr(module, name):
-            vars(module)[name] = Patch(module, name, family, shared, is_traced)
+    owners, names = (module.modules(), family.methods) if is_traced else ([module], family.steps)
+    for owner, name in itertools.product(owners, names):
+        if hasattr(owner, name):
+            vars(owner)[name] = Patch(owner, name, family, shared, is_traced)
     for name, value in family.answers.items():
         if hasattr(module, name):
             vars(module)[name] = Answer(value)
     for norm in module.modules():
         if is_among(norm, family.norms):
             vars(norm)["forward"] = partial(_layer_norm, norm)
-    for owner, _, name in (flag.rpartition(".") for flag in family.flags):
-        if owner in sys.modules:
-            setattr(sys.modules[owner], name, False)
+    for scope, name in _globals(family.flags):
+        scope[name] = False
+    for scope, name in _globals(family.functions):
+        if not isinstance(scope[name], FunctionPatch):
+            scope[name] = FunctionPatch(scope[name])
+
+
+def _globals(paths: Iterable[str]) -> Iterator[tuple[dict[str, Any], str]]:
+    """Those that the loaded version has."""
+    for module, _, name in (path.rpartition(".") for path in paths):
+        if hasattr(sys.modules.get(module), name):
+            yield vars(sys.modules[module]), name
+
+
+def _as_in_training(module: nn.Module, /, *arguments: Any, **keywords: Any) -> Any:
+    """Its children stay as they are."""
+    was_training, module.training = module.training, True
+    try:
+        return type(module).forward(module, *arguments, **keywords)
+    finally:
+        module.training = was_training
 
 
 def _layer_norm(norm: Any, x: torch.Tensor) -> torch.Tensor:

@@ -27,11 +27,15 @@ class Family:
     steps: tuple[str, ...] = ()
     """Methods of a model that go on with the results of its `forward`."""
     methods: tuple[str, ...] = ()
-    """Those by which a part is called, beside `forward`."""
+    """Those by which a part or one of its modules is called, beside `forward`."""
+    functions: tuple[str, ...] = ()
+    """Globals that are compiled whole when a parallelized model calls them."""
     answers: Mapping[str, object] = field(default_factory=dict)
     """Methods that are to return a fixed value."""
     norms: tuple[str, ...] = ()
     """Layer norms that call an extension, which no trace can follow. Torch's takes their place."""
+    unchunked: tuple[str, ...] = ()
+    """Modules whose `training` says only whether they work in chunks. It is on while they run."""
     flags: tuple[str, ...] = ()
     """Globals that switch such kernels on."""
 
@@ -71,7 +75,9 @@ FAMILIES = {
         },
         tokens="token_index",
         msa="has_deletion",
-        methods=("generate_relp",),
+        methods=("generate_relp", "prepare_cache"),
+        functions=("protenix.model.protenix.update_input_feature_dict",),
+        unchunked=("Transition",),
         norms=("FusedLayerNorm",),
         flags=("protenix.model.modules.fused_ops.TRITON_FUSED_OPS_AVAILABLE",),
     ),

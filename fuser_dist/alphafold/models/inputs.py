@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
@@ -34,7 +34,16 @@ def are_features(x: Any, family: Family) -> bool:
     return isinstance(x, dict) and family.tokens in x
 
 
-def dims_of_features(features: Mapping[str, Any], family: Family) -> dict[str, Dims]:
+class Feature(NamedTuple):
+    """The dict that holds it may lie within that of all the features."""
+
+    holder: dict[str, Any]
+    name: str
+    tensor: torch.Tensor
+    dims: Dims
+
+
+def quadratic_features(features: dict[str, Any], family: Family) -> list[Feature]:
     """By their shapes, so that a feature which a later version adds is tiled too."""
     tokens, first = features[family.tokens].shape[-1], features[family.tokens].ndim - 1
     atoms = features["ref_pos"].shape[-2] if "ref_pos" in features else tokens
@@ -47,8 +56,14 @@ def dims_of_features(features: Mapping[str, Any], family: Family) -> dict[str, D
                 return dim, dim + 1
         return None
 
-    found = {name: dims_of(x) for name, x in features.items() if isinstance(x, torch.Tensor)}
-    return {name: dims for name, dims in found.items() if dims}
+    def within(holder: dict[str, Any]) -> Iterator[Feature]:
+        for name, x in holder.items():
+            if isinstance(x, dict):
+                yield from within(x)
+            elif isinstance(x, torch.Tensor) and (dims := dims_of(x)):
+                yield Feature(holder, name, x, dims)
+
+    return list(within(features))
 
 
 def placements_for(dims: tuple[int, ...], axes: int) -> list[Placement]:

@@ -150,16 +150,16 @@ class Patch:
     @contextmanager
     def _tiled_in_place(self, features: dict[str, Any], gathers: bool) -> Iterator[None]:
         """The models write to their features, and their callers read what they wrote."""
-        dims = inputs.dims_of_features(features, self._family) if features else {}
-        wholes = {name: features[name] for name in dims}
-        tiled = {name: self._tiled(features[name], dims[name]) for name in dims}
-        features.update(tiled)
+        wholes = inputs.quadratic_features(features, self._family) if features else []
+        tiles = [self._tiled(each.tensor, each.dims) for each in wholes]
+        for each, tiled in zip(wholes, tiles, strict=True):
+            each.holder[each.name] = tiled
         try:
             yield
         finally:
-            features.update(
-                {name: wholes[name] for name in dims if features.get(name) is tiled[name]}
-            )
+            for each, tiled in zip(wholes, tiles, strict=True):
+                if each.holder.get(each.name) is tiled:
+                    each.holder[each.name] = each.tensor
         if gathers:
             features.update(
                 {name: whole_of(x) for name, x in features.items() if isinstance(x, DTensor)}
@@ -229,6 +229,20 @@ class Patch:
             gc.collect()
             shared.idle[key] = max(shared.idle[key], tile_memory.bytes_alive(but=arguments) // step)
         return (shared.idle[key] + 1) * step
+
+
+class FunctionPatch:
+    """Stands in for a function. Unless a parallelized model calls it, it only passes calls on."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function, self._history = function, History()
+
+    @dynamo.untraced
+    def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
+        invocation = None if torch.compiler.is_compiling() else current.get()
+        if invocation is None or not invocation.options.in_parts:
+            return self._function(*arguments, **keywords)
+        return calling.call(self._function, arguments, keywords, invocation.options, self._history)
 
 
 def whole_of(x: DTensor) -> torch.Tensor:

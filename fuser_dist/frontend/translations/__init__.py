@@ -2,6 +2,7 @@
 
 from fuser_dist.frontend.translations import (  # noqa: F401
     arithmetic,
+    bands,
     generators,
     indexing,
     layers,

@@ -128,3 +128,27 @@ def _labels(side: str, ndim: int) -> list[Hashable]:
     """The dimensions that an ellipsis stands for are numbered from its end."""
     before, _, after = side.partition("...")
     return [*before, *range(len(before) + len(after) - ndim, 0), *after]
+
+
+@translates("convolution")
+def convolution(
+    call: Call,
+    x: Term,
+    weight: Term,
+    bias: Term | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    _dilation: Sequence[int],
+    transposed: bool,
+    _output_padding: Sequence[int],
+    groups: int,
+) -> Term | None:
+    """One that only mixes the channels of a single image is a matrix product, as it lies."""
+    is_pointwise = {*weight.shape[2:], *stride, groups} == {1} and not any(padding)
+    if not is_pointwise or transposed or x.shape[0] != 1:
+        return None
+    places = range(x.ndim - 2)
+    matrix = call.term(call.build.reshape(weight.value, weight.shape[:2]))
+    image, result = Labelled(x, ["n", "in", *places]), ["n", "out", *places]
+    product = contract(Labelled(matrix, ["out", "in"]), image, result)
+    return product if bias is None else product + Labelled(bias, ["out"]).arranged(result)

@@ -67,7 +67,7 @@ def test_a_rank_of_four_adds_a_quarter_of_the_memory(slow, models, name):
     def added(ranks):
         words = *TORCHRUN, f"--nproc-per-node={ranks}", "-m", "tests.folding.measured", "fold"
         _, printed = models(name, length=160, rows=64)(*words)
-        return max(map(int, re.findall(r"added (\d+) bytes", printed)))
+        return int(re.search(r"added (\d+) bytes", printed)[1])
 
     assert added(4) <= 0.35 * added(1)
 

@@ -9,7 +9,10 @@ from importlib import import_module
 from pathlib import Path
 
 import pytest
+import torch
 
+from fuser_dist.alphafold.folding import command_of
+from fuser_dist.alphafold.folding.calls import pack
 from tests.cli.command import command
 from tests.docs import ROOT
 from tests.folding.outputs import assert_same_files
@@ -109,6 +112,23 @@ def test_bench(slow, models, name):
 def test_explain_on_a_gpu_that_is_too_small(slow, models):
     _, printed = models("boltz")(sys.executable, *FOLD, "--explain", "--gpu-memory=1MB", status=2)
     assert "23 tokens do not fit the mesh 1x1" in printed
+
+
+def test_a_call_is_opened_for_the_rank_that_gets_it(monkeypatch):
+    model, first_gpu = torch.nn.Linear(2, 2), torch.device("cuda", 0)
+    model.generator, model.place = torch.Generator().manual_seed(5), first_gpu
+    features = {"token_index": torch.arange(3), "nested": {"contact": torch.ones(3, 3, 2)}}
+    cpu = torch.device("cpu")
+    call, weights, tensors = pack(command_of(["boltz"]), model, (features,), {}, cpu)
+    assert [(x.stays_on_host, x.dims) for x in call.features] == [
+        (True, None),  # The generator's state.
+        (False, None),
+        (False, (0, 1)),
+    ]
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 3)
+    opened, *_ = call.opened(weights + tensors)
+    assert opened.place == torch.device("cuda", 3)
+    assert torch.equal(*(torch.rand(4, generator=each.generator) for each in (opened, model)))
 
 
 @pytest.mark.parametrize(

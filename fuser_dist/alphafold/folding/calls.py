@@ -144,11 +144,14 @@ class _Pickler(pickle.Pickler):
         return self._numbers[id(value)]
 
     def reducer_override(self, value: Any) -> Any:
-        """A generator is made anew on each rank's own GPU."""
-        if not isinstance(value, torch.Generator):
-            return NotImplemented
-        kind, _, state = value.__reduce__()  # type: ignore[misc]
-        return kind, (value.device.type,), state
+        """Each rank has its own GPU in place of the first rank's."""
+        if isinstance(value, torch.device) and value.type == "cuda":
+            return _own_gpu, ()
+        return NotImplemented
+
+
+def _own_gpu() -> torch.device:
+    return torch.device("cuda", torch.cuda.current_device())
 
 
 class _Unpickler(pickle.Unpickler):

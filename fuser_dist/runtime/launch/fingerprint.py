@@ -65,6 +65,8 @@ class Fingerprinter:
 
         def result() -> np.ndarray:
             if copied:
+                # On a new thread the first GPU is current, and a wait would open a context there.
+                torch.cuda.set_device(copied.device)
                 copied.synchronize()
             return on_host.numpy()[self._order]
 

@@ -17,6 +17,7 @@ from fuser_dist.runtime import calling
 from fuser_dist.runtime.dead_locals import release_dead_tiles
 from fuser_dist.runtime.forecast import Forecast
 from fuser_dist.runtime.invocation import History
+from fuser_dist.runtime.long_tensors import gives_quadratic
 from fuser_dist.runtime.tracing import Options
 from fuser_dist.transforms.tiling import Tiling
 from tests.ranks import R, S, assert_near, check, compile_for
@@ -162,6 +163,15 @@ def test_quadratic_values_are_tiled_where_they_are_born():
     assert (rows.largest_tile, products.largest_tile) == ((300,), (75, 300))
     steps = result.explanation.compilation.forward.segments.nodes
     assert max(math.prod(x.shape) for step in steps for x in step.results) <= 75 * 300 * 3
+
+
+def test_a_matrix_of_weights_for_each_atom_is_tiled():
+    table, kinds = torch.nn.Parameter(torch.randn(3, 128, 128)), torch.randint(3, (200,))
+    result = check(
+        lambda table, kinds: table[kinds], [table, kinds], shape=(2,), tiling=Tiling(200)
+    )
+    assert result.explanation.compilation.sharded.outputs[0].largest_tile == (100, 128, 128)
+    assert gives_quadratic(torch.Tensor.__getitem__, (table, kinds), {}, 200)
 
 
 @torch.no_grad()

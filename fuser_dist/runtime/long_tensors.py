@@ -16,6 +16,7 @@ from fuser_dist.explain.units import format_bytes
 from fuser_dist.frontend.trace import pytree
 from fuser_dist.pipeline import Compilation
 from fuser_dist.sharding.tiles import is_view, sharding_of
+from fuser_dist.transforms.tiling import is_wide
 
 LARGEST_WEIGHT = 64 << 20
 """Bytes. A smaller value with two large extents may just be a cast of a weight."""
@@ -42,7 +43,7 @@ def has_long_extent(operands: Iterable[Any], least: int) -> bool:
 def gives_quadratic(
     function: Callable[..., Any], arguments: Any, keywords: Any, least: int
 ) -> bool:
-    """Whether an op on plain tensors makes a larger one, with two long dimensions."""
+    """Whether an op on plain tensors makes a larger one, with two long dimensions or a wide one."""
     leaves, structure = pytree.tree_flatten((arguments, keywords))
     return _gives_quadratic(function, tuple(map(_described, leaves)), _Structure(structure), least)
 
@@ -120,4 +121,5 @@ def _gives_quadratic(
         return False  # It needs values, or is about to raise eager's error.
     largest = max((leaf[0].numel() for leaf in leaves if isinstance(leaf, _Blank)), default=0)
     made = (x for x in results if isinstance(x, torch.Tensor) and x.numel() > largest)
-    return any(sum(extent >= least for extent in x.shape) >= 2 for x in made)
+    longs = ((x.shape, [dim for dim, n in enumerate(x.shape) if n >= least]) for x in made)
+    return any(len(dims) >= 2 or (dims and is_wide(shape, dims[0])) for shape, dims in longs)

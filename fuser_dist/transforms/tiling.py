@@ -12,13 +12,16 @@ guess at what is long can cost time or memory, but changes no value.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
 from fuser_dist.ir.builder import Builder
 from fuser_dist.ir.graph import Graph, Node, Value
-from fuser_dist.ir.ops import Contract, Iota, Place, Rearrange
+from fuser_dist.ir.ops import Contract, Iota, Place, Rearrange, Take
+
+_WIDE = 1 << 14
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,12 @@ def tile_long_values(
     def long_of(x: Value) -> list[int]:
         return [dim for dim, kind in enumerate(kinds[x]) if kind is _Kind.LONG]
 
+    def is_wide_lookup(x: Value) -> bool:
+        """Such as a matrix of weights for each atom, which is as large as a quadratic value."""
+        node, dims = graph.producers.get(x), long_of(x)
+        is_of_weights = node and isinstance(node.op, Take) and not long_of(node.operands[0])
+        return bool(is_of_weights) and len(dims) == 1 and is_wide(x.shape, dims[0])
+
     def placed(x: Value, dims: Sequence[int]) -> Value:
         return build.emit(Place(placement_of(dims, axes)), [values[x]], x.type, x.name)
 
@@ -60,15 +69,17 @@ def tile_long_values(
         values.update(zip(node.results, results, strict=True))
         kinds.update(zip(node.results, _kinds_of(node, kinds, tiling.least), strict=True))
         counts = sorted(len(long_of(x)) for x in node.operands)
+        is_divided = tiling.divides and isinstance(node.op, Contract) and counts == [0, 1]
         for x in node.results:
             dims = long_of(x)
             if len(dims) >= 2 and max(counts, default=0) < 2 and not isinstance(node.op, Place):
                 values[x] = placed(x, dims)
-            elif tiling.divides and isinstance(node.op, Contract) and counts == [0, 1] and dims:
+            elif (is_divided and dims) or is_wide_lookup(x):
                 values[x] = placed(x, dims * 2)
 
     def output(x: Value) -> Value:
-        if isinstance(getattr(graph.producers.get(x), "op", None), Place):
+        maker = graph.producers.get(x)
+        if (maker and isinstance(maker.op, Place)) or is_wide_lookup(x):
             return values[x]
         spread = [d for d, kind in enumerate(kinds[x]) if kind is _Kind.BROADCAST]
         dims = long_of(x)
@@ -78,6 +89,11 @@ def tile_long_values(
     build.source = None
     written = (values[x] for x in graph.outputs[returned:])
     return build.finish([*map(output, graph.outputs[:returned]), *written])
+
+
+def is_wide(shape: Sequence[int], dim: int) -> bool:
+    """Whether each index along a dimension has very many elements."""
+    return math.prod(shape) >= _WIDE * shape[dim]
 
 
 def placement_of(long_dims: Sequence[int], axes: int) -> tuple[int | None, ...]:

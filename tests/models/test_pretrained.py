@@ -12,7 +12,8 @@ def test_outputs_and_gradients(name):
     expected, compiled = expected_of(model, batch), fuser_dist.compile(model)
     for _ in range(2):
         assert_same(step(compiled, batch), expected)
-    assert "runs in Python" not in str(compiled.explain(**batch))
+    if torch.__version__ >= "2.13":  # An older Dynamo cannot follow transformers' caches.
+        assert "runs in Python" not in str(compiled.explain(**batch))
 
 
 def test_generation_with_the_default_cache(compilations):

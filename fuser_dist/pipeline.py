@@ -14,8 +14,6 @@ from fuser_dist.ir.verify import verify
 from fuser_dist.lower import views
 from fuser_dist.lower.program import lower
 from fuser_dist.problem import Machine, Problem
-from fuser_dist.schedulers.attention import absence, objection
-from fuser_dist.schedulers.scheduler import Target
 from fuser_dist.segment.addends import fold_addends
 from fuser_dist.segment.chunks import stream_rows, with_constants_apart
 from fuser_dist.segment.copies import with_copies
@@ -64,7 +62,7 @@ class Sharded:
 def shard(problem: Problem, machine: Machine) -> Sharded:
     is_sharded = machine.mesh.size > 1
     graph = _checked(recognize_attention(simplify(problem.graph, is_sharded)))
-    graph = _with_generated_attention(graph, problem, machine.backend.target)
+    graph = _checked(attend_online(graph, problem.trained, machine.backend.target.ordered_blocks))
     if problem.tiling:
         axes = len(machine.mesh.shape)
         graph = tile_long_values(graph, problem.long_dims, problem.returned, problem.tiling, axes)
@@ -194,13 +192,6 @@ class Compilation:
             graph = _checked(stream_rows(segment(graph, target), self.scratch, target))
         program = lower(name, graph, arguments, returned, donated, machine.mesh, machine.backend)
         return Lowered(graph, program)
-
-
-def _with_generated_attention(graph: Graph, problem: Problem, target: Target) -> Graph:
-    if absence(target):
-        return graph
-    blocks = 2 * target.multiprocessors if target.deterministic else 0
-    return _checked(attend_online(graph, problem.trained, lambda x: not objection(x), blocks))
 
 
 def _checked(graph: Graph) -> Graph:

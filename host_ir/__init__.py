@@ -10,6 +10,7 @@ from host_ir.communication.fake import FakeCommunicator
 from host_ir.communication.network import Network, NetworkCommunicator, RankLost
 from host_ir.communication.symmetric import SymmetricCommunicator
 from host_ir.evaluator import Evaluator
+from host_ir.likeness import Likeness
 from host_ir.operands import Operands
 from host_ir.printer import format_program
 from host_ir.program import (
@@ -37,11 +38,13 @@ from host_ir.program import (
     Wait,
     When,
 )
+from host_ir.replay import OUR_THREADS
 from host_ir.simulation import Simulation, simulate
 from host_ir.unroll import sample_ranks
 from host_ir.verifier import InvalidProgram, verify
 
 __all__ = [
+    "OUR_THREADS",
     "AllGather",
     "AllReduce",
     "AllToAll",
@@ -59,6 +62,7 @@ __all__ = [
     "InvalidProgram",
     "Kernel",
     "Launch",
+    "Likeness",
     "LoneCommunicator",
     "Loop",
     "Mesh",

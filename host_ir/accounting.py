@@ -17,6 +17,8 @@ class Usage:
 
     steps: tuple[Step, ...]
     memory: tuple[int, ...]
+    held: tuple[int, ...]
+    """The same after each, when a kernel's workspace has gone."""
 
     @property
     def peak_memory(self) -> int:
@@ -36,7 +38,7 @@ def usage(program: Program, rank: int, transport: Transport = "nccl") -> Usage:
         for view in program.arguments
     }
     total = mailbox_bytes(steps) if transport == "symmetric" else 0
-    memory = []
+    memory, after = [], []
     for step in steps:
         workspace = 0
         match step:
@@ -51,4 +53,5 @@ def usage(program: Program, rank: int, transport: Transport = "nccl") -> Usage:
             case Call():
                 workspace = step.kernel.workspace(step.arguments)
         memory.append(total + workspace)
-    return Usage(tuple(steps), tuple(memory))
+        after.append(total)
+    return Usage(tuple(steps), tuple(memory), tuple(after))

@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+import math
 import operator
+from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from functools import cached_property
 
 import torch
 
+from host_ir.accounting import usage
+from host_ir.arena import find_runs
 from host_ir.communication.communicator import Communicator
 from host_ir.integers import evaluate
+from host_ir.likeness import Likeness
 from host_ir.operands import Operands
 from host_ir.program import Event, Free, Program, Wait
+from host_ir.replay import Action, Frame, Replay, recorder_for
 from host_ir.unroll import Allocation, Call, Step, Transfer, Window, unroll, window
 
-Frame = dict[Any, Any]
-"""One call's state: each live buffer's tensor, and how to wait for each event in flight."""
-
-Action = Callable[[Frame], None]
+_SLACK = 8 << 20
+"""The bytes by which a program that is replayed may exceed its peak."""
 
 
 class Evaluator:
@@ -30,7 +34,7 @@ class Evaluator:
                 f"not {communicator.mesh.shape}"
             )
         bindings = program.mesh.bindings(communicator.rank)
-        self._name = program.name
+        self._program, self._name = program, program.name
         self._communicator = communicator
         self._device = torch.device(device)
         self._arguments = [window(view, bindings) for view in program.arguments]
@@ -38,30 +42,43 @@ class Evaluator:
         self._is_padded = [
             n > view.stop for n, view in zip(self._sizes, self._arguments, strict=True)
         ]
+        self._has_padding = any(self._is_padded)
         self._results = [window(view, bindings) for view in program.results]
+        uses = Counter(view.buffer for view in self._arguments + self._results)
+        self._dense = {
+            view.buffer: view
+            for view in self._results
+            if uses[view.buffer] == 1 and _fills(view, evaluate(view.buffer.size, bindings))
+        }
+        """The results that are allocated as they are returned."""
+        self._whole = {*self._arguments, *self._dense.values()}
+        """The windows that their buffers' tensors are already."""
         self._kernels: dict[Hashable, Callable[[Operands], None]] = {}
-        self._is_connected = False
+        self._buffers = [view.buffer for view in self._arguments]
+        self._fitting: Likeness | None = None
+        """That of some arguments that fitted."""
+        self._is_warm = False
         self.steps = unroll(program, communicator.rank)
         self.actions = [self._bind(step) for step in self.steps]
 
     def __call__(self, arguments: list[torch.Tensor]) -> list[torch.Tensor]:
         """Empties `arguments`, so that freeing one can release its memory."""
         frame = self.enter(arguments)
-        if not self._is_connected:
+        if not self._is_warm:
             transfers = [step for step in self.steps if isinstance(step, Transfer)]
             self._communicator.connect(transfers, self._device)
-            self._is_connected = True
         try:
             if torch.autograd._profiler_enabled():
                 self._run_named(frame)
             else:
-                for action in self.actions:
+                for action in self._warm_actions if self._is_warm else self.actions:
                     action(frame)
         except BaseException:
             # The buffers are about to be freed, and collectives may still be using them.
             for event in [key for key in frame if isinstance(key, Event)]:
                 frame.pop(event)()
             raise
+        self._is_warm = True
         return self.leave(frame)
 
     @property
@@ -71,14 +88,31 @@ class Evaluator:
 
     def conform(self, arguments: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """The arguments, each copied if its memory is not as the program reads it."""
+        if self._fitting and not self._has_padding and self._fitting.matches(arguments):
+            return list(arguments)
         return list(map(_conformed, arguments, self._arguments, self._sizes, self._is_padded))
 
     def enter(self, arguments: list[torch.Tensor]) -> Frame:
+        if not (self._fitting and self._fitting.matches(arguments)):
+            self._check(arguments)
+            is_plain = not any(x.is_conj() or x.is_neg() for x in arguments)
+            self._fitting = Likeness(arguments) if is_plain else None
+        frame = dict(zip(self._buffers, arguments, strict=True))
+        arguments.clear()
+        return frame
+
+    def leave(self, frame: Frame) -> list[torch.Tensor]:
+        # Autograd forbids in-place updates of a custom function's results if they are views.
+        return [
+            frame[x.buffer] if x.buffer in self._dense else x.within(frame[x.buffer]).detach()
+            for x in self._results
+        ]
+
+    def _check(self, arguments: Sequence[torch.Tensor]) -> None:
         if len(arguments) != len(self._arguments):
             raise ValueError(
                 f"{self._name} takes {len(self._arguments)} tensors, not {len(arguments)}"
             )
-        frame = {}
         for view, tensor in zip(self._arguments, arguments, strict=True):
             if not _fits(tensor, view):
                 raise ValueError(
@@ -86,13 +120,17 @@ class Evaluator:
                     f"with strides {view.strides}, not {tensor.dtype} {tuple(tensor.shape)} "
                     f"with strides {tensor.stride()}"
                 )
-            frame[view.buffer] = tensor
-        arguments.clear()
-        return frame
 
-    def leave(self, frame: Frame) -> list[torch.Tensor]:
-        # Autograd forbids in-place updates of a custom function's results if they are views.
-        return [view.within(frame[view.buffer]).detach() for view in self._results]
+    @cached_property
+    def _warm_actions(self) -> list[Action]:
+        """With each run of launches as one, which a GPU replays."""
+        actions, communicator = self.actions.copy(), self._communicator
+        if recorder := recorder_for(self._device):
+            used = usage(self._program, communicator.rank, communicator.transport)
+            for run in reversed(find_runs(used, used.peak_memory + _SLACK)):
+                replay = Replay(run, self.steps, self.actions, self._device, recorder)
+                actions[run.start : run.stop] = [replay]
+        return actions
 
     def _run_named(self, frame: Frame) -> None:
         with torch.profiler.record_function(self._name):
@@ -107,9 +145,11 @@ class Evaluator:
         match step:
             case Allocation(buffer, size):
                 dtype, device = buffer.dtype, self._device
+                view = self._dense.get(buffer) or Window(buffer, (size,), (1,), 0)
+                shape, strides = view.shape, view.strides
 
                 def allocate(frame: Frame) -> None:
-                    frame[buffer] = torch.empty(size, dtype=dtype, device=device)
+                    frame[buffer] = torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
                 return allocate
             case Free(buffer):
@@ -130,8 +170,7 @@ class Evaluator:
         kernel = self._kernels[key]
         buffers = [view.buffer for view in views]
         offsets = [view.offset * view.buffer.dtype.itemsize for view in views]
-        # An argument that is used as it was given needs no view of its own.
-        windows = [None if view in self._arguments else view for view in views]
+        windows = [None if view in self._whole else view for view in views]
 
         def launch(frame: Frame) -> None:
             bases = list(map(frame.__getitem__, buffers))
@@ -151,6 +190,10 @@ class Evaluator:
             frame[event] = start(transfer, *(view.within(frame[view.buffer]) for view in views))
 
         return communicate
+
+
+def _fills(view: Window, size: int) -> bool:
+    return 0 < size == view.stop == math.prod(view.shape) and not view.offset
 
 
 def _conformed(tensor: torch.Tensor, view: Window, size: int, is_padded: bool) -> torch.Tensor:

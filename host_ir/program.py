@@ -88,6 +88,9 @@ class Kernel(Protocol):
     def workspace(self, arguments: Sequence[int]) -> int:
         """The bytes that the callable allocates for itself while it runs."""
 
+    def is_replayable(self, arguments: Sequence[int]) -> bool:
+        """Whether the callable only starts work, the same whenever it gets the same addresses."""
+
 
 @dataclass(frozen=True)
 class Allocate:

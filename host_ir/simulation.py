@@ -109,4 +109,5 @@ def _poison(tensor: torch.Tensor) -> None:
     if tensor.dtype.is_floating_point or tensor.dtype.is_complex:
         tensor.fill_(torch.nan)
     else:
-        tensor.view(torch.uint8).fill_(1 if tensor.dtype == torch.bool else 0x7F)
+        flat = tensor.as_strided([tensor.numel()], [1])
+        flat.view(torch.uint8).fill_(1 if tensor.dtype == torch.bool else 0x7F)

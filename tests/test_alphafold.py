@@ -90,11 +90,3 @@ def test_the_function_with_cuequivariances_signature(leading, direction):
     )
     assert_near(ours.detach(), theirs.detach())
     assert_near(*(torch.autograd.grad(out.sum(), module.g_in.weight)[0] for out in (ours, theirs)))
-
-
-@pytest.mark.gpu
-def test_flex_attention_is_compiled_once_for_all_lengths():
-    module = randomized(alphafold.TriangleAttention(64, 2, 32, "ending"), torch.bfloat16)
-    check(module, pairs(130, 64, dtype=torch.bfloat16))
-    with torch._dynamo.config.patch(error_on_recompile=True):
-        check(module, pairs(259, 64, dtype=torch.bfloat16))

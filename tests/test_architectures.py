@@ -11,7 +11,7 @@ from fuser_dist.codegen.targets import imitating, imitation
 from fuser_dist.errors import FuserError
 from fuser_dist.explain import Explanation
 from fuser_dist.kernel.ampere import WaitForCopies
-from fuser_dist.kernel.architectures import ARCHITECTURES, BY_NAME
+from fuser_dist.kernel.architectures import BY_NAME
 from fuser_dist.kernel.threads import SyncWarp
 from fuser_dist.kernel.tiles.layout import FRAGMENT, Digit, Layout
 from fuser_dist.lower.kernels import Backend
@@ -37,14 +37,8 @@ def explained(target, dtype=BF16):
 
 
 @pytest.mark.parametrize("name", BY_NAME)
-@pytest.mark.parametrize("is_proven", [False, True])
-def test_the_record_says_whether_a_real_gpu_gets_row_tiles(name, is_proven, monkeypatch):
-    record = replace(BY_NAME[name], is_proven=is_proven)
-    monkeypatch.setitem(ARCHITECTURES, record.capability, record)
-    text = explained(real(name))
-    assert ("row_tile" in text) == is_proven
-    assert (f"off on {name}, since those for it have not yet run on a GPU" in text) != is_proven
-    assert "row_tile" in explained(imitation(real(name), record))
+def test_every_architecture_gets_row_tiles(name):
+    assert "row_tile" in explained(real(name))
 
 
 @pytest.mark.parametrize(

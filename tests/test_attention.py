@@ -32,14 +32,13 @@ from tests.ranks import (
 )
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
-BY_ATEN = replace(ATEN, target=replace(ATEN.target, tries_attention=True))
 sdpa = F.scaled_dot_product_attention
 
 
 def pytest_generate_tests(metafunc):
     """On mma.sync, architectures differ only in how much shared memory the kernels may take."""
     if "backend" in metafunc.fixturenames:
-        names = ["sm_86", "sm_90", "wgmma"]
+        names = ["sm_86", "sm_90", "sm_100"]
         if not metafunc.config.getoption("--all"):
             names = [names[zlib.crc32(metafunc.function.__name__.encode()) % len(names)]]
         metafunc.parametrize("backend", cases(names), indirect=True)
@@ -47,9 +46,7 @@ def pytest_generate_tests(metafunc):
 
 @pytest.fixture
 def backend(request):
-    if request.param == "wgmma":
-        return backend_for("sm_90", tries_attention=True, attends_by_wgmma=True)
-    return backend_for(request.param, tries_attention=True)
+    return backend_for(request.param)
 
 
 def configured(backend, **changes):
@@ -110,7 +107,7 @@ def test_rows_share_a_bias_and_each_has_a_mask(backend, plan, monkeypatch):
 
 
 def test_wgmma_takes_heads_of_several_boxes():
-    backend = backend_for("sm_90", tries_attention=True, attends_by_wgmma=True)
+    backend = backend_for("sm_90")
     arguments = heads((2,), 140, 75, 72, 112)
     result = generated(backend, lambda *x: sdpa(*x, is_causal=True), arguments)
     assert all("wgmma<" in kernel.source for kernel in attentions(result))
@@ -236,7 +233,7 @@ def test_dropout_keeps_the_mask_that_stored_weights_get(backend, name):
         return (weights * mask) @ value
 
     (output,), gradients = reference(exact, arguments)
-    for each, placing in ((backend, ()), (BY_ATEN, ([[S(0), S(2)], None, None, None], (2, 2)))):
+    for each, placing in ((backend, ()), (ATEN, ([[S(0), S(2)], None, None, None], (2, 2)))):
         result = run(DROPOUTS[name], arguments, *placing, backend=each)
         assert {"attention"} <= result.runs_as() and "cuBLAS" not in result.runs_as()
         assert_near(result.outputs[0], output)
@@ -278,7 +275,7 @@ def test_offsets_past_32_bits(backend):
 @pytest.mark.sampled(every=2)
 @pytest.mark.parametrize("node", ["ending", "starting"])
 def test_triangle_attention_needs_no_repacking(node):
-    backend = backend_for("sm_90", tries_attention=True)
+    backend = backend_for("sm_90")
     module = randomized(alphafold.TriangleAttention(64, 2, 32, node, penalty=1e4), BF16)
     given = pairs(75 if ON_GPU else 9, 64, dtype=BF16, trained=False)
     result = generated(backend, module.requires_grad_(False), given)
@@ -300,7 +297,7 @@ def test_the_ops_on_tiles_and_in_chunks(shape, is_lean, monkeypatch):
     if is_lean:
         monkeypatch.setattr(ranks, "fit", lambda *given: Compilation(shard(*given), 0))
     module = randomized(alphafold.TriangleAttention(8, 2, 4, "ending", penalty=1e2), FP32)
-    backend = configured(BY_ATEN, deterministic=True)
+    backend = configured(ATEN, deterministic=True)
     result = check(module, pairs(5, 8, dtype=FP32), [TILES] * 2, shape, backend=backend)
     assert "attention" in result.runs_as()
 
@@ -311,7 +308,7 @@ def test_grouped_keys_with_a_bias_for_each_head(shape):
     arguments.append(randn(6, 9, 9, dtype=FP32))
     placements = [[S(1)]] * 3 + [[S(0)]]
     function = partial(sdpa, enable_gqa=True)
-    result = check(lambda *x: function(*x), arguments, placements, shape, backend=BY_ATEN)
+    result = check(lambda *x: function(*x), arguments, placements, shape, backend=ATEN)
     assert [kernel.runs_as for kernel in result.explanation.forward.kernels] == ["attention"]
     assert not result.explanation.forward.collectives
 
@@ -327,7 +324,7 @@ def test_weights_that_are_returned_stay_written_out():
         return weights @ value, weights
 
     arguments = heads((2, 2), 9, 9, 8, dtype=FP32, trained=False)
-    result = run(attend, arguments, backend=BY_ATEN)
+    result = run(attend, arguments, backend=ATEN)
     assert "attention" not in result.runs_as()
     assert_near(result.outputs[0], result.outputs[1].double() @ arguments[2].double())
 

@@ -9,10 +9,9 @@ import torch.nn.functional as F
 
 import fuser_dist
 from fuser_dist.codegen import nvrtc
-from fuser_dist.codegen.targets import imitation, trying_attention
 from fuser_dist.explain import Explanation
 from fuser_dist.explain.dump import kernels
-from fuser_dist.kernel.architectures import ARCHITECTURES, BY_NAME
+from fuser_dist.kernel.architectures import BY_NAME
 from fuser_dist.lower.kernels import Backend
 from tests.cli.command import command
 from tests.ranks import ATEN, assert_near, check, compile_for
@@ -49,18 +48,6 @@ def runs_as(compilation):
     return {kernel.runs_as for each in Explanation(compilation).passes for kernel in each.kernels}
 
 
-@pytest.mark.parametrize("name", ["sm_86", "sm_90"])
-@pytest.mark.parametrize("is_proven", [False, True])
-def test_the_record_says_whether_a_real_gpu_gets_it(name, is_proven, monkeypatch):
-    record = replace(BY_NAME[name], is_attention_proven=is_proven)
-    monkeypatch.setitem(ARCHITECTURES, record.capability, record)
-    for target in (real(name), imitation(real(name), record)):
-        compilation = compiled_for(target)
-        assert ("attention" in runs_as(compilation)) == is_proven
-        reason = f"generated attention is off on {name}, since it has not yet run on a GPU"
-        assert (reason in str(Explanation(compilation))) != is_proven
-
-
 @pytest.mark.parametrize(
     ("capability", "options", "reason"),
     [
@@ -70,51 +57,29 @@ def test_the_record_says_whether_a_real_gpu_gets_it(name, is_proven, monkeypatch
     ],
 )
 def test_explain_says_what_it_does_not_take(capability, options, reason):
-    target = replace(real("sm_90"), capability=capability, tries_attention=True)
+    target = replace(real("sm_90"), capability=capability)
     compilation = compiled_for(target, **options)
     assert "attention" not in runs_as(compilation)
     assert reason in str(Explanation(compilation))
 
 
 def test_aten_evaluates_what_shared_memory_cannot_hold():
-    target = replace(ATEN.target, shared_memory=16 << 10, tries_attention=True)
+    target = replace(ATEN.target, shared_memory=16 << 10)
     arguments = [*heads((2, 2), 20, 30, 128, dtype=torch.float32), randn(20, 30).detach().float()]
     result = check(biased, arguments, backend=replace(ATEN, target=target))
     assert "needs more than 16 KiB of shared memory" in str(result.explanation)
 
 
-def test_a_trial_has_compilations_of_its_own(compilations, device):
-    function = fuser_dist.compile(lambda *x: F.scaled_dot_product_attention(*x, is_causal=True))
-    arguments = [torch.randn(1, 2, 40, 16, device=device) for _ in range(3)]
-    exact = F.scaled_dot_product_attention(*(x.double() for x in arguments), is_causal=True)
-    for call in (function, trying_attention()(function), function):
-        assert_near(call(*arguments), exact)
-    assert len(compilations) == 2
-    assert "ExprEval" in str(function.explain(*arguments))
-    with trying_attention():
-        assert "ExprEval" not in str(function.explain(*arguments))
-
-
-def test_bench_times_it_beside_the_default(compilations):
-    line = "bench --workload pairformer --tokens 5 --channels 8 --dtype fp32 --passes forward"
-    outcome = command(line, "--milliseconds", "1", "--json", "--peers", "our_attention")
-    rows = {row["implementation"]: row for row in outcome.report["results"]}
-    assert rows["fuser_dist"]["error"] < 1e-4 and rows["our_attention"]["error"] < 1e-4
-    assert len(compilations) == 2
-
-
 @pytest.mark.sampled(every=22)
 @pytest.mark.parametrize("layer", LAYERS)
-@pytest.mark.parametrize("name", ["wgmma", *BY_NAME])
+@pytest.mark.parametrize("name", BY_NAME)
 def test_nothing_spills_at_alphafolds_sizes(name, layer):
     """By ptxas' own count."""
-    uses_wgmma, name = name == "wgmma", name.replace("wgmma", "sm_90")
     record = BY_NAME[name]
     built_for = nvrtc.architecture(record.capability)
     if not built_for.startswith(name):
         pytest.skip(f"this NVRTC lacks {name}")
-    target = replace(real(name), tries_attention=True, attends_by_wgmma=uses_wgmma)
-    target = replace(target, deterministic=layer == "odd triangle")
+    target = replace(real(name), deterministic=layer == "odd triangle")
     found = kernels(compiled_for(target, *LAYERS[layer]))
     found = [kernel for kernel in found if kernel.scheduler.name == "attention"]
     assert len(found) == 3
@@ -136,7 +101,7 @@ def test_nvrtc_compiles_masks_dropout_and_unaligned_tensors(capability, dtype):
         return F.scaled_dot_product_attention(query, key, value, mask, dropout_p=0.1)
 
     arguments = [*heads((2, 2), 21, 35, 13, dtype=dtype), torch.ones(21, 35, dtype=torch.bool)]
-    target = replace(real("sm_80"), capability=capability, tries_attention=True)
+    target = replace(real("sm_80"), capability=capability)
     found = kernels(compile_for(attend, arguments, backend=Backend(target))[0])
     sources = [kernel.source for kernel in found if kernel.scheduler.name == "attention"]
     assert len(sources) == 3
@@ -147,25 +112,23 @@ def test_nvrtc_compiles_masks_dropout_and_unaligned_tensors(capability, dtype):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [128, 157])
-@pytest.mark.parametrize("peer", ["our_attention", "our_wgmma"])
-def test_a_block_is_as_accurate_as_eager(peer, tokens):
+def test_a_block_is_as_accurate_as_eager(tokens):
     """Bench has a float64 reference for no larger block."""
     line = f"bench --workload pairformer --tokens {tokens} --passes step --json --profile"
-    outcome = command(line, "--milliseconds", "20", "--peers", peer, "eager")
+    outcome = command(line, "--milliseconds", "20", "--peers", "eager")
     rows = {row["implementation"]: row for row in outcome.report["results"]}
-    ours = rows[peer]
+    ours = rows["fuser_dist"]
     assert any(kernel.startswith("attention") for kernel, _ in ours["kernels"])
     for key in ERRORS:
         assert ours[key] <= rows["eager"][key], key
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("products", ["mma.sync", "wgmma"])
-def test_a_whole_gpu_repeats_its_bits(products):
+def test_a_whole_gpu_repeats_its_bits():
     """On every multiprocessor, for many turns. A race would change bits."""
     shapes = [(301, 4, 301, 32)] * 3 + [(4, 301, 301)]
     arguments = [torch.randn(x, device="cuda", dtype=BF16, requires_grad=True) for x in shapes]
-    function = trying_attention(products)(fuser_dist.compile(biased))
+    function = fuser_dist.compile(biased)
 
     def step():
         output = function(*arguments)
@@ -185,7 +148,6 @@ def test_a_gpu_is_right_past_32_bits(slow):
         pytest.skip("needs 24 GiB")
     shapes = [(33_000, 4, 512, 32)] * 3 + [(4, 512, 512)]
     arguments = [torch.randn(x, device="cuda", dtype=BF16) for x in shapes]
-    with trying_attention():
-        output = fuser_dist.compile(biased)(*arguments)
+    output = fuser_dist.compile(biased)(*arguments)
     last = [x[-2:].double() for x in arguments[:3]]
     assert_near(output[-2:], biased(*last, arguments[3].double()))

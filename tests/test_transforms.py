@@ -11,7 +11,6 @@ from torch.distributed.tensor import DTensor
 
 import fuser_dist
 from fuser_dist.explain import Explanation
-from fuser_dist.ir.ops import attention_kernels
 from fuser_dist.lower.kernels import Backend
 from fuser_dist.runtime import calling
 from fuser_dist.runtime.dead_locals import release_dead_tiles
@@ -20,7 +19,7 @@ from fuser_dist.runtime.invocation import History
 from fuser_dist.runtime.long_tensors import gives_quadratic
 from fuser_dist.runtime.tracing import Options
 from fuser_dist.transforms.tiling import Tiling
-from tests.ranks import R, S, assert_near, check, compile_for
+from tests.ranks import R, S, check, compile_for
 
 
 def trained(*shapes):
@@ -46,6 +45,7 @@ WRITTEN_OUT = {
     "plain": lambda q, k, v, bias: (q @ k.mT).softmax(-1) @ v,
     "scaled after its bias": lambda q, k, v, bias: (0.3 * (q @ k.mT + bias)).softmax(-1) @ v,
     "in place": in_place,
+    "a whole bias": lambda q, k, v, bias: (q @ k.mT + bias * q[..., :1]).softmax(-1) @ v,
     "causal": lambda q, k, v, bias: (q @ k.mT).masked_fill(~causal(6), -math.inf).softmax(-1) @ v,
     "keys first": lambda q, k, v, bias: torch.einsum(
         "bhjd,bjhi->bihd", v, (torch.einsum("bhjd,bhid->bjhi", k, q) / 2).softmax(1)
@@ -56,7 +56,6 @@ LOOKALIKES = {
     "weights returned": lambda q, k, v, bias: ((p := (q @ k.mT).softmax(-1)) @ v, p),
     "capped": lambda q, k, v, bias: (q @ k.mT).tanh().softmax(-1) @ v,
     "a finite fill": lambda q, k, v, bias: (q @ k.mT).masked_fill(causal(6), -5).softmax(-1) @ v,
-    "a whole bias": lambda q, k, v, bias: (q @ k.mT + bias * q[..., :1]).softmax(-1) @ v,
 }
 
 
@@ -82,18 +81,6 @@ def test_the_logits_of_recognised_attention_are_never_stored():
     heads = [torch.empty(1, 4, 20_000, 64, dtype=torch.bfloat16, device="meta") for _ in range(3)]
     compilation, *_ = compile_for(WRITTEN_OUT["plain"], [*heads, None], backend=Backend())
     assert Explanation(compilation).peak_memory < 20_000**2
-
-
-@torch.no_grad()
-def test_flex_attention_can_be_traced_from_within_a_compiled_call(monkeypatch):
-    """As on a GPU, but that Dynamo's graph is run and not given to Inductor."""
-    calls, flex = [], torch.compile(attention_kernels._flex, fullgraph=True, backend="eager")
-    monkeypatch.setattr(attention_kernels.Flex, "takes", lambda operands: True)
-    monkeypatch.setattr(attention_kernels, "_compiled", lambda: calls.append(1) or flex)
-    fuser_dist.init_mesh(device="cpu")
-    given = [*(torch.randn(3, 2, 6, 16) for _ in range(3)), torch.randn(2, 6, 6)]
-    assert_near(fuser_dist.compile(in_place)(*given), in_place(*given))
-    assert calls
 
 
 BATCHED = {

@@ -125,8 +125,8 @@ def test_a_choice_between_two_doubles():
     assert (output.dtype, output.tolist()) == (torch.float64, [0.1, 0.2])
 
 
-def test_wide_heads_with_a_bias_take_the_slow_path():
+def test_wide_heads_with_a_bias_are_generated():
     heads = [torch.randn(1, 2, 9, 192).bfloat16().requires_grad_() for _ in range(3)]
     bias = torch.randn(1, 2, 9, 9).bfloat16()
     result = check(F.scaled_dot_product_attention, [*heads, bias], backend=KERNELS)
-    assert "heads of width 192 with a bias" in str(result.explanation)
+    assert "attention" in result.runs_as() and "ExprEval" not in result.runs_as()

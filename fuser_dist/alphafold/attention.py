@@ -87,7 +87,6 @@ class AttentionPairBias(nn.Module):
             for project in (self.proj_q, self.proj_k, self.proj_v)
         )
         bias = self.proj_z(z).movedim(-1, -3)
-        # These logits are no larger than their bias. Written out, they stay tiled like z.
         wide = torch.promote_types(query.dtype, torch.float32)
         with torch.autocast(s.device.type, enabled=False):
             logits = query.to(wide) @ key.to(wide).mT / math.sqrt(query.shape[-1]) + bias

@@ -53,9 +53,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--peers",
         nargs="*",
         type=shared.word,
-        choices=(*peers.PEERS, *peers.OUR_ATTENTIONS),
+        choices=peers.PEERS,
         default=peers.PEERS,
-        help="default: all but the last two, which are ours with generated attention on",
+        help="default: all",
     )
     add("--batch", type=shared.positive, default=1, metavar="B")
     add("--dtype", type=shared.dtype, help="default: bf16 on a GPU, else fp32")
@@ -154,7 +154,7 @@ def _measure(
             function = peers.implementation(name, workload, trial.module, options)
             figures = trial.measure(function, options.milliseconds / 1000, options.repeats)
             row = dataclasses.asdict(figures)
-            if options.profile and name in (peers.OURS, *peers.OUR_ATTENTIONS):
+            if options.profile and name == peers.OURS:
                 row["kernels"] = measure.kernel_seconds(partial(trial.call, function), device)
         except torch.OutOfMemoryError:
             row = {"failure" if name == peers.OURS else "skipped": "out of memory"}

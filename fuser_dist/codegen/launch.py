@@ -58,13 +58,13 @@ class Launch:
         self._parameters = (pointers,) if schedule.cooperative else (pointers, 0)
 
     def __call__(self, operands: Operands) -> None:
+        # Torch's public functions for the device and the stream take as long as the launch.
         index, addresses, words = self._device.index, operands.addresses, self._words
-        if torch.cuda.current_device() != index:
+        if torch._C._cuda_getDevice() != index:
             with torch.cuda.device(self._device):
                 return self(operands)
         # The driver needs a current context, which autograd's thread may not have yet.
         self._set_device(index)
-        # The public `current_stream` takes as long as the launch itself.
         stream = torch._C._cuda_getCurrentRawStream(index)
         # Freed on return, which is safe: torch reuses memory only in its stream's order.
         scratch = [(word, self._allocate(word, wanted, stream)) for word, wanted in self._scratch]

@@ -11,8 +11,9 @@ from fuser_dist.codegen.cache import cached
 from fuser_dist.errors import FuserError
 from fuser_dist.kernel.packages import cuda_package
 from fuser_dist.kernel.primitive import headers
+from host_ir import OUR_THREADS
 
-_compilers = ThreadPoolExecutor(min(os.cpu_count() or 1, 8), "nvrtc")
+_compilers = ThreadPoolExecutor(min(os.cpu_count() or 1, 8), f"{OUR_THREADS}_nvrtc")
 
 
 def architecture(capability: tuple[int, int]) -> str:

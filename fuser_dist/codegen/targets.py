@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
-from typing import Any, Literal
+from typing import Any
 
 import torch
 
@@ -15,7 +15,6 @@ from fuser_dist.kernel.architectures import ARCHITECTURES, Architecture, name_of
 from fuser_dist.schedulers.scheduler import Target
 
 _imitated: Architecture | None = None
-_tried_attention: Literal["mma.sync", "wgmma"] | None = None
 
 
 @cache
@@ -31,15 +30,13 @@ def current_target(device: torch.device) -> Target:
 
 def settings() -> Hashable:
     """Whoever keeps a compilation puts these in its key, as `configured` depends on them."""
-    return torch.are_deterministic_algorithms_enabled(), _allows_tf32(), _imitated, _tried_attention
+    return torch.are_deterministic_algorithms_enabled(), _allows_tf32(), _imitated
 
 
 def configured(target: Target) -> Target:
     """The target under this process's settings."""
     deterministic = torch.are_deterministic_algorithms_enabled()
     target = replace(target, deterministic=deterministic, allows_tf32=_allows_tf32())
-    if _tried_attention:
-        target = replace(target, tries_attention=True, attends_by_wgmma=_tried_attention == "wgmma")
     return imitation(target, _imitated) if _imitated else target
 
 
@@ -78,14 +75,3 @@ def imitating(architecture: Architecture | None) -> Iterator[None]:
         yield
     finally:
         _imitated = before
-
-
-@contextmanager
-def trying_attention(products: Literal["mma.sync", "wgmma"] = "mma.sync") -> Iterator[None]:
-    """What any thread calls within it gets generated attention, proven on its GPU or not."""
-    global _tried_attention
-    before, _tried_attention = _tried_attention, products
-    try:
-        yield
-    finally:
-        _tried_attention = before

@@ -40,6 +40,8 @@ _SETTINGS = {
     "recompile_limit": 1 << 30,
     # The collector is paused, and catches up by itself.
     "run_gc_after_compile": False,
+    # Its marks for the profiler would take a tenth of a small call.
+    "record_runtime_overhead": False,
 }
 
 _is_converting = False

@@ -69,7 +69,6 @@ class Op(ABC):
     def evaluate_into(
         self, operands: Sequence[torch.Tensor], results: Sequence[torch.Tensor]
     ) -> None:
-        """An op with large results overrides this, so that they need not exist twice."""
         types = [TensorType(tuple(x.shape), x.dtype) for x in results]
         values = self.evaluate(operands, types, results[0].device)
         for result, value in zip(results, values, strict=True):
@@ -80,19 +79,11 @@ class Op(ABC):
                 )
             result.copy_(value)
 
-    def evaluate_by_filling(
-        self, operands: Sequence[torch.Tensor], types: Sequence[TensorType], device: torch.device
-    ) -> Sequence[torch.Tensor]:
-        """The `evaluate` of an op that overrides `evaluate_into`."""
-        results = [torch.empty(type.shape, dtype=type.dtype, device=device) for type in types]
-        self.evaluate_into(operands, results)
-        return results
-
     def work(self, shapes: Sequence[Shape]) -> Work:
         """On operands of these shapes."""
         return Work()
 
-    def workspace(self, node: Node, gpu: bool) -> int:
+    def workspace(self, node: Node) -> int:
         """About how many bytes `evaluate_into` allocates."""
         return sum(x.type.nbytes for x in node.results)
 
@@ -107,3 +98,19 @@ class Op(ABC):
     @property
     def sees_positions(self) -> bool:
         return type(self).on_tile is not Op.on_tile
+
+
+class FillingOp(Op):
+    """An op with large results, which it writes where they are wanted."""
+
+    def evaluate(
+        self, operands: Sequence[torch.Tensor], types: Sequence[TensorType], device: torch.device
+    ) -> Sequence[torch.Tensor]:
+        results = [torch.empty(type.shape, dtype=type.dtype, device=device) for type in types]
+        self.evaluate_into(operands, results)
+        return results
+
+    @abstractmethod
+    def evaluate_into(
+        self, operands: Sequence[torch.Tensor], results: Sequence[torch.Tensor]
+    ) -> None: ...

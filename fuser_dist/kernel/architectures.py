@@ -19,11 +19,6 @@ class Architecture:
     copies: Literal["tma", "cp.async"]
     """How boxes come from global memory."""
     has_stmatrix: bool
-    is_proven: bool
-    """Whether its row tiles have passed their tests on a GPU. Until they have, they are generated
-    only where it is imitated."""
-    is_attention_proven: bool = False
-    """The same for generated attention, which is otherwise generated only where it is tried."""
 
     def __post_init__(self) -> None:
         if (self.mma is WarpgroupMma) != (self.copies == "tma"):
@@ -47,14 +42,14 @@ def name_of(capability: tuple[int, int]) -> str:
 ARCHITECTURES = {
     each.capability: each
     for each in (
-        Architecture((8, 0), 163 << 10, WarpMma, "cp.async", has_stmatrix=False, is_proven=False),
-        Architecture((8, 6), 99 << 10, WarpMma, "cp.async", has_stmatrix=False, is_proven=False),
-        Architecture((8, 9), 99 << 10, WarpMma, "cp.async", has_stmatrix=False, is_proven=False),
-        Architecture((9, 0), 227 << 10, WarpgroupMma, "tma", has_stmatrix=True, is_proven=True),
-        Architecture((10, 0), 227 << 10, WarpMma, "cp.async", has_stmatrix=True, is_proven=False),
-        Architecture((10, 3), 227 << 10, WarpMma, "cp.async", has_stmatrix=True, is_proven=False),
-        Architecture((12, 0), 99 << 10, WarpMma, "cp.async", has_stmatrix=True, is_proven=False),
-        Architecture((12, 1), 99 << 10, WarpMma, "cp.async", has_stmatrix=True, is_proven=False),
+        Architecture((8, 0), 163 << 10, WarpMma, "cp.async", has_stmatrix=False),
+        Architecture((8, 6), 99 << 10, WarpMma, "cp.async", has_stmatrix=False),
+        Architecture((8, 9), 99 << 10, WarpMma, "cp.async", has_stmatrix=False),
+        Architecture((9, 0), 227 << 10, WarpgroupMma, "tma", has_stmatrix=True),
+        Architecture((10, 0), 227 << 10, WarpMma, "cp.async", has_stmatrix=True),
+        Architecture((10, 3), 227 << 10, WarpMma, "cp.async", has_stmatrix=True),
+        Architecture((12, 0), 99 << 10, WarpMma, "cp.async", has_stmatrix=True),
+        Architecture((12, 1), 99 << 10, WarpMma, "cp.async", has_stmatrix=True),
     )
 }
 BY_NAME = {each.name: each for each in ARCHITECTURES.values()}

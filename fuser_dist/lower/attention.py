@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from fuser_dist.ir.graph import Graph, Node, Value
 from fuser_dist.ir.ops import Rearrange
-from fuser_dist.ir.ops.attention_kernels import KEY, KEY_WIDTH, QUERY, VALUE_WIDTH
+from fuser_dist.ir.ops.attention_scores import KEY, KEY_WIDTH, QUERY, VALUE_WIDTH
 from fuser_dist.ir.ops.online_attention import Online
 from fuser_dist.lower.views import fresh
 from host_ir.program import View

@@ -25,15 +25,15 @@ _SMALL = 1 << 16
 class Blocks:
     """Call it on the graph's inputs and outputs."""
 
-    def __init__(self, graph: Graph, gpu: bool) -> None:
-        self._graph, self._gpu = graph, gpu
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
         self._is_one_op = len(graph.nodes) == 1 and graph.nodes[0].op.expensive
 
     @cached_property
     def workspace(self) -> int:
         if self._is_one_op:
             (node,) = self._graph.nodes
-            return node.op.workspace(node, self._gpu)
+            return node.op.workspace(node)
         _, blocks = self._division
         return _peak(blocks[0][2]) * (1 + (len(blocks) > 1 and bool(self._division[0].summed)))
 

@@ -78,6 +78,10 @@ class SegmentKernel:
         """That of the largest tile, which stands for all."""
         return self._prepared(self._usual)[1]
 
+    def is_replayable(self, arguments: Sequence[int]) -> bool:
+        """Some of ATen's ops wait for the device, and draw numbers or raise errors on the host."""
+        return isinstance(self._prepared(tuple(arguments))[0], GeneratedKernel)
+
     def _prepared(self, arguments: tuple[int, ...]) -> tuple[Run, int]:
         if arguments not in self._bound:
             is_largest = arguments == self._usual
@@ -90,7 +94,7 @@ class SegmentKernel:
                 kernel = generated(segment, scheduler, target)
                 self._bound[arguments] = kernel, kernel.workspace
             else:
-                blocks = Blocks(segment.graph, gpu=generated is not None)
+                blocks = Blocks(segment.graph)
                 self._bound[arguments] = blocks, blocks.workspace
         return self._bound[arguments]
 

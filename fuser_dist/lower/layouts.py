@@ -9,9 +9,8 @@ from __future__ import annotations
 
 from fuser_dist.ir.graph import Graph, Node, Value
 from fuser_dist.ir.ops import AddProduct, Concat, Contract
-from fuser_dist.ir.ops.attention import Attention, AttentionGradient
 from fuser_dist.ir.ops.online_attention import Online
-from fuser_dist.lower.attention import as_projected, online_wishes
+from fuser_dist.lower.attention import online_wishes
 from fuser_dist.lower.messages import part, wire_order
 from fuser_dist.lower.products import Matrices
 from fuser_dist.lower.views import Order, back_through, fresh, narrowed, order_of
@@ -82,9 +81,6 @@ def _wishes(
     if inner := left_to_aten(node):
         if isinstance(inner.op, Contract | AddProduct):
             return [(inner.operands[index], Matrices(inner).planes(index)) for index in (0, 1)]
-        if isinstance(inner.op, Attention | AttentionGradient):
-            for value in inner.op.with_heads(inner):
-                proposals.setdefault(value, as_projected(value))
         return []
     if isinstance(node.op, Fused) and isinstance(node.op.graph.nodes[0].op, Online):
         return online_wishes(graph, node.op.graph.nodes[0])

@@ -122,8 +122,9 @@ class ProductKernel:
             left, right, *addend, result = operands.tensors()
             if self.padded:
                 left, right, result = map(self._extended, (left, right, result), _DIMENSIONS)
-            if result.is_cpu and result.shape[1] == 1:
-                # Torch 2.7 leaves a bfloat16 row unwritten unless its stride is the usual one.
+            if result.shape[1] == 1:
+                # Unless a lone row has the usual stride, cuBLAS refuses to add to it, and on a CPU
+                # torch 2.7 leaves it unwritten in bfloat16.
                 result = result.squeeze(1).unsqueeze(1)
             if result.shape[0] == 1:
                 left, right, result = left[0], right[0], result[0]
@@ -140,6 +141,9 @@ class ProductKernel:
         if left.dtype == self.node.result.dtype or (self.gpu and _HAS_WIDE_RESULTS):
             return 0
         return 2 * (left.type.nbytes + right.type.nbytes)
+
+    def is_replayable(self, arguments: Sequence[int]) -> bool:
+        return True
 
     def _extended(self, matrices: torch.Tensor, dimensions: tuple[int, int]) -> torch.Tensor:
         """Padding that is summed over is zeroed. Any other only reaches the result's padding."""

@@ -63,18 +63,18 @@ class Between(OnWholes):
             return call_on_wholes(function, args, kwargs)
         callback = dynamo.set_callback(None)
         try:
+            leaves = _leaves((*args, *kwargs.values()))
             if tile_memory.on_host and getattr(function, "__name__", "") not in _OF_METADATA:
-                tile_memory.make_ready(_leaves((*args, *kwargs.values())))
-            if not _concerns_tiles(function, args, kwargs):
+                tile_memory.make_ready(leaves)
+            if not _concerns_tiles(function, args, kwargs, leaves):
                 return function(*args, **kwargs)
             return _run(function, args, kwargs, users_line(sys._getframe(1)))
         finally:
             dynamo.set_callback(callback)
 
 
-def _concerns_tiles(function: Any, arguments: Any, keywords: Any) -> bool:
+def _concerns_tiles(function: Any, arguments: Any, keywords: Any, leaves: list[Any]) -> bool:
     # The `types` that the mode is given leave a DTensor out in some versions of torch.
-    leaves = _leaves((*arguments, *keywords.values()))
     if any(isinstance(x, DTensor) for x in leaves):
         return True
     tiling = (invocation := current.get()) and invocation.options.tiling
@@ -92,7 +92,10 @@ def _leaves(operands: Iterable[Any]) -> list[Any]:
     """This runs for each op of a sampling loop, where torch's pytrees take longer than the op."""
     leaves = []
     for x in operands:
-        leaves += _leaves(x) if isinstance(x, tuple | list) else [x]
+        if isinstance(x, tuple | list | dict):
+            leaves += _leaves(x.values() if isinstance(x, dict) else x)
+        else:
+            leaves.append(x)
     return leaves
 
 

@@ -82,6 +82,7 @@ class Executable:
         outputs += [tiled[index] for index in problem.mutated]
         self._inputs = list(map(wrapper, problem.shardings, tiled))
         self._outputs = list(map(wrapper, sharded.outputs, outputs))
+        self._tiled = [index for index, is_tiled in enumerate(tiled) if is_tiled]
         self._chains = chains_among(problem.graph, self._joint.differentiable)
         self._forward = Evaluator(compilation.forward.program, team.communicator, team.device)
         self._backwards: dict[tuple[bool, ...], _Backward] = {}
@@ -147,6 +148,8 @@ class Executable:
         if self._joint.gradients:
             results: Sequence[torch.Tensor] = _Step.apply(self, *tensors)
             return linked(results, self._chains) if self._chains else results
+        if not torch.is_grad_enabled():
+            return self.forward(tensors)[0]
         with torch.no_grad():
             return self.forward(tensors)[0]
 
@@ -154,9 +157,10 @@ class Executable:
         self, tensors: Sequence[torch.Tensor]
     ) -> tuple[tuple[torch.Tensor, ...], list[torch.Tensor]]:
         """The outputs, and what backward needs."""
-        tiles = self._forward.conform(
-            [x.to_local() if isinstance(x, DTensor) else x for x in tensors]
-        )
+        tiles = list(tensors)
+        for index in self._tiled:
+            tiles[index] = tiles[index].to_local()  # type: ignore[attr-defined]
+        tiles = self._forward.conform(tiles)
         if self._copies:
             self._copies_to_check(self._copies, tensors).check(tiles, tensors)
         results = self._forward(tiles.copy())

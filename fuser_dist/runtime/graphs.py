@@ -11,6 +11,7 @@ from torch import fx
 from fuser_dist.codegen.targets import settings
 from fuser_dist.errors import FuserError, Unsupported
 from fuser_dist.frontend import dynamo
+from fuser_dist.frontend.modes import outside_function_modes
 from fuser_dist.frontend.parallel_styles import retile_hooks
 from fuser_dist.frontend.sources import users_line_of
 from fuser_dist.frontend.stretch import (
@@ -31,12 +32,11 @@ from fuser_dist.frontend.trace import (
     is_transformed,
     modes,
 )
-from fuser_dist.ir.modes import outside_function_modes
 from fuser_dist.runtime import tile_memory
 from fuser_dist.runtime.bound import Bound
 from fuser_dist.runtime.by_torch import run_by_torch
 from fuser_dist.runtime.invocation import History, Invocation, current
-from fuser_dist.runtime.signature import signature_of
+from fuser_dist.runtime.signature import Signatures
 from fuser_dist.runtime.tracing import Options
 
 MOST_SIGNATURES = 64
@@ -106,6 +106,7 @@ class Piece:
         self._fixed: tuple[int, ...] = ()
         """The places of the floats whose values are compiled in."""
         self._writes_apart: Steps | None = None
+        self._signatures = Signatures()
 
     def __call__(
         self, arguments: Sequence[Any], invocation: Invocation, is_last: bool
@@ -131,7 +132,7 @@ class Piece:
         # As text, since 0.0 equals -0.0 and a NaN equals nothing.
         fixed = tuple(repr(arguments[place]) for place in self._fixed) if self._fixed else ()
         state = modes(), settings(), invocation.options, invocation.mesh
-        return *map(signature_of, arguments), fixed, *state
+        return self._signatures.of(arguments), fixed, *state
 
     def _plan(self, arguments: Sequence[Any], invocation: Invocation) -> Bound | Steps:
         plan: Bound | Steps

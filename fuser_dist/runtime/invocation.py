@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -18,6 +17,8 @@ from fuser_dist.frontend.trace import pytree
 from fuser_dist.runtime.executable import Executable
 from fuser_dist.runtime.signature import common_mesh, named_tensors
 from fuser_dist.runtime.tracing import Options
+
+_CONTAINERS = (tuple, list, dict)
 
 Trail = dict[Executable | Break, int]
 """What ran, in the order in which it first did, and how often."""
@@ -56,17 +57,19 @@ class Invocation:
         """Weak references to each copy that stands for a view of a tiled tensor, and its base."""
 
     def find_mesh(self) -> None:
-        self.mesh = common_mesh(x for x in self.leaves if isinstance(x, DTensor)) or self.mesh
+        if tiled := [x for x in self.leaves if isinstance(x, DTensor)]:
+            self.mesh = common_mesh(tiled)
 
     def meets_local_shards(self) -> None:
         """From here on a plain tensor is its rank's own, as in eager."""
         self.options, self.mesh = replace(self.options, has_local_shards=True), None
 
-    @cached_property
+    @property
     def leaves(self) -> list[Any]:
         given = [*self.arguments, *self.keywords.values()]
-        if any(isinstance(x, tuple | list | dict) for x in given):
-            return list(pytree.tree_leaves(given))
+        for x in given:
+            if isinstance(x, _CONTAINERS):
+                return list(pytree.tree_leaves(given))
         return given
 
     def named_tensors(self) -> list[tuple[str, torch.Tensor]]:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ from torch.distributed.tensor import DTensor, Placement
 
 from fuser_dist.errors import FuserError
 from fuser_dist.frontend.trace import is_ordinary, pytree
+from host_ir import Likeness
 
 
 class TensorSignature(NamedTuple):
@@ -39,6 +41,35 @@ def signature_of(argument: Any) -> Any:
     return TensorSignature(
         argument.shape, argument.dtype, strides, argument.requires_grad, argument.device
     )
+
+
+class _Plain:
+    """The plain tensors among some arguments."""
+
+    def __init__(self, arguments: Sequence[Any]) -> None:
+        kinds = torch.Tensor, nn.Parameter
+        self._mask = [type(x) in kinds and is_ordinary(x) for x in arguments]
+        self.others = [place for place, is_plain in enumerate(self._mask) if not is_plain]
+        tensors = list(compress(arguments, self._mask))
+        self._likeness = Likeness(tensors)
+        self.signature = repr((self.others, *map(signature_of, tensors)))
+        """As text, whose hash Python keeps."""
+
+    def matches(self, arguments: Sequence[Any]) -> bool:
+        return self._likeness.matches(list(compress(arguments, self._mask)))
+
+
+class Signatures:
+    """Of one graph's calls. Most have plain tensors that are like the last one's."""
+
+    def __init__(self) -> None:
+        self._last: _Plain | None = None
+
+    def of(self, arguments: Sequence[Any]) -> Hashable:
+        plain = self._last
+        if plain is None or not plain.matches(arguments):
+            plain = self._last = _Plain(arguments)
+        return plain.signature, *[signature_of(arguments[place]) for place in plain.others]
 
 
 def common_mesh(values: Iterable[Any]) -> DeviceMesh | None:

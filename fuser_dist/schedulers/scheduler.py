@@ -27,11 +27,12 @@ class Target:
     allows_tf32: bool = False
     """Whether products of floats may round their operands to 11 bits."""
     is_imitated: bool = False
-    """Whether some GPU stands in for this one, to test or time kernels that are not yet proven."""
-    tries_attention: bool = False
-    """Whether attention is generated where it is not yet proven, to test or time it."""
-    attends_by_wgmma: bool = False
-    """Whether it then multiplies half types by wgmma, where there is that, and not by mma.sync."""
+    """Whether some GPU stands in for this one, to test or time its kernels."""
+
+    @property
+    def ordered_blocks(self) -> int:
+        """How many fill the GPU, where blocks must add their shares in a fixed order."""
+        return 2 * self.multiprocessors if self.deterministic else 0
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,7 @@
     out = einsum("bhij,bjhd->bihd", logits.masked_fill(mask, -inf).softmax(-1), v)
 
 From the last product we walk back through the softmax to the first, and name each dimension by its
-label in the last. Logits that are no larger than one of their biases stay written out: they cost
-little more than that bias, and can then be tiled like it.
+label in the last.
 """
 
 from __future__ import annotations
@@ -234,7 +233,7 @@ def emit_attention(
     terms = [_term(build, each, arranged(each, query, key)) for each in logits.biases]
     bias = _total(build, terms)
     parts = bias_terms(build, bias, range(-len(shape), 0), math.prod(shape)) if bias else []
-    if not math.prod(shape) or any(math.prod(x.shape) == math.prod(shape) for x, _ in parts):
+    if not math.prod(shape):
         return None
     out = scaled_dot_product_attention(build, q, k, v, bias, logits.scale * q_scale * k_scale)
     undefining = [(part, labels) for part, labels in parts if _may_hide(build, part)]

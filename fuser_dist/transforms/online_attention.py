@@ -7,18 +7,15 @@ Here they are found again, so that none of them is stored.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-
-import torch
 
 from fuser_dist.ir.builder import Builder
 from fuser_dist.ir.dtypes import widened
 from fuser_dist.ir.graph import Graph, Node, TensorType, Value
 from fuser_dist.ir.ops import Elementwise, Iota, Rearrange, Reshape
 from fuser_dist.ir.ops.attention import Attention
-from fuser_dist.ir.ops.attention_kernels import HEAD, KEY, QUERY, Labels
-from fuser_dist.ir.ops.attention_scores import Dropout, Part, Scores
+from fuser_dist.ir.ops.attention_scores import HEAD, KEY, QUERY, Dropout, Labels, Part, Scores
 from fuser_dist.ir.ops.online_attention import OnlineAttention
 from fuser_dist.transforms.attention import Finder, emit_attention, is_float_cast, number_in
 from fuser_dist.transforms.attention_dropout import dropped_attention
@@ -31,17 +28,15 @@ class _Bias:
     labels: Labels
 
 
-def attend_online(
-    graph: Graph, trained: Collection[int], takes: Callable[[Node], bool], blocks: int
-) -> Graph:
-    """Rewrites each attention that a scheduler `takes`. `blocks` is `OnlineAttention`'s."""
+def attend_online(graph: Graph, trained: Collection[int], blocks: int) -> Graph:
+    """`blocks` is `OnlineAttention`'s."""
     build, finder = Builder(), Finder(graph)
     values = {x: build.input(x.name, x.type) for x in graph.inputs}
     active = {graph.inputs[index] for index in trained}
 
     def online(node: Node) -> Value | None:
         is_trained = node.results[0] in active
-        if isinstance(node.op, Attention) and takes(node):
+        if isinstance(node.op, Attention):
             return _emit(build, node, [values[x] for x in node.operands], is_trained, blocks)
         found = dropped_attention(finder, node)
         attended = found and emit_attention(build, values, node, found.logits, found.value)
@@ -50,8 +45,6 @@ def attend_online(
         plain = build.producers[attended.value]
         if isinstance(plain.op, Rearrange):
             plain = build.producers[plain.operands[0]]
-        if not takes(plain):
-            return None
         starts = found.draws.starts(build, attended.labels[:-1], attended.value.shape[:-1])
         draws = found.draws.dropout, values[found.draws.key], starts
         out = _emit(build, plain, plain.operands, is_trained, blocks, draws)
@@ -98,7 +91,8 @@ def _emit(
     queries = heads[0].shape[:-1]
     types = {Part.OUTPUT: TensorType((*queries, node.result.shape[-1]), node.result.dtype)}
     if is_trained:
-        types |= dict.fromkeys((Part.PEAK, Part.TOTAL), TensorType(queries, torch.float32))
+        statistics = TensorType(queries, widened(node.result.dtype))
+        types |= dict.fromkeys((Part.PEAK, Part.TOTAL), statistics)
     given = [*heads, *(each.value for each in biases)]
     if draws:
         dropout, random_key, starts = draws

@@ -30,3 +30,8 @@ def damped(model):
     for parameter in randomized(model, torch.float32).parameters():
         parameter.data *= 0.5
     return model
+
+
+def in_own_precision(line):
+    """A command of ours, without the options that make it compute in float32."""
+    return " ".join(line).replace(" --dtype fp32", "").replace(" --use_tf32 false", "").split()

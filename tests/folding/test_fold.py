@@ -15,6 +15,7 @@ from fuser_dist.alphafold.folding import command_of
 from fuser_dist.alphafold.folding.calls import pack
 from tests.cli.command import command
 from tests.docs import ROOT
+from tests.folding.inputs import in_own_precision
 from tests.folding.outputs import assert_same_files
 from tests.jobs.launchers import TORCHRUN, run
 
@@ -27,12 +28,14 @@ def models(tmp_path_factory):
     """Gives what runs a model's command after some words, and returns where its files are."""
 
     @functools.cache
-    def prepare(name, **sizes):
+    def prepare(name, in_float32=True, **sizes):
         folder = tmp_path_factory.mktemp(name)
         line, option, variables = import_module(f"tests.folding.for_{name}").prepare(
             folder, **sizes
         )
         variables |= {"PYTHONPATH": f"{ROOT}/tests/folding/site:{ROOT}", "FOLDING_TEST": name}
+        if not in_float32:
+            line, variables["FOLDING_PRECISION"] = in_own_precision(line), "own"
         variables["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
 
         @functools.cache
@@ -79,6 +82,14 @@ def test_a_rank_of_four_adds_a_quarter_of_the_memory(slow, models, name):
 @pytest.mark.parametrize("name", ["openfold3", "protenix"])
 def test_the_other_models(slow, models, name, mesh):
     assert_folds_alike(models(name), sys.executable, *FOLD, "--mesh", mesh)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", RESULTS)
+def test_in_the_models_own_precision(models, name):
+    after = models(name, in_float32=False)
+    (ours, _), (theirs, _) = after(sys.executable, *FOLD, "--mesh", "1x2"), after()
+    assert_same_files(ours, theirs, tolerance=0.05, skipping=["timing.json"])
 
 
 @pytest.mark.parametrize("name", RESULTS)

@@ -65,7 +65,7 @@ def test_a_bias_and_a_mask():
     assert_near(sums, (q @ k.mT / 2 + added).logsumexp(-1))
     fd = define(lambda o, q, k, v, b, m: o.sdpfa_fwd(q, k, v, bias=b, mask=m)[0], tensors)
     ops = [op for kernel in fd.explain(tensors).forward.kernels for op in kernel.ops]
-    assert "attention[scale=0.5]" in ops
+    assert "attention" in ops
     assert "product" not in ops
 
 

@@ -6,21 +6,14 @@ import argparse
 import importlib
 import importlib.util
 from collections.abc import Callable
-from typing import Literal
 
 import torch
 from torch import nn
 
 from fuser_dist.cli.benchmarks.workloads import Workload
-from fuser_dist.codegen.targets import trying_attention
 
 OURS = "fuser_dist"
 PEERS = ("eager", "torch.compile", "cuequivariance")
-OUR_ATTENTIONS: dict[str, Literal["mma.sync", "wgmma"]] = {
-    "our_attention": "mma.sync",
-    "our_wgmma": "wgmma",
-}
-"""Ours with generated attention switched on. They take part only if they are named."""
 
 
 def absence(name: str, workload: Workload, module: nn.Module, device: torch.device) -> str | None:
@@ -41,9 +34,6 @@ def implementation(
         return workload.compile(
             module, strategy=options.strategy, memory_limit=options.memory_limit
         )
-    if name in OUR_ATTENTIONS:
-        ours = implementation(OURS, workload, module, options)
-        return trying_attention(OUR_ATTENTIONS[name])(ours)
     if name == "torch.compile":
         return torch_compiled(module)
     return (name == "cuequivariance" and workload.cuequivariance(module)) or module

@@ -10,12 +10,20 @@ from typing import TYPE_CHECKING, ClassVar
 import torch
 
 from fuser_dist.errors import require
-from fuser_dist.ir.dtypes import widened
 from fuser_dist.ir.factors import FactorRule
-from fuser_dist.ir.graph import Node, Shape, TensorType, Value
-from fuser_dist.ir.op import Op, Work
+from fuser_dist.ir.graph import Node, TensorType, Value
+from fuser_dist.ir.op import FillingOp
 from fuser_dist.ir.ops import attention_chunks
-from fuser_dist.ir.ops.attention_kernels import KEY, KEY_WIDTH, QUERY, VALUE_WIDTH, Labels
+from fuser_dist.ir.ops.attention_scores import (
+    KEY,
+    KEY_WIDTH,
+    QUERY,
+    VALUE_WIDTH,
+    WHOLE,
+    Labels,
+    Part,
+    Scores,
+)
 from fuser_dist.ir.ops.elementwise import Elementwise
 from fuser_dist.ir.ops.rules import labelled
 from fuser_dist.ir.ops.views import Rearrange
@@ -23,16 +31,16 @@ from fuser_dist.ir.ops.views import Rearrange
 if TYPE_CHECKING:
     from fuser_dist.ir.builder import Builder
 
-WHOLE = (KEY, KEY_WIDTH, VALUE_WIDTH)
-
 
 @dataclass(frozen=True)
-class Attention(Op):
+class Attention(FillingOp):
     """`softmax(scale * query @ key.mT + biases[0] + biases[1] + ...) @ value`.
 
     The operands are the query, the key, the value and the biases. The first three are [..., rows,
     heads, sequence, width]. Each bias has only some of the logits' dimensions, which `biases`
     lists in order, counted from the end. A query whose logits are all -inf gives zeros.
+
+    It becomes an op of `online_attention` before it is differentiated.
     """
 
     scale: float
@@ -60,103 +68,21 @@ class Attention(Op):
         operands, result = self.labels(node.result.ndim)
         return labelled(node, operands, [result], WHOLE)
 
-    def evaluate(
-        self, operands: Sequence[torch.Tensor], types: Sequence[TensorType], device: torch.device
-    ) -> Sequence[torch.Tensor]:
-        return self.evaluate_by_filling(operands, types, device)
-
     def evaluate_into(
         self, operands: Sequence[torch.Tensor], results: Sequence[torch.Tensor]
     ) -> None:
-        labels, _ = self.labels(operands[0].ndim)
-        attention_chunks.forward(operands, labels, self.scale, results[0])
+        labels, result = self.labels(operands[0].ndim)
+        output = {Part.OUTPUT: (results[0], result)}
+        attention_chunks.evaluate(Scores(self.scale, self.biases), operands, labels, output)
 
-    def work(self, shapes: Sequence[Shape]) -> Work:
-        (*queries, key_width), _, (*_, keys, value_width) = shapes[:3]
-        logits = math.prod(queries) * keys
-        return Work(logits * (key_width + value_width), logits)
-
-    def workspace(self, node: Node, gpu: bool) -> int:
-        return attention_chunks.workspace(node.operands[:3], node.operands[3:], gpu)
+    def workspace(self, node: Node) -> int:
+        return attention_chunks.workspace(node.operands[0])
 
     def caveat(self, node: Node) -> str:
-        return attention_chunks.caveat(node.operands)
-
-    def with_heads(self, node: Node) -> Sequence[Value]:
-        """The operands and results that are [..., heads, sequence, width]."""
-        return (*node.operands[:3], node.result)
-
-    def gradient(
-        self, build: Builder, node: Node, cotangents: Sequence[Value | None]
-    ) -> Sequence[Value | None]:
-        (g,) = cotangents
-        assert g is not None
-        wanted = {i: x for i, x in enumerate(node.operands) if build.needs_gradient(x)}
-        # A bias's gradient is a sum over rows, which may go on across ranks: it stays wide.
-        types = [
-            x.type if i < 3 else TensorType(x.shape, widened(x.dtype)) for i, x in wanted.items()
-        ]
-        op = AttentionGradient(self, tuple(wanted))
-        results = build.emit(op, [*node.operands, g], types, "d_attention")
-        found = dict(zip(wanted, results, strict=True))
-        return [
-            build.cast(found[i], x.dtype) if i in found else None
-            for i, x in enumerate(node.operands)
-        ]
+        return attention_chunks.SLOW_PATH
 
     def __str__(self) -> str:
         return f"attention[scale={self.scale:.4g}]"
-
-
-@dataclass(frozen=True)
-class AttentionGradient(Op):
-    """Takes the operands of `forward` and its cotangent; gives the gradients of those `wanted`."""
-
-    forward: Attention
-    wanted: tuple[int, ...]
-
-    expensive: ClassVar[bool] = True
-
-    def check(self, node: Node) -> None:
-        *operands, cotangent = node.operands
-        self.forward.check(Node(self.forward, tuple(operands), (cotangent,)))
-        shapes = [operands[i].shape for i in self.wanted]
-        require(shapes == [x.shape for x in node.results], "gradients have their operands' shapes")
-
-    def factors(self, node: Node) -> FactorRule:
-        operands, result = self.forward.labels(node.operands[0].ndim)
-        return labelled(node, [*operands, result], [operands[i] for i in self.wanted], WHOLE)
-
-    def evaluate(
-        self, operands: Sequence[torch.Tensor], types: Sequence[TensorType], device: torch.device
-    ) -> Sequence[torch.Tensor]:
-        return self.evaluate_by_filling(operands, types, device)
-
-    def evaluate_into(
-        self, operands: Sequence[torch.Tensor], results: Sequence[torch.Tensor]
-    ) -> None:
-        *primals, cotangent = operands
-        labels, _ = self.forward.labels(cotangent.ndim)
-        wanted = dict(zip(self.wanted, results, strict=True))
-        attention_chunks.backward(primals, labels, self.forward.scale, cotangent, wanted)
-
-    def work(self, shapes: Sequence[Shape]) -> Work:
-        """Forward runs again, and then there are five products for its two."""
-        multiplications, logits = self.forward.work(shapes)
-        return Work(7 * multiplications // 2, 4 * logits)
-
-    def workspace(self, node: Node, gpu: bool) -> int:
-        return 2 * attention_chunks.workspace(node.operands[:3], node.operands[3:-1], gpu)
-
-    def caveat(self, node: Node) -> str:
-        return attention_chunks.caveat(node.operands[:-1])
-
-    def with_heads(self, node: Node) -> Sequence[Value]:
-        gradients = (x for i, x in zip(self.wanted, node.results, strict=True) if i < 3)
-        return (*node.operands[:3], node.operands[-1], *gradients)
-
-    def __str__(self) -> str:
-        return f"{self.forward}.backward"
 
 
 def scaled_dot_product_attention(
@@ -184,8 +110,8 @@ def bias_terms(
 ) -> list[tuple[Value, Labels]]:
     """Values that add up to `bias`, free of broadcasts, with their labels.
 
-    A sum is taken apart when only that keeps it smaller than the `logits`. A dimension of extent 1
-    may have no label.
+    A sum as large as the `logits` is taken apart, unless several of its terms are as large. A
+    dimension of extent 1 may have no label.
     """
     node = build.producers.get(bias)
     match node and (node.op, node.operands):
@@ -197,7 +123,7 @@ def bias_terms(
             return [(build.cast(term, bias.dtype), own) for term, own in terms]
         case Elementwise("add"), addends if math.prod(bias.shape) == logits:
             terms = [term for x in addends for term in bias_terms(build, x, labels, logits)]
-            if all(math.prod(term.shape) < logits for term, _ in terms):
+            if sum(math.prod(term.shape) == logits for term, _ in terms) < 2:
                 return terms
     ordered = tuple(sorted(label for label in labels if label is not None))
     return [(build.rearrange(bias, map(labels.index, ordered)), ordered)]

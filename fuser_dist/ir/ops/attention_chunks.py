@@ -1,133 +1,68 @@
-"""Evaluates attention and its gradients one chunk of rows at a time."""
+"""Evaluates attention and its gradients by ATen, one chunk of queries at a time."""
 
 from __future__ import annotations
 
 import itertools
 import math
-import warnings
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from functools import cached_property
 
 import torch
 
 from fuser_dist.ir.dtypes import widened
 from fuser_dist.ir.graph import Value
-from fuser_dist.ir.modes import outside_function_modes
-from fuser_dist.ir.ops.attention_kernels import (
-    FLEX_CHUNK,
-    Chunk,
-    Flex,
-    Kernel,
-    Labels,
-    Softmax,
-    chunk_logits,
-    flex_refusal,
-)
+from fuser_dist.ir.ops import philox
+from fuser_dist.ir.ops.attention_scores import KEY, QUERY, SLAB, Labels, Part, Scores
 
 SLOW_PATH = "the logits are stored a chunk at a time, which is slower"
 
-_too_large: set[Hashable] = set()
-"""The calls for which `flex_attention` has wanted more shared memory than their GPU has."""
+Chunk = dict[int, slice]
+"""A part of the logits, by label. The keys are never cut."""
 
 
-def forward(
-    operands: Sequence[torch.Tensor], labels: Sequence[Labels], scale: float, result: torch.Tensor
-) -> None:
-    query, key = operands[:2]
-    if 0 in (result.numel(), key.shape[-2]):
-        result.zero_()
-        return
-
-    def attend(kernel: Kernel) -> None:
-        for chunk in chunks_of(query.shape, *kernel.cut):
-            target = result[index_of(chunk, labels[0])]
-            target.copy_(_crop(kernel(_pieces(kernel, chunk)), target.shape))
-
-    _run(attend, operands, labels, scale, wanted=())
+def workspace(query: Value) -> int:
+    """About the bytes that `evaluate` takes."""
+    return 8 * _chunk_logits(math.prod(query.shape)) * widened(query.dtype).itemsize
 
 
-def backward(
+def evaluate(
+    scores: Scores,
     operands: Sequence[torch.Tensor],
     labels: Sequence[Labels],
-    scale: float,
-    cotangent: torch.Tensor,
-    results: Mapping[int, torch.Tensor],
+    results: Mapping[Part, tuple[torch.Tensor, Labels]],
 ) -> None:
-    """Fills in the gradients of some operands, by index. Each chunk is computed again."""
     query, key = operands[:2]
-    if 0 in (cotangent.numel(), key.shape[-2]):
-        for result in results.values():
-            result.zero_()
+    wide = widened(query.dtype)
+    # The keys' and values' gradients get a share from each chunk of their queries.
+    sums = {
+        part: x.zero_() if QUERY in own else x.zero_().to(wide)
+        for part, (x, own) in results.items()
+    }
+    if 0 in (*query.shape[:-1], key.shape[-2]):
+        if Part.TOTAL in results:
+            results[Part.PEAK][0].fill_(torch.finfo(wide).min)
+            results[Part.TOTAL][0].fill_(1)
         return
-
-    def differentiate(kernel: Kernel) -> None:
-        chunks = chunks_of(query.shape, *kernel.cut)
-        # An operand that lacks a dimension which is cut gets a share from several chunks.
-        sums = {
-            i: x.zero_().to(widened(x.dtype))
-            for i, x in results.items()
-            if i >= 3 or not chunks[0].keys() <= set(labels[i])
-        }
-        for chunk in chunks:
-            pieces = _pieces(kernel, chunk)
-            given = cotangent[index_of(chunk, labels[0])]
-            with torch.enable_grad():
-                leaves = [pieces[i].requires_grad_() for i in results]
-                gradients = torch.autograd.grad(_crop(kernel(pieces), given.shape), leaves, given)
-            for i, gradient in zip(results, gradients, strict=True):
-                target = sums.get(i, results[i])[index_of(chunk, labels[i])]
-                (target.add_ if i in sums else target.copy_)(_crop(gradient, target.shape))
-        for i, total in sums.items():
-            results[i].copy_(total)
-
-    _run(differentiate, operands, labels, scale, wanted=tuple(results))
+    with torch.no_grad(), torch.autocast(query.device.type, enabled=False):
+        for chunk in _chunks(query.shape, key.shape[-2]):
+            piece = _Piece(scores, operands, labels, chunk)
+            for part, (_, own) in results.items():
+                target = sums[part][_index_of(chunk, own)]
+                (target[0] if own[0] == SLAB else target).add_(piece.result(part, own))
+    for part, (result, _) in results.items():
+        result.copy_(sums[part])
 
 
-def workspace(heads: Sequence[Value], biases: Sequence[Value], gpu: bool) -> int:
-    """About the bytes that `forward` takes for a query, key and value, and their biases."""
-    query = heads[0]
-    if gpu and flex_refusal([*heads, *biases]) is None:
-        chunk = min(query.type.nbytes, FLEX_CHUNK * query.dtype.itemsize)
-        return 4 * chunk + sum(x.type.nbytes for x in biases)
-    return 4 * chunk_logits(math.prod(query.shape)) * max(query.dtype.itemsize, 4)
+def _chunk_logits(query_elements: int) -> int:
+    """Several copies of a chunk's logits are alive at once. Together they match the query."""
+    return min(max(query_elements // 8, 2**15), 2**24)
 
 
-def caveat(operands: Sequence[Value]) -> str:
-    refusal = flex_refusal(operands)
-    return f"{refusal}: {SLOW_PATH}" if refusal else ""
-
-
-def _run(
-    work: Callable[[Kernel], None],
-    operands: Sequence[torch.Tensor],
-    labels: Sequence[Labels],
-    scale: float,
-    wanted: tuple[int, ...],
-) -> None:
-    """Only Triton knows for sure whether its kernel fits a GPU, and says so by failing."""
-    query, _, value = operands[:3]
-    dtypes, widths = tuple(x.dtype for x in operands), (query.shape[-1], value.shape[-1])
-    call = query.device, dtypes, widths, tuple(labels), wanted
-    without_autocast = torch.autocast(query.device.type, enabled=False)
-    with torch.no_grad(), without_autocast, outside_function_modes():
-        if Flex.takes(operands) and call not in _too_large:
-            try:
-                work(Flex(operands, labels, scale))
-                return
-            except Exception as error:
-                # Inductor wraps Triton's OutOfResources, in a class that depends on its version.
-                if "out of resource" not in str(error):
-                    raise
-            _too_large.add(call)
-            warnings.warn(
-                f"flex_attention needs more shared memory than {query.device} has, for "
-                f"{query.dtype} heads of width {widths[0]}: {SLOW_PATH}",
-                stacklevel=1,
-            )
-        work(Softmax(operands, labels, scale))
-
-
-def chunks_of(shape: Sequence[int], label: int, most: int) -> list[Chunk]:
-    """Single indices outside the dimension `label`, and even runs of at `most` along it."""
+def _chunks(shape: Sequence[int], keys: int) -> list[Chunk]:
+    """Even runs along one dimension of the queries, and single indices outside it."""
+    label, most = QUERY, max(_chunk_logits(math.prod(shape)) // keys, 1)
+    while label > -len(shape) and most >= shape[label]:
+        label, most = label - 1, most // shape[label]
     *outer, extent = shape[: len(shape) + label + 1]
     count = -(-extent // most)
     runs = [slice(extent * i // count, extent * (i + 1) // count) for i in range(count)]
@@ -135,14 +70,87 @@ def chunks_of(shape: Sequence[int], label: int, most: int) -> list[Chunk]:
     return [dict(enumerate(cut, -len(shape))) for cut in itertools.product(*singles, runs)]
 
 
-def _pieces(kernel: Kernel, chunk: Chunk) -> list[torch.Tensor]:
-    pairs = zip(kernel.operands, kernel.labels, strict=True)
-    return kernel.prepare([x[index_of(chunk, labels)].detach() for x, labels in pairs])
-
-
-def index_of(chunk: Chunk, labels: Labels) -> tuple[slice, ...]:
+def _index_of(chunk: Chunk, labels: Labels) -> tuple[slice, ...]:
     return tuple(chunk.get(label, slice(None)) for label in labels)
 
 
-def _crop(padded: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
-    return padded[tuple(map(slice, shape))]
+class _Piece:
+    def __init__(
+        self,
+        scores: Scores,
+        operands: Sequence[torch.Tensor],
+        labels: Sequence[Labels],
+        chunk: Chunk,
+    ) -> None:
+        self._scores, self._chunk = scores, chunk
+        self._given = [x[_index_of(chunk, own)] for x, own in zip(operands, labels, strict=True)]
+        wide = widened(operands[0].dtype)
+        self._query, self._key, self._value = (x.to(wide) for x in self._given[:3])
+
+    def result(self, part: Part, labels: Labels) -> torch.Tensor:
+        scale = self._scores.scale
+        match part:
+            case Part.PEAK:
+                return self._peak[..., 0]
+            case Part.TOTAL:
+                return self._total[..., 0]
+            case Part.OUTPUT:
+                return self._dropped(self._powers) @ self._value / self._total
+            case Part.D_QUERY:
+                return self._d_logits @ self._key * scale
+            case Part.D_KEY:
+                return self._d_logits.mT @ self._query * scale
+            case Part.D_VALUE:
+                return self._dropped(self._probabilities).mT @ self._cotangent
+        dims = [dim for dim in range(-self._query.ndim, 0) if dim not in labels]
+        return self._d_logits.sum(dims) if dims else self._d_logits
+
+    @cached_property
+    def _cotangent(self) -> torch.Tensor:
+        return self._given[-4].to(self._query.dtype)
+
+    @cached_property
+    def _logits(self) -> torch.Tensor:
+        scores = self._scores
+        # The biases are summed first, as in the kernels.
+        logits = self._query.new_zeros(*self._query.shape[:-1], self._key.shape[-2])
+        for bias, labels in zip(self._given[3:], scores.biases, strict=False):
+            dims = range(-logits.ndim, 0)
+            spread = bias[tuple(slice(None) if dim in labels else None for dim in dims)]
+            logits += torch.where(spread, 0.0, -math.inf) if bias.dtype == torch.bool else spread
+        logits += self._query @ self._key.mT * scores.scale
+        if scores.diagonal is not None:
+            first = self._chunk[QUERY].start if QUERY in self._chunk else 0
+            seen = logits.new_ones(logits.shape[QUERY:], dtype=torch.bool)
+            logits.masked_fill_(~seen.tril(first + scores.diagonal), -math.inf)
+        return logits
+
+    @cached_property
+    def _peak(self) -> torch.Tensor:
+        return self._logits.amax(KEY, keepdim=True).clamp(min=torch.finfo(self._logits.dtype).min)
+
+    @cached_property
+    def _powers(self) -> torch.Tensor:
+        return (self._logits - self._peak).exp()
+
+    @cached_property
+    def _total(self) -> torch.Tensor:
+        return self._powers.sum(KEY, keepdim=True).clamp(min=1)
+
+    @cached_property
+    def _probabilities(self) -> torch.Tensor:
+        peak, log_total = (x[..., None] for x in self._given[-3:-1])
+        return (self._logits - peak).exp() / log_total.exp2()
+
+    @cached_property
+    def _d_logits(self) -> torch.Tensor:
+        d_probabilities = self._dropped(self._cotangent @ self._value.mT)
+        return self._probabilities * (d_probabilities - self._given[-1][..., None])
+
+    def _dropped(self, x: torch.Tensor) -> torch.Tensor:
+        if not (dropout := self._scores.dropout):
+            return x
+        key, starts, *_ = self._given[3 + len(self._scores.biases) :]
+        index = starts[..., None] + torch.arange(x.shape[KEY], device=x.device)
+        kept = philox.uniform(key, key.new_tensor(dropout.stream), index) >= dropout.chance
+        return x * kept * dropout.factor

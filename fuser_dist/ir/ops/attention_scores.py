@@ -1,4 +1,4 @@
-"""What the ops of `online_attention` take and give, by the labels of their dimensions."""
+"""What the ops of attention take and give, by the labels of their dimensions."""
 
 from __future__ import annotations
 
@@ -7,11 +7,16 @@ from enum import Enum
 
 import torch
 
-from fuser_dist.ir.ops.attention_kernels import KEY, KEY_WIDTH, QUERY, VALUE_WIDTH, Labels
+from fuser_dist.ir.dtypes import widened
 
+Labels = tuple[int, ...]
+"""Names for a tensor's dimensions. Those of the logits are their positions from the end."""
+
+HEAD, QUERY, KEY, KEY_WIDTH, VALUE_WIDTH = range(-3, 2)
+WHOLE = (KEY, KEY_WIDTH, VALUE_WIDTH)
+"""Those that are never sharded."""
 SLAB = VALUE_WIDTH + 1
 """The label of the partial sums in which a plane's gradient comes."""
-LOWEST = torch.finfo(torch.float32).min
 
 
 @dataclass(frozen=True)
@@ -69,7 +74,7 @@ class Part(Enum):
     def dtype(self, of_heads: torch.dtype) -> torch.dtype:
         """A bias's gradient is a sum over rows, which may go on across ranks: it stays wide."""
         is_head = self in (Part.OUTPUT, Part.D_QUERY, Part.D_KEY, Part.D_VALUE)
-        return of_heads if is_head else torch.float32
+        return of_heads if is_head else widened(of_heads)
 
 
 _LAST_LABELS = {

@@ -11,7 +11,7 @@ import torch
 from fuser_dist.errors import FuserError, require
 from fuser_dist.ir.factors import FactorRule
 from fuser_dist.ir.graph import Node, Shape, TensorType, Value
-from fuser_dist.ir.op import Op, Origin
+from fuser_dist.ir.op import FillingOp, Op, Origin
 from fuser_dist.ir.ops.rules import labelled
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ _LABELS = {"m": ("mk", "gkn", "mn"), "k": ("mk", "kn", "gmn"), "n": ("gmk", "kn"
 
 
 @dataclass(frozen=True)
-class GroupedProduct(Op):
+class GroupedProduct(FillingOp):
     """`(left, right, starts, stops) -> result`. Group `g` has `starts[g]:stops[g]` of the ragged
     dimension, and what no group has gives zeros.
 
@@ -62,11 +62,6 @@ class GroupedProduct(Op):
     def factors(self, node: Node) -> FactorRule:
         left, right, result = _LABELS[self.ragged]
         return labelled(node, [left, right, "g", "g"], [result])
-
-    def evaluate(
-        self, operands: Sequence[torch.Tensor], types: Sequence[TensorType], device: torch.device
-    ) -> Sequence[torch.Tensor]:
-        return self.evaluate_by_filling(operands, types, device)
 
     def evaluate_into(
         self, operands: Sequence[torch.Tensor], results: Sequence[torch.Tensor]

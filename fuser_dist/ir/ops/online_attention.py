@@ -19,11 +19,9 @@ import torch
 from fuser_dist.errors import require
 from fuser_dist.ir.factors import FactorRule
 from fuser_dist.ir.graph import Node, Shape, TensorType, Value
-from fuser_dist.ir.op import Op, Origin, Work
-from fuser_dist.ir.ops import attention_chunks, online_chunks
-from fuser_dist.ir.ops.attention import WHOLE
-from fuser_dist.ir.ops.attention_kernels import KEY, QUERY, Labels
-from fuser_dist.ir.ops.attention_scores import SLAB, Part, Scores
+from fuser_dist.ir.op import FillingOp, Op, Origin, Work
+from fuser_dist.ir.ops import attention_chunks
+from fuser_dist.ir.ops.attention_scores import KEY, QUERY, SLAB, WHOLE, Labels, Part, Scores
 from fuser_dist.ir.ops.rules import labelled
 
 if TYPE_CHECKING:
@@ -36,7 +34,7 @@ _BLOCK_QUERIES, _BLOCK_ROWS = 64, 4
 
 
 @dataclass(frozen=True)
-class Online(Op):
+class Online(FillingOp):
     """Its first operands are those that `scores` lists, and its results are the `parts`."""
 
     scores: Scores
@@ -67,17 +65,12 @@ class Online(Op):
         whole = (*WHOLE, SLAB) if Part.D_PLANE in self.parts else WHOLE
         return labelled(node, *self.labels(node.operands[0].ndim), whole)
 
-    def evaluate(
-        self, operands: Sequence[torch.Tensor], types: Sequence[TensorType], device: torch.device
-    ) -> Sequence[torch.Tensor]:
-        return self.evaluate_by_filling(operands, types, device)
-
     def evaluate_into(
         self, operands: Sequence[torch.Tensor], results: Sequence[torch.Tensor]
     ) -> None:
         given, made = self.labels(operands[0].ndim)
         parts = dict(zip(self.parts, zip(results, made, strict=True), strict=True))
-        online_chunks.evaluate(self.scores, operands, given, parts)
+        attention_chunks.evaluate(self.scores, operands, given, parts)
 
     def work(self, shapes: Sequence[Shape]) -> Work:
         (*queries, key_width), _, (*_, keys, value_width) = shapes[:3]
@@ -86,8 +79,8 @@ class Online(Op):
         terms = key_width + value_width + sum(further.get(part, 0) for part in self.parts)
         return Work(logits * terms, logits)
 
-    def workspace(self, node: Node, gpu: bool) -> int:
-        return 2 * attention_chunks.workspace(node.operands[:3], (), gpu=False)
+    def workspace(self, node: Node) -> int:
+        return attention_chunks.workspace(node.operands[0])
 
     def caveat(self, node: Node) -> str:
         return attention_chunks.SLOW_PATH
@@ -118,7 +111,7 @@ class OnlineAttention(Online):
     ) -> Sequence[Value | None]:
         g, (out, peak, total) = cotangents[0], node.results
         assert g is not None
-        products = build.elementwise("mul", *(build.cast(x, torch.float32) for x in (out, g)))
+        products = build.elementwise("mul", *(build.cast(x, peak.dtype) for x in (out, g)))
         mean = build.reduce("sum", products, [out.ndim - 1])
         operands = [*node.operands, g, peak, build.elementwise("log2", total), mean]
         extents = self.extents(node)

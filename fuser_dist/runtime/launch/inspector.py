@@ -16,14 +16,14 @@ from fuser_dist.runtime.launch import faults
 from fuser_dist.runtime.launch.fingerprint import distances
 from fuser_dist.runtime.launch.job import side_network
 from fuser_dist.runtime.launch.maxima import maxima
-from host_ir import Mesh
+from host_ir import OUR_THREADS, Mesh
 
 LAGS = {"cpu": 0, "cuda": 2}
 """By how many calls a verdict may be late. The host can run that far ahead of its GPU."""
 
 _CPU = torch.device("cpu")
 # One for all meshes, so that each rank makes its exchanges in the order of its calls.
-_THREAD = ThreadPoolExecutor(1, "fuser_dist")
+_THREAD = ThreadPoolExecutor(1, OUR_THREADS)
 
 
 @dataclass(frozen=True)

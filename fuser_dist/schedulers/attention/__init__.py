@@ -19,7 +19,7 @@ import torch
 
 from fuser_dist.ir.dtypes import HALVES, format_dtype
 from fuser_dist.ir.graph import Node
-from fuser_dist.ir.ops.attention import Attention, AttentionGradient
+from fuser_dist.ir.ops.attention import Attention
 from fuser_dist.ir.ops.online_attention import Online, OnlineAttention
 from fuser_dist.kernel.architectures import ARCHITECTURES, name_of
 from fuser_dist.kernel.builder import KernelBuilder
@@ -42,13 +42,13 @@ class TiledAttention(Scheduler):
 
     def check(self, segment: Segment, target: Target) -> None:
         node, is_alone = segment.graph.nodes[0], len(segment.graph.nodes) == 1
-        if not is_alone or not isinstance(node.op, Attention | AttentionGradient | Online):
+        if not is_alone or not isinstance(node.op, Attention | Online):
             raise Refused(NO_ATTENTION)
         try:
-            if reason := absence(target) or objection(node):
+            if reason := _objection(node, target):
                 raise Refused(reason)
             if not isinstance(node.op, Online):
-                raise Refused("generated attention takes it only before it is differentiated")
+                raise Refused("generated attention takes none that a custom gradient holds")
             choose_plan(Task.of(segment, target), target)
         except Refused as refusal:
             raise Refused("; ".join(filter(None, [str(refusal), node.op.caveat(node)]))) from None
@@ -66,18 +66,10 @@ class TiledAttention(Scheduler):
         return build.finish((plan.blocks,))
 
 
-def absence(target: Target) -> str | None:
-    """Why a GPU gets no generated attention at all."""
-    name, architecture = name_of(target.capability), ARCHITECTURES.get(target.capability)
-    if architecture is None:
-        return f"there is no generated attention for {name}"
-    if not architecture.is_attention_proven and not target.tries_attention:
-        return f"generated attention is off on {name}, since it has not yet run on a GPU"
-    return None
-
-
-def objection(node: Node) -> str | None:
+def _objection(node: Node, target: Target) -> str | None:
     """Why no kernel is generated for an attention op, whatever the size of its blocks."""
+    if target.capability not in ARCHITECTURES:
+        return f"there is no generated attention for {name_of(target.capability)}"
     query, _, value, *others = node.operands
     for x in (query, *others):
         if x.dtype.is_floating_point and x.dtype not in _FLOATS:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import torch
 
-from fuser_dist.ir.ops.attention_scores import LOWEST, Part
+from fuser_dist.ir.ops.attention_scores import Part
 from fuser_dist.kernel.expressions import Buffer, Expression, Formula, equal, lift, select
 from fuser_dist.kernel.threads import AnyLane, ShuffleXor
 from fuser_dist.kernel.tiles.layout import half_of
@@ -19,6 +19,7 @@ from fuser_dist.schedulers.attention.position import Position
 from fuser_dist.schedulers.attention.results import Results
 from fuser_dist.schedulers.attention.staging import Staging, Step
 
+LOWEST = torch.finfo(torch.float32).min
 _LARGEST_SUM = 4096.0
 """Of a query's exponentials in one step. Each then fits float16."""
 

@@ -12,8 +12,7 @@ from dataclasses import dataclass
 
 import torch
 
-from fuser_dist.ir.ops.attention_kernels import KEY, QUERY
-from fuser_dist.ir.ops.attention_scores import SLAB
+from fuser_dist.ir.ops.attention_scores import KEY, QUERY, SLAB
 from fuser_dist.kernel.builder import KernelBuilder
 from fuser_dist.kernel.expressions import Expression, Operand, lift
 from fuser_dist.kernel.hopper import WarpUniform

@@ -15,8 +15,7 @@ import torch
 
 from fuser_dist.ir.dtypes import HALVES
 from fuser_dist.ir.graph import Value
-from fuser_dist.ir.ops.attention_kernels import KEY, KEY_WIDTH, QUERY, VALUE_WIDTH, Labels
-from fuser_dist.ir.ops.attention_scores import Part
+from fuser_dist.ir.ops.attention_scores import KEY, KEY_WIDTH, QUERY, VALUE_WIDTH, Labels, Part
 from fuser_dist.ir.ops.online_attention import Online, OnlineGradient
 from fuser_dist.kernel.architectures import ARCHITECTURES
 from fuser_dist.kernel.tiles.strips import SIDE, Precision
@@ -79,7 +78,7 @@ class Task:
         precision = Precision(dtype, is_split=dtype == torch.float32 and not target.allows_tf32)
         parts = dict(zip(op.parts, results, strict=True))
         has_wgmma = ARCHITECTURES[target.capability].mma is WarpgroupMma and dtype in HALVES
-        uses_wgmma = has_wgmma and target.attends_by_wgmma
+        uses_wgmma = has_wgmma and False
         extents = op.extents(node)
         return Task(op, extents, tuple(inputs), parts, precision, target.deterministic, uses_wgmma)
 

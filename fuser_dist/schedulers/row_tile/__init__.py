@@ -60,7 +60,4 @@ def _plan(graph: Graph, target: Target) -> Plan:
     for dtype in dtypes:
         if dtype not in architecture.mma.instructions:
             raise Refused(f"row tiles on {name} do not multiply {dtype}")
-    program = lift(graph)
-    if not architecture.is_proven and not target.is_imitated:
-        raise Refused(f"row tiles are off on {name}, since those for it have not yet run on a GPU")
-    return choose_plan(program, architecture, target)
+    return choose_plan(lift(graph), architecture, target)

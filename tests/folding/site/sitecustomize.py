@@ -2,7 +2,7 @@
 
 import os
 
-if os.environ.get("FOLDING_TEST") == "boltz":
+if os.environ.get("FOLDING_TEST") == "boltz" and os.environ.get("FOLDING_PRECISION") != "own":
     from pytorch_lightning import Trainer
 
     make = Trainer.__init__

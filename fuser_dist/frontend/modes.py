@@ -13,7 +13,7 @@ def outside_function_modes() -> Iterator[None]:
     """Switched on, and with no mode.
 
     A graph runs with it switched off, since Dynamo has written what the modes do into the graph.
-    But our own tracer needs a mode, and so does `flex_attention` to index a bias.
+    But our own tracer needs a mode.
     """
     depth = torch._C._len_torch_function_stack()
     stack = [torch._C._pop_torch_function_stack() for _ in range(depth)]

@@ -1,0 +1,141 @@
+"""Finds the runs of launches that can be replayed, and gives their temporaries one allocation.
+
+A run's launches depend on nothing but a few addresses: those of the buffers that exist before it or
+after it, and that of its arena. With `x` given and `y` returned, this is one run:
+
+    allocate a; a = f(x)       a lies at 0 in the arena
+    allocate b; b = g(a)       b lies after a
+    free a
+    allocate c; c = h(b)       c lies at 0, if it is no larger than a
+    allocate y; y = k(c)       y is allocated when the run starts
+
+So a run holds all its memory at once, which can be more than its steps would. Runs end wherever
+that would take a program past its limit.
+"""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from host_ir.accounting import Usage
+from host_ir.program import Buffer, Free
+from host_ir.unroll import Allocation, Call, Step
+
+_ALIGNMENT = 512
+"""That of torch's own allocations."""
+_FEWEST_LAUNCHES = 3
+_LARGEST_WORKSPACE = 32 << 20
+"""Kernels' workspaces lie in memory that graphs keep."""
+_LARGEST_ARENA = 1 << 31
+"""Kernels that need more take far longer than their launches."""
+
+
+@dataclass(frozen=True)
+class Run:
+    """Some of a program's steps, from `start` up to `stop`."""
+
+    start: int
+    stop: int
+    given: tuple[Buffer, ...]
+    """Those that it uses, and that exist before it."""
+    freed: tuple[Buffer, ...]
+    """Those that exist before it and not after."""
+    made: Mapping[int, Allocation]
+    """Those that outlive it, by position."""
+    offsets: Mapping[int, int]
+    """In bytes within the arena, by the position of each temporary's allocation."""
+    arena_bytes: int
+
+    @property
+    def nbytes(self) -> int:
+        return self.arena_bytes + sum(map(bytes_of, self.made.values()))
+
+
+def bytes_of(allocation: Allocation) -> int:
+    return allocation.size * allocation.buffer.dtype.itemsize
+
+
+def find_runs(used: Usage, limit: int) -> list[Run]:
+    """Each as long as it can be within `limit`, which counts as `used.memory` does."""
+    runs: list[Run] = []
+    for is_replayable, group in itertools.groupby(
+        range(len(used.steps)), lambda position: _is_replayable(used.steps[position])
+    ):
+        positions = list(group)
+        if is_replayable:
+            runs += _divided(used, positions[0], positions[-1] + 1, limit)
+    return [run for run in runs if _launches(used.steps[run.start : run.stop]) >= _FEWEST_LAUNCHES]
+
+
+def _divided(used: Usage, start: int, end: int, limit: int) -> Iterator[Run]:
+    steps = used.steps
+    # A run ends where the next launch's allocations begin.
+    stops = [
+        position
+        for position in range(start + 1, end)
+        if not isinstance(steps[position], Free) and not isinstance(steps[position - 1], Allocation)
+    ]
+    stops.append(end)
+    while stops:
+        held = used.held[start - 1] if start else 0
+
+        def is_too_large(stop: int, start: int = start, room: int = limit - held) -> bool:
+            run = _run(steps, start, stop)
+            return run.nbytes > room or run.arena_bytes > _LARGEST_ARENA
+
+        count = bisect.bisect_left(stops, True, key=is_too_large)
+        if count and not is_too_large(stops[count - 1]):
+            yield _run(steps, start, stops[count - 1])
+        start, stops = stops[max(count - 1, 0)], stops[max(count, 1) :]
+
+
+def _run(steps: Sequence[Step], start: int, stop: int) -> Run:
+    given: dict[Buffer, None] = {}
+    freed: list[Buffer] = []
+    live: dict[Buffer, tuple[int, Allocation]] = {}
+    lives: list[tuple[int, int, int]] = []
+    for position, step in enumerate(steps[start:stop], start):
+        match step:
+            case Allocation(buffer):
+                live[buffer] = position, step
+            case Free(buffer) if buffer in live:
+                born, allocation = live.pop(buffer)
+                lives.append((born, position, bytes_of(allocation)))
+            case Free(buffer):
+                freed.append(buffer)
+            case Call():
+                buffers = (view.buffer for view in step.inputs + step.outputs)
+                given.update(dict.fromkeys(x for x in buffers if x not in live))
+    return Run(start, stop, tuple(given), tuple(freed), dict(live.values()), *_packed(lives))
+
+
+def _packed(lives: Sequence[tuple[int, int, int]]) -> tuple[dict[int, int], int]:
+    """Each life is a first step, a last step and bytes. The largest take the lowest room first."""
+    offsets: dict[int, int] = {}
+    taken: dict[int, list[tuple[int, int]]] = {}
+    total = 0
+    for first, last, nbytes in sorted(lives, key=lambda life: -life[2]):
+        offset, nbytes = 0, -(-nbytes // _ALIGNMENT) * _ALIGNMENT
+        others = {span for position in range(first, last) for span in taken.get(position, ())}
+        for low, high in sorted(others):
+            if offset + nbytes <= low:
+                break
+            offset = max(offset, high)
+        for position in range(first, last):
+            taken.setdefault(position, []).append((offset, offset + nbytes))
+        offsets[first], total = offset, max(total, offset + nbytes)
+    return offsets, total
+
+
+def _is_replayable(step: Step) -> bool:
+    if isinstance(step, Call):
+        kernel, arguments = step.kernel, step.arguments
+        return kernel.is_replayable(arguments) and kernel.workspace(arguments) <= _LARGEST_WORKSPACE
+    return isinstance(step, Allocation | Free)
+
+
+def _launches(steps: Sequence[Step]) -> int:
+    return sum(isinstance(step, Call) for step in steps)

@@ -1,0 +1,144 @@
+"""Warm programs, whose runs of launches are replayed. A CPU gets a stand-in for CUDA's graphs."""
+
+import threading
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+
+import fuser_dist
+from fuser_dist.alphafold import Architecture, PairformerBlock
+from fuser_dist.lower.kernels import SegmentKernel
+from host_ir import evaluator, replay, usage
+from host_ir.arena import find_runs
+from tests.memory import measured_peak
+from tests.ranks import DEVICE, ON_GPU, TILES, assert_near, compile_for, randomized
+
+SMALL = Architecture(16, heads=2, head_width=8, single_channels=32, single_heads=2)
+
+
+class AtAddresses:
+    """As a graph does, it works on the memory that it was recorded with, and owns none."""
+
+    def stream(self):
+        return 0
+
+    def record(self, work):
+        def borrowed(x):
+            memory = x.untyped_storage()
+            alias = torch._C._construct_storage_from_data_pointer(
+                memory.data_ptr(), x.device, memory.nbytes()
+            )
+            return x.new_empty(0).set_(alias, x.storage_offset(), x.shape, x.stride())
+
+        return partial(work.func, *torch.utils._pytree.tree_map(borrowed, work.args))
+
+
+@pytest.fixture(autouse=True)
+def replays(monkeypatch, compilations):
+    """A list that grows with each graph that is replayed."""
+    kind, replayed = replay.Recorder if ON_GPU else AtAddresses, []
+    record = kind.record
+
+    def counted(self, work):
+        graph = record(self, work)
+        return graph and (lambda: replayed.append(graph()))
+
+    monkeypatch.setattr(kind, "record", counted)
+    if not ON_GPU:
+        monkeypatch.setattr(evaluator, "recorder_for", lambda _: AtAddresses())
+        monkeypatch.setattr(SegmentKernel, "is_replayable", lambda *_: True)
+    return replayed
+
+
+def layers(*more):
+    stack = nn.Sequential(nn.Linear(24, 40), nn.GELU(), *more, nn.Linear(40, 24), nn.LayerNorm(24))
+    return stack.to(DEVICE)
+
+
+def test_results_and_gradients_follow_new_inputs_and_weights(replays):
+    module = layers()
+    compiled, held = fuser_dist.compile(module), []
+    for turn in range(40):
+        x = torch.randn(7, 24, device=DEVICE, requires_grad=True)
+        leaves = [x, *module.parameters()]
+        ours, theirs = compiled(x), module(x)
+        gradients = (torch.autograd.grad(y, leaves, x.detach()) for y in (ours, theirs))
+        for actual, expected in zip(*gradients, strict=True):
+            assert_near(actual, expected)
+        if turn % 8 == 0:
+            held.append((ours.detach(), theirs.detach()))
+        with torch.no_grad():
+            module[0].weight.mul_(1.01)
+    for ours, theirs in held:
+        assert_near(ours, theirs)
+    assert len(replays) > 10 or not ON_GPU
+
+
+@torch.no_grad()
+def test_like_blocks_share_a_program_and_not_their_graphs():
+    blocks = [randomized(PairformerBlock(SMALL), torch.float32).to(DEVICE).eval() for _ in range(3)]
+    s, z = torch.randn(1, 5, 32, device=DEVICE), torch.randn(1, 5, 5, 16, device=DEVICE)
+    for block in blocks * 5:
+        for ours, theirs in zip(fuser_dist.compile(block)(s, z), block(s, z), strict=True):
+            assert_near(ours, theirs)
+
+
+@torch.no_grad()
+def test_dropout_stays_fresh():
+    compiled, x = fuser_dist.compile(layers(nn.Dropout())), torch.randn(7, 24, device=DEVICE)
+    assert len({compiled(x)[0, 0].item() for _ in range(20)}) == 20
+
+
+@torch.no_grad()
+def test_memory_stays_within_the_plan():
+    block = PairformerBlock().bfloat16()
+    s, z = (torch.empty(x, device="meta").bfloat16() for x in [(1, 96, 384), (1, 96, 96, 128)])
+    program = compile_for(block.eval(), [s, z], [None, TILES], (1, 1, 2))[0].forward.program
+    used = usage(program, 0)
+    runs = find_runs(used, used.peak_memory)
+    assert runs
+    for run in runs:
+        assert (used.held[run.start - 1] if run.start else 0) + run.nbytes <= used.peak_memory
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_a_warm_block_takes_its_predicted_memory(replays):
+    block = fuser_dist.compile(PairformerBlock().to(DEVICE, torch.bfloat16).eval())
+    s, z = (torch.randn(x, device=DEVICE).bfloat16() for x in [(1, 384, 384), (1, 384, 384, 128)])
+    peaks = [measured_peak(lambda: block(s, z)) for _ in range(8)]
+    assert replays and peaks[-1] <= block.explain(s, z).peak_memory + (16 << 20)
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_within_a_users_capture():
+    module, x = layers(), torch.randn(7, 24, device=DEVICE)
+    compiled, graph = fuser_dist.compile(module), torch.cuda.CUDAGraph()
+    for _ in range(6):
+        compiled(x)
+    with torch.cuda.graph(graph):
+        for _ in range(4):
+            y = compiled(x)
+    x.normal_()
+    graph.replay()
+    assert_near(y, module(x))
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_no_capture_disturbs_another_thread(replays):
+    compiled, x = fuser_dist.compile(layers()), torch.randn(7, 24, device=DEVICE)
+    done = threading.Event()
+    thread = threading.Thread(target=done.wait)
+    thread.start()
+    for _ in range(8):
+        compiled(x)
+    done.set()
+    thread.join()
+    assert not replays
+    for _ in range(8):
+        compiled(x)
+    assert replays

@@ -133,6 +133,11 @@ def gloo_interface() -> str | None:
     return os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0] or None
 
 
+def cublas_settings() -> dict[str, str]:
+    """A program that asks for deterministic algorithms sets these, and other ranks need them."""
+    return {name: value for name, value in os.environ.items() if name.startswith("CUBLAS")}
+
+
 def set_defaults(settings: Mapping[str, str]) -> None:
     """Configures the libraries that take no other settings. The user's own values win."""
     for name, value in settings.items():

@@ -38,7 +38,7 @@ from host_ir.program import (
     Wait,
     When,
 )
-from host_ir.replay import OUR_THREADS
+from host_ir.recorder import OUR_THREADS
 from host_ir.simulation import Simulation, simulate
 from host_ir.unroll import sample_ranks
 from host_ir.verifier import InvalidProgram, verify

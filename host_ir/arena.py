@@ -45,6 +45,8 @@ class Run:
     """Those that exist before it and not after."""
     made: Mapping[int, Allocation]
     """Those that outlive it, by position."""
+    updated: frozenset[Buffer]
+    """Those of the given that it writes, or allocates anew."""
     offsets: Mapping[int, int]
     """In bytes within the arena, by the position of each temporary's allocation."""
     arena_bytes: int
@@ -56,6 +58,10 @@ class Run:
 
 def bytes_of(allocation: Allocation) -> int:
     return allocation.size * allocation.buffer.dtype.itemsize
+
+
+def aligned(nbytes: int) -> int:
+    return -(-nbytes // _ALIGNMENT) * _ALIGNMENT
 
 
 def find_runs(used: Usage, limit: int) -> list[Run]:
@@ -95,6 +101,7 @@ def _divided(used: Usage, start: int, end: int, limit: int) -> Iterator[Run]:
 def _run(steps: Sequence[Step], start: int, stop: int) -> Run:
     given: dict[Buffer, None] = {}
     freed: list[Buffer] = []
+    written: set[Buffer] = set()
     live: dict[Buffer, tuple[int, Allocation]] = {}
     lives: list[tuple[int, int, int]] = []
     for position, step in enumerate(steps[start:stop], start):
@@ -108,8 +115,10 @@ def _run(steps: Sequence[Step], start: int, stop: int) -> Run:
                 freed.append(buffer)
             case Call():
                 buffers = (view.buffer for view in step.inputs + step.outputs)
+                written.update(view.buffer for view in step.outputs)
                 given.update(dict.fromkeys(x for x in buffers if x not in live))
-    return Run(start, stop, tuple(given), tuple(freed), dict(live.values()), *_packed(lives))
+    made, updated = dict(live.values()), frozenset(given.keys() & (written | live.keys()))
+    return Run(start, stop, tuple(given), tuple(freed), made, updated, *_packed(lives))
 
 
 def _packed(lives: Sequence[tuple[int, int, int]]) -> tuple[dict[int, int], int]:
@@ -118,7 +127,7 @@ def _packed(lives: Sequence[tuple[int, int, int]]) -> tuple[dict[int, int], int]
     taken: dict[int, list[tuple[int, int]]] = {}
     total = 0
     for first, last, nbytes in sorted(lives, key=lambda life: -life[2]):
-        offset, nbytes = 0, -(-nbytes // _ALIGNMENT) * _ALIGNMENT
+        offset, nbytes = 0, aligned(nbytes)
         others = {span for position in range(first, last) for span in taken.get(position, ())}
         for low, high in sorted(others):
             if offset + nbytes <= low:

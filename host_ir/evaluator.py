@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import math
 import operator
+import threading
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
@@ -17,11 +17,12 @@ from host_ir.integers import evaluate
 from host_ir.likeness import Likeness
 from host_ir.operands import Operands
 from host_ir.program import Event, Free, Program, Wait
-from host_ir.replay import Action, Frame, Replay, recorder_for
+from host_ir.recorder import recorder_for
+from host_ir.replay import Action, Frame, Replay
 from host_ir.unroll import Allocation, Call, Step, Transfer, Window, unroll, window
 
 _SLACK = 8 << 20
-"""The bytes by which a program that is replayed may exceed its peak."""
+"""The bytes by which a program that is replayed may exceed its peak, beside what it stages."""
 
 
 class Evaluator:
@@ -58,6 +59,7 @@ class Evaluator:
         self._fitting: Likeness | None = None
         """That of some arguments that fitted."""
         self._is_warm = False
+        self._replaying = threading.Lock()
         self.steps = unroll(program, communicator.rank)
         self.actions = [self._bind(step) for step in self.steps]
 
@@ -67,17 +69,21 @@ class Evaluator:
         if not self._is_warm:
             transfers = [step for step in self.steps if isinstance(step, Transfer)]
             self._communicator.connect(transfers, self._device)
+        is_replayed = self._is_warm and self._replaying.acquire(blocking=False)
         try:
             if torch.autograd._profiler_enabled():
                 self._run_named(frame)
             else:
-                for action in self._warm_actions if self._is_warm else self.actions:
+                for action in self._warm_actions if is_replayed else self.actions:
                     action(frame)
         except BaseException:
             # The buffers are about to be freed, and collectives may still be using them.
             for event in [key for key in frame if isinstance(key, Event)]:
                 frame.pop(event)()
             raise
+        finally:
+            if is_replayed:
+                self._replaying.release()
         self._is_warm = True
         return self.leave(frame)
 
@@ -127,8 +133,10 @@ class Evaluator:
         actions, communicator = self.actions.copy(), self._communicator
         if recorder := recorder_for(self._device):
             used = usage(self._program, communicator.rank, communicator.transport)
+            pairs = zip(self._arguments, self._sizes, strict=True)
+            gappy = {view.buffer for view, size in pairs if not _fills(view, size)}
             for run in reversed(find_runs(used, used.peak_memory + _SLACK)):
-                replay = Replay(run, self.steps, self.actions, self._device, recorder)
+                replay = Replay(run, self.steps, self.actions, gappy, recorder)
                 actions[run.start : run.stop] = [replay]
         return actions
 
@@ -193,7 +201,13 @@ class Evaluator:
 
 
 def _fills(view: Window, size: int) -> bool:
-    return 0 < size == view.stop == math.prod(view.shape) and not view.offset
+    """Whether it holds each of a buffer's elements once."""
+    covered = 1
+    for stride, extent in sorted(zip(view.strides, view.shape, strict=True)):
+        if extent != 1 and stride != covered:
+            return False
+        covered *= extent
+    return 0 < size == covered and not view.offset
 
 
 def _conformed(tensor: torch.Tensor, view: Window, size: int, is_padded: bool) -> torch.Tensor:

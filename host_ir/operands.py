@@ -28,3 +28,12 @@ class Operands(NamedTuple):
     def tensors(self) -> list[torch.Tensor]:
         pairs = zip(self.bases, self.windows, strict=True)
         return [base if window is None else window.within(base) for base, window in pairs]
+
+
+def borrowed(tensor: torch.Tensor) -> torch.Tensor:
+    """A flat tensor's memory, as a tensor that does not own it."""
+    if not tensor.numel():
+        return tensor
+    address, size = tensor.data_ptr(), tensor.nbytes
+    storage = torch._C._construct_storage_from_data_pointer(address, tensor.device, size)
+    return tensor.new_empty(0).set_(storage)

@@ -1,149 +1,172 @@
 """Replays a run of launches as a CUDA graph.
 
-No buffer is kept for a graph. A call allocates as it always would, and a graph is recorded for the
-addresses that it gets, once they have come up twice. Torch's allocator gives a loop the same few
-again and again. So a result never changes under its holder, and nothing is copied.
+No memory is kept for a graph. A call allocates as it always would, and a graph is recorded for the
+addresses that it gets, once they have come up twice. So a result never changes under its holder.
+
+Torch's allocator gives a loop's large tensors the same few addresses again and again. Small ones
+wander, and each block of a stack has its own weights. So a small tensor whose address keeps
+changing is staged: the graph works on a copy at the end of the arena.
 """
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Callable, Hashable, Sequence
-from functools import cache, partial
-from typing import Any
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Hashable, Sequence
+from functools import partial
+from itertools import compress
+from typing import Any, NamedTuple
 
 import torch
 
-from host_ir.arena import Run, bytes_of
+from host_ir.arena import Run, aligned, bytes_of
+from host_ir.operands import borrowed
+from host_ir.program import Buffer
+from host_ir.recorder import Recorder, Work
 from host_ir.unroll import Allocation, Call, Step
 
 Frame = dict[Any, Any]
 """One call's state: each live buffer's tensor, and how to wait for each event in flight."""
 
 Action = Callable[[Frame], None]
-Work = Callable[[], object]
 
-MOST_LAUNCHES_KEPT = 8192
-"""In all the graphs of one run. A stack of like blocks has some for each block's weights."""
+MOST_STAGED = 24 << 20
+"""Bytes."""
+_LARGEST_STAGED = 4 << 20
+_MOVES_BEFORE_STAGING = 2
+_MOST_LAUNCHES_KEPT = 8192
+"""In all the graphs of one run."""
 _MOST_SIGHTINGS = 1024
-OUR_THREADS = "fuser_dist"
-"""How the names of threads start that never wait for the whole device."""
 
 
-class Recorder:
-    """Makes CUDA graphs for one device."""
+class _Copies(NamedTuple):
+    """Staged tensors of one dtype, which one kernel can copy."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = torch.empty(0, device=device).device
-        self._lanes: dict[Hashable, tuple[torch.cuda.Stream, Any]] = {}
-        self._lock = threading.Lock()
-
-    def stream(self) -> Hashable | None:
-        """That on which work is started, or None within a capture of the user's."""
-        if torch._C._cuda_isCurrentStreamCapturing():
-            return None
-        return torch._C._cuda_getCurrentRawStream(self._device.index)
-
-    def record(self, work: Work) -> Work | None:
-        """What does the work again, without doing it now. None if this is no time for that."""
-        if _has_company():
-            return None
-        with self._lock, torch.cuda.device(self._device), torch.inference_mode(False):
-            # Graphs on one stream never overlap, so they can share their workspaces. Torch frees
-            # such a pool with its last graph, so the first is kept.
-            side, first = self._lanes.get(self.stream()) or (torch.cuda.Stream(), None)
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.stream(side):
-                graph.capture_begin(first and first.pool(), capture_error_mode="thread_local")
-                try:
-                    work()
-                finally:
-                    graph.capture_end()
-            self._lanes[self.stream()] = side, first or graph
-        return graph.replay  # type: ignore[no-any-return]
+    buffers: list[Buffer]
+    stages: list[torch.Tensor]
 
 
-@cache
-def recorder_for(device: torch.device) -> Recorder | None:
-    return Recorder(device) if device.type == "cuda" else None
+class _Graph(NamedTuple):
+    replay: Work
+    inward: list[_Copies]
+    outward: list[_Copies]
 
 
 class Replay:
-    """The action of a whole run."""
+    """The action of a whole run. Only one thread at a time may call it."""
 
     def __init__(
         self,
         run: Run,
         steps: Sequence[Step],
         actions: Sequence[Action],
-        device: torch.device,
+        gappy: Collection[Buffer],
         recorder: Recorder,
     ) -> None:
-        self._run, self._device, self._recorder = run, device, recorder
+        """`gappy` are the buffers whose tensors do not cover them, each element once."""
+        self._run, self._gappy, self._recorder = run, gappy, recorder
         self._steps = list(zip(steps, actions, strict=True))[run.start : run.stop]
         self._allocations = [actions[position] for position in run.made]
+        self._made = [allocation.buffer for allocation in run.made.values()]
+        self._buffers = [*run.given, *self._made]
+        self._is_in_place = [True] * len(self._buffers)
+        self._staged: dict[Buffer, int] = {}
+        """Where each lies in the arena."""
+        self._arena_bytes = run.arena_bytes
         launches = sum(isinstance(step, Call) for step, _ in self._steps)
-        self._most_graphs = max(MOST_LAUNCHES_KEPT // launches, 8)
-        self._graphs: dict[Hashable, Work] = {}
+        self._most_graphs = max(_MOST_LAUNCHES_KEPT // launches, 8)
+        self._graphs: dict[Hashable, _Graph] = {}
         self._sightings: set[int] = set()
+        self._last_addresses: list[int] = []
+        self._moves: Counter[Buffer] = Counter()
 
     def __call__(self, frame: Frame) -> None:
-        run, made = self._run, Frame()
-        arena = torch.empty(run.arena_bytes, dtype=torch.uint8, device=self._device)
+        run, recorder = self._run, self._recorder
+        arena = torch.empty(self._arena_bytes, dtype=torch.uint8, device=recorder.device)
+        made = Frame()
         for allocate in self._allocations:
             allocate(made)
-        tensors = arena, *map(frame.__getitem__, run.given), *made.values()
-        stream = self._recorder.stream()
-        key = stream, *map(torch.Tensor.data_ptr, tensors)
-        work = self._graphs.pop(key, None)
-        if work is None:
-            work = partial(self._launch, frame, arena, made)
-            if stream is not None and self._is_familiar(key) and (graph := self._record(work)):
-                work = self._graphs[key] = graph
+        tensors = [*map(frame.__getitem__, run.given), *made.values()]
+        in_place = compress(tensors, self._is_in_place)
+        key = recorder.stream(), arena.data_ptr(), *map(torch.Tensor.data_ptr, in_place)
+        graph = self._graphs.pop(key, None) or self._learn(key, tensors, arena)
+        if graph:
+            self._graphs[key] = graph
+            for buffers, stages in graph.inward:
+                torch._foreach_copy_(stages, list(map(frame.__getitem__, buffers)))
+            graph.replay()
+            for buffers, stages in graph.outward:
+                torch._foreach_copy_(list(map(made.__getitem__, buffers)), stages)
         else:
-            self._graphs[key] = work
-        work()
+            self._launch(tensors, arena)
         for buffer in run.freed:
             del frame[buffer]
         frame.update(made)
 
-    def _launch(self, before: Frame, arena: torch.Tensor, made: Frame) -> None:
-        frame = {buffer: before[buffer] for buffer in self._run.given}
+    def _launch(self, tensors: Sequence[torch.Tensor], arena: torch.Tensor) -> None:
+        frame = dict(zip(self._run.given, tensors, strict=False))
+        made = iter(tensors[len(frame) :])
         for position, (step, action) in enumerate(self._steps, self._run.start):
             if isinstance(step, Call):
                 action(frame)
             elif isinstance(step, Allocation):
                 offset = self._run.offsets.get(position)
-                buffer = step.buffer
-                frame[buffer] = made[buffer] if offset is None else _at(arena, offset, step)
+                frame[step.buffer] = next(made) if offset is None else _at(arena, offset, step)
 
-    def _is_familiar(self, key: Hashable) -> bool:
-        if hash(key) in self._sightings:
-            self._sightings.discard(hash(key))
-            return True
-        if len(self._sightings) >= _MOST_SIGHTINGS:
-            self._sightings.clear()
-        self._sightings.add(hash(key))
-        return False
-
-    def _record(self, work: Work) -> Work | None:
-        """The graph that was used longest ago makes room."""
+    def _learn(
+        self, key: tuple[Any, ...], tensors: Sequence[torch.Tensor], arena: torch.Tensor
+    ) -> _Graph | None:
+        """From a call that has no graph. It gets one if its addresses have come up before."""
+        if key[0] is None or self._stage_more(tensors):
+            return None
+        if hash(key) not in self._sightings:
+            if len(self._sightings) >= _MOST_SIGHTINGS:
+                self._sightings.clear()
+            self._sightings.add(hash(key))
+            return None
+        self._sightings.remove(hash(key))
         if len(self._graphs) >= self._most_graphs:
-            self._graphs.pop(next(iter(self._graphs)), None)
-        return self._recorder.record(work)
+            del self._graphs[next(iter(self._graphs))]
+        # The stages outlive this call, and may be written outside inference mode.
+        with torch.inference_mode(False), torch.no_grad():
+            return self._record(tensors, borrowed(arena))
+
+    def _stage_more(self, tensors: Sequence[torch.Tensor]) -> bool:
+        addresses, count = [x.data_ptr() for x in tensors], len(self._staged)
+        moved = zip(addresses, self._last_addresses, strict=False)
+        for place in (place for place, (new, old) in enumerate(moved) if new != old):
+            buffer, tensor = self._buffers[place], tensors[place]
+            self._moves[buffer] += 1
+            if self._moves[buffer] == _MOVES_BEFORE_STAGING and self._can_stage(buffer, tensor):
+                self._staged[buffer], self._is_in_place[place] = self._arena_bytes, False
+                self._arena_bytes += aligned(tensor.nbytes)
+        self._last_addresses = addresses
+        if len(self._staged) > count:
+            self._graphs.clear()
+        return len(self._staged) > count
+
+    def _can_stage(self, buffer: Buffer, tensor: torch.Tensor) -> bool:
+        room = MOST_STAGED - (self._arena_bytes - self._run.arena_bytes)
+        is_small = 0 < tensor.nbytes <= min(room, _LARGEST_STAGED)
+        return is_small and buffer not in self._run.updated and buffer not in self._gappy
+
+    def _record(self, tensors: Sequence[torch.Tensor], arena: torch.Tensor) -> _Graph | None:
+        stages = {
+            buffer: arena[offset : offset + x.nbytes].view(x.dtype).as_strided(x.shape, x.stride())
+            for buffer, x in zip(self._buffers, tensors, strict=True)
+            if (offset := self._staged.get(buffer)) is not None
+        }
+        used = list(map(stages.get, self._buffers, tensors))
+        replay = self._recorder.record(partial(self._launch, used, arena))
+        sides = (_by_dtype(buffers, stages) for buffers in (self._run.given, self._made))
+        return _Graph(replay, *sides) if replay else None
 
 
 def _at(arena: torch.Tensor, offset: int, allocation: Allocation) -> torch.Tensor:
     return arena[offset : offset + bytes_of(allocation)].view(allocation.buffer.dtype)
 
 
-def _has_company() -> bool:
-    """Whether another of the user's threads is alive. A capture would make it fail, if it drew
-    random numbers or waited for the whole device. During backward the main thread only waits."""
-    current = threading.current_thread()
-    is_autograds = isinstance(current, threading._DummyThread)  # type: ignore[attr-defined]
-    alone = (current, threading.main_thread()) if is_autograds else (current,)
-    return any(
-        not each.daemon and each not in alone and not each.name.startswith(OUR_THREADS)
-        for each in threading.enumerate()
-    )
+def _by_dtype(buffers: Sequence[Buffer], stages: dict[Buffer, torch.Tensor]) -> list[_Copies]:
+    groups: dict[torch.dtype, list[Buffer]] = defaultdict(list)
+    for buffer in filter(stages.__contains__, buffers):
+        groups[buffer.dtype].append(buffer)
+    return [_Copies(group, [stages[x] for x in group]) for group in groups.values()]

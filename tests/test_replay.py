@@ -10,7 +10,7 @@ from torch import nn
 import fuser_dist
 from fuser_dist.alphafold import Architecture, PairformerBlock
 from fuser_dist.lower.kernels import SegmentKernel
-from host_ir import evaluator, replay, usage
+from host_ir import evaluator, recorder, usage
 from host_ir.arena import find_runs
 from tests.memory import measured_peak
 from tests.ranks import DEVICE, ON_GPU, TILES, assert_near, compile_for, randomized
@@ -20,6 +20,8 @@ SMALL = Architecture(16, heads=2, head_width=8, single_channels=32, single_heads
 
 class AtAddresses:
     """As a graph does, it works on the memory that it was recorded with, and owns none."""
+
+    device = DEVICE
 
     def stream(self):
         return 0
@@ -38,7 +40,7 @@ class AtAddresses:
 @pytest.fixture(autouse=True)
 def replays(monkeypatch, compilations):
     """A list that grows with each graph that is replayed."""
-    kind, replayed = replay.Recorder if ON_GPU else AtAddresses, []
+    kind, replayed = recorder.Recorder if ON_GPU else AtAddresses, []
     record = kind.record
 
     def counted(self, work):
@@ -77,12 +79,13 @@ def test_results_and_gradients_follow_new_inputs_and_weights(replays):
 
 
 @torch.no_grad()
-def test_like_blocks_share_a_program_and_not_their_graphs():
+def test_like_blocks_share_a_graph(replays):
     blocks = [randomized(PairformerBlock(SMALL), torch.float32).to(DEVICE).eval() for _ in range(3)]
     s, z = torch.randn(1, 5, 32, device=DEVICE), torch.randn(1, 5, 5, 16, device=DEVICE)
     for block in blocks * 5:
         for ours, theirs in zip(fuser_dist.compile(block)(s, z), block(s, z), strict=True):
             assert_near(ours, theirs)
+    assert replays or not ON_GPU
 
 
 @torch.no_grad()
@@ -109,7 +112,7 @@ def test_a_warm_block_takes_its_predicted_memory(replays):
     block = fuser_dist.compile(PairformerBlock().to(DEVICE, torch.bfloat16).eval())
     s, z = (torch.randn(x, device=DEVICE).bfloat16() for x in [(1, 384, 384), (1, 384, 384, 128)])
     peaks = [measured_peak(lambda: block(s, z)) for _ in range(8)]
-    assert replays and peaks[-1] <= block.explain(s, z).peak_memory + (16 << 20)
+    assert replays and peaks[-1] <= block.explain(s, z).peak_memory + (32 << 20)
 
 
 @pytest.mark.gpu

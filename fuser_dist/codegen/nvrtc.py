@@ -57,6 +57,9 @@ def cubin(source: str, capability: tuple[int, int]) -> bytes:
 def compile_source(source: str, options: list[str]) -> tuple[bytes, str]:
     """What the driver loads, and the compiler's log."""
     is_virtual = any(each.startswith("--gpu-architecture=compute_") for each in options)
+    if compiler_version() >= (12, 9):
+        # It would keep a second copy in the driver's cache, and give no log for one found there.
+        options = [*options, "--no-cache"]
     names, texts = ([each.encode() for each in part] for part in (headers(), headers().values()))
     (program,) = _call(
         "nvrtcCreateProgram", source.encode(), b"kernel.cu", len(names), texts, names

@@ -2,6 +2,9 @@
 
 They are built straight on the job's store. `torch.distributed.new_group` would need every rank of
 the job to call it, or else names that differ between ranks that have made different groups.
+
+NCCL is given `borrowed` tensors. Torch would mark its own with `record_stream`, so that freed
+memory could not be used again until the GPU had caught up with the host.
 """
 
 from __future__ import annotations
@@ -17,6 +20,7 @@ import torch
 import torch.distributed as dist
 
 from host_ir.communication.communicator import Communicator, Messages, Transport, copy, is_native
+from host_ir.operands import borrowed
 from host_ir.program import AllGather, AllReduce, Broadcast, Mesh, Reduce, ReduceScatter
 from host_ir.unroll import Transfer
 
@@ -193,19 +197,6 @@ class NetworkCommunicator(Communicator):
                 case Reduce():
                     work = group.reduce(tensor, transfer.root or 0)
         work.wait()
-
-
-def borrowed(tensor: torch.Tensor) -> torch.Tensor:
-    """A flat tensor's memory, as a tensor that does not own it.
-
-    Torch marks what NCCL is given with `record_stream`, so that freed memory cannot be used again
-    until the GPU has caught up with the host. It leaves alone what its allocator does not own.
-    """
-    if not tensor.numel():
-        return tensor
-    address, size = tensor.data_ptr(), tensor.nbytes
-    storage = torch._C._construct_storage_from_data_pointer(address, tensor.device, size)
-    return tensor.new_empty(0).set_(storage)
 
 
 def _raw(tensor: torch.Tensor) -> torch.Tensor:

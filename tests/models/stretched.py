@@ -64,6 +64,10 @@ def _stretched_call(name, tokens):
         line, option, variables = prepare(Path(folder), length=_LENGTH, rows=300)
         os.environ.update(variables, FOLDING_TEST=name)
         import_module("tests.folding.site.sitecustomize")
+        if name == "openfold3":
+            # It would find the exposed surface of the small complex's atoms, on the CPU.
+            ranking = import_module("openfold3.core.metrics.sample_ranking")
+            ranking.compute_disorder = lambda **_: torch.zeros(1, device=DEVICE)
         line = " ".join(in_own_precision(line)).replace("samples 2", "samples 1")
         command = command_of([*line.replace("sample 2", "sample 1").split(), option, "outputs"])
         return command.on_first_input(step)
@@ -71,7 +75,6 @@ def _stretched_call(name, tokens):
 
 def _stretch(features, times):
     tokens, atoms = features["token_index"].shape[-1], features["ref_pos"].shape[-2]
-    features.pop("atom_array", None)  # OpenFold3 finds the exposed surface from it, on the CPU.
     rows = features["has_deletion"].shape[-2]
     stretched = {tokens: tokens * times, atoms: atoms * times, rows: MSA_ROWS}
     steps = dict.fromkeys(["atom_to_token_idx", "atom_to_token_index", "token_index"], tokens)

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from fuser_dist import environment
 from fuser_dist.alphafold.folding.commands import Command
 from fuser_dist.alphafold.models import inputs
 from fuser_dist.errors import FuserError
@@ -27,6 +28,7 @@ class Modes:
     autocast: torch.dtype | None
     products: tuple[str, bool]
     is_deterministic: bool
+    variables: dict[str, str]
 
     @staticmethod
     def now(device: torch.device) -> Modes:
@@ -38,6 +40,7 @@ class Modes:
             torch.get_autocast_dtype(device.type) if is_mixed else None,
             (torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32),
             torch.are_deterministic_algorithms_enabled(),
+            environment.cublas_settings(),
         )
 
     @contextmanager
@@ -52,6 +55,9 @@ class Modes:
         torch.set_float32_matmul_precision(self.products[0])
         torch.backends.cudnn.allow_tf32 = self.products[1]
         torch.use_deterministic_algorithms(self.is_deterministic)
+        # With that, torch would also fill every buffer before our kernels write it.
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+        environment.set_defaults(self.variables)
         with torch.no_grad(), torch.autocast(device.type, self.autocast, bool(self.autocast)):
             yield
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import sys
+import threading
 import time
 import weakref
 from collections.abc import Iterator, Sequence
@@ -33,6 +34,7 @@ from fuser_dist.runtime.tracing import Options
 from host_ir import RankLost
 
 _SECONDS_A_LINE = 5
+_SECONDS_TO_FAIL_ALIKE = 20
 
 
 def lead(command: Command, mesh: DeviceMesh) -> int:
@@ -88,7 +90,8 @@ class _Rank:
             with self._fatal(RanksDisagree, RankLost):
                 result = self._call(call, *opened)
         except Exception as error:
-            self._agree(f"failed with {type(error).__name__}")
+            with self._ending_unless_joined(error):
+                self._agree(f"failed with {type(error).__name__}")
             raise
         self._agree("came to its end")
         with self._fatal(Exception):
@@ -119,6 +122,16 @@ class _Rank:
             self.team.agree(digest_of(outcome), lambda: f"a prediction that {outcome}")
             if len(self.team.ranks) > 1:
                 self.team.inspector.take_verdicts()
+
+    @contextmanager
+    def _ending_unless_joined(self, error: Exception) -> Iterator[None]:
+        """Ranks that have not met the error may be waiting for this one on their GPUs."""
+        timer = threading.Timer(_SECONDS_TO_FAIL_ALIKE, faults.end_job, [error])
+        timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
 
     @contextmanager
     def _fatal(self, *kinds: type[Exception]) -> Iterator[None]:

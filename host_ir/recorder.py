@@ -1,0 +1,66 @@
+"""Records work as CUDA graphs, without disturbing the user's own."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Hashable
+from functools import cache
+from typing import Any
+
+import torch
+
+Work = Callable[[], object]
+
+OUR_THREADS = "fuser_dist"
+"""How the names of threads start that a capture cannot disturb."""
+
+
+class Recorder:
+    def __init__(self, device: torch.device) -> None:
+        self.device = torch.empty(0, device=device).device
+        self._lanes: dict[Hashable, tuple[torch.cuda.Stream, Any]] = {}
+        self._lock = threading.Lock()
+
+    def stream(self) -> Hashable | None:
+        """That on which work is started, or None within a capture of the user's."""
+        if torch._C._cuda_isCurrentStreamCapturing():
+            return None
+        return torch._C._cuda_getCurrentRawStream(self.device.index)
+
+    def record(self, work: Work) -> Work | None:
+        """What does the work, which is not done now. None if this is no time for a capture.
+
+        In inference mode torch would make a state for its generator that no later graph can use.
+        """
+        if _has_company():
+            return None
+        with self._lock, torch.cuda.device(self.device):
+            # Graphs on one stream never overlap, so they can share their workspaces. Torch frees
+            # such a pool with its last graph, so the first is kept.
+            side, first = self._lanes.get(self.stream()) or (torch.cuda.Stream(), None)
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.stream(side):
+                graph.capture_begin(first and first.pool(), capture_error_mode="thread_local")
+                try:
+                    work()
+                finally:
+                    graph.capture_end()
+            self._lanes[self.stream()] = side, first or graph
+        return graph.replay
+
+
+@cache
+def recorder_for(device: torch.device) -> Recorder | None:
+    return Recorder(device) if device.type == "cuda" else None
+
+
+def _has_company() -> bool:
+    """Whether another of the user's threads is alive. A capture would make it fail, if it drew
+    random numbers or waited for the whole device. During backward the main thread only waits."""
+    current = threading.current_thread()
+    is_autograds = isinstance(current, threading._DummyThread)
+    alone = (current, threading.main_thread()) if is_autograds else (current,)
+    return any(
+        not each.daemon and each not in alone and not each.name.startswith(OUR_THREADS)
+        for each in threading.enumerate()
+    )

@@ -133,6 +133,12 @@ def gloo_interface() -> str | None:
     return os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0] or None
 
 
+def prefer_expandable_segments() -> None:
+    """Before CUDA starts. Tiles that fill a GPU leave torch's fixed segments too full of holes."""
+    if "PYTORCH_ALLOC_CONF" not in os.environ:
+        set_defaults({"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"})
+
+
 def cublas_settings() -> dict[str, str]:
     """A program that asks for deterministic algorithms sets these, and other ranks need them."""
     return {name: value for name, value in os.environ.items() if name.startswith("CUBLAS")}

@@ -15,6 +15,7 @@ from fuser_dist.explain.dump import kernels
 from fuser_dist.pipeline import Compilation, shard
 from fuser_dist.schedulers import attention as scheduler
 from fuser_dist.schedulers.attention.plan import Plan
+from fuser_dist.schedulers.attention.warpgroup_plan import WarpgroupPlan
 from tests import ranks
 from tests.architectures import backend_for, cases
 from tests.ranks import (
@@ -36,7 +37,7 @@ sdpa = F.scaled_dot_product_attention
 
 
 def pytest_generate_tests(metafunc):
-    """On mma.sync, architectures differ only in how much shared memory the kernels may take."""
+    """Hopper has wgmma. The others differ only in how much shared memory the kernels may take."""
     if "backend" in metafunc.fixturenames:
         names = ["sm_86", "sm_90", "sm_100"]
         if not metafunc.config.getoption("--all"):
@@ -84,7 +85,7 @@ def with_plan(monkeypatch, warps, strips, rows, length, step, holds):
     """Small tests would never get the plans of large problems."""
 
     def choose(task, _):
-        return Plan(task, max(warps, task.team), strips, min(rows, task.rows), length, step, holds)
+        return Plan(task, warps, strips, min(rows, task.rows), length, step, holds)
 
     monkeypatch.setattr(scheduler, "choose_plan", choose)
 
@@ -104,6 +105,46 @@ def test_rows_share_a_bias_and_each_has_a_mask(backend, plan, monkeypatch):
     with_plan(monkeypatch, *plan)
     arguments = [*heads((5, 2), 70, 83, 32), randn(2, 70, 83), randn(5, 1, 1, 83)]
     assert len(attentions(generated(backend, biased, arguments))) == 3
+
+
+WARPGROUP_PLANS = [(12, 3, 64, 3, 2), (8, 4, 32, 2, 1), (4, 1, 64, 4, 2), (12, 2, 32, 3, 2)]
+
+
+def with_warpgroups(monkeypatch, warps, rows, step, *depths):
+    def choose(task, _):
+        assert task.suits_warpgroups
+        return WarpgroupPlan(task, warps, 1, min(rows, task.rows), 64, step, False, *depths)
+
+    monkeypatch.setattr(scheduler, "choose_plan", choose)
+
+
+@pytest.mark.sampled(every=5)
+@pytest.mark.parametrize("scale", [1, None])
+@pytest.mark.parametrize("width", [32, 16, 48])
+@pytest.mark.parametrize("plan", WARPGROUP_PLANS, ids=str)
+def test_warpgroups_take_many_turns(plan, width, scale, monkeypatch):
+    """With heads of each swizzle, the ending node's turned bias, and a mask that has holes."""
+    with_warpgroups(monkeypatch, plan[0], plan[1] if width < 48 else 1, *plan[2:])
+    dtype = FP16 if width == 16 else BF16
+    mask = torch.where(torch.rand(5, 1, 1, 136) > 0.2, 0, -1e4).to(dtype)
+    bias = randn(1, 136, 200, dtype=dtype).mT if scale else randn(1, 200, 136, dtype=dtype)
+    arguments = [*heads((5, 1), 200, 136, width, dtype=dtype, scale=0.5), bias.detach(), mask]
+    arguments[3].requires_grad_()
+    generated(backend_for("sm_90"), lambda *x: sdpa(*x[:3], x[3] + x[4], scale=scale), arguments)
+
+
+@pytest.mark.parametrize("scale", [1, None])
+def test_warpgroups_take_biases_of_any_type(scale):
+    arguments = [*heads((3, 2), 80, 96, 24, scale=0.5), randn(2, 80, 96, dtype=FP32)]
+    arguments += [randn(3, 1, 1, 96, dtype=FP32), torch.rand(3, 1, 80, 96) > 0.2]
+
+    def attend(query, key, value, plane, keys, mask):
+        wide = plane.dtype
+        logits = (query @ key.mT).to(wide) * (scale or 0.2) + plane + keys
+        return logits.masked_fill(~mask, -math.inf).softmax(-1).to(value.dtype) @ value
+
+    result = generated(backend_for("sm_90"), attend, arguments, tolerance=TOLERANCES[BF16])
+    assert all("tma_load" in kernel.source for kernel in attentions(result))
 
 
 def test_wgmma_takes_heads_of_several_boxes():
@@ -162,10 +203,13 @@ def test_any_strides_and_a_boolean_mask_with_holes(backend):
 
 @pytest.mark.sampled(every=2)
 @pytest.mark.parametrize("dtype", [FP16, BF16], ids=str)
-def test_logits_in_the_thousands(backend, dtype):
+@pytest.mark.parametrize(("queries", "keys"), [(20, 150), (40, 152)])
+def test_logits_in_the_thousands(backend, dtype, queries, keys):
     """Some rows' logits rise all along the keys, so that every step overflows. Some fall."""
-    ramp = torch.linspace(-3000, 3000, 150) * torch.tensor([1.0, -1, 0.002, 0])[:, None, None, None]
-    query, key, value = heads((4, 1), 20, 150, 16, dtype=dtype, trained=False)
+    ramp = (
+        torch.linspace(-3000, 3000, keys) * torch.tensor([1.0, -1, 0.002, 0])[:, None, None, None]
+    )
+    query, key, value = heads((4, 1), queries, keys, 16, dtype=dtype, trained=False)
     query[3], key[3] = query[3] * 30, key[3] * 30
     assert (query[3].double() @ key[3].double().mT / 4).max() > 2000
     bias = ramp.to(dtype)
@@ -174,18 +218,23 @@ def test_logits_in_the_thousands(backend, dtype):
 
 @pytest.mark.sampled(every=3)
 @pytest.mark.parametrize("penalty", [-1e9, -math.inf, torch.finfo(BF16).min])
-def test_fully_masked_rows_are_eagers(backend, penalty):
+@pytest.mark.parametrize("scale", [1, None])
+def test_fully_masked_rows_are_eagers(backend, penalty, scale):
     """In float32 a logit vanishes beside such a penalty, so the reference cannot be float64's."""
-    mask = torch.where(torch.rand(3, 1, 1, 70) > 0.3, 0, penalty).to(BF16)
+    mask = torch.where(torch.rand(3, 1, 1, 72) > 0.3, 0, penalty).to(BF16)
     mask[0], mask[1, ..., :64] = penalty, penalty
-    arguments = [*heads((3, 2), 20, 70, 16), randn(2, 20, 70), mask]
+    arguments = [*heads((3, 2), 40, 72, 16, scale=0.7), randn(2, 40, 72), mask]
+
+    def biased(query, key, value, bias, mask):
+        return sdpa(query, key, value, bias + mask, scale=scale)
+
     result = run(biased, arguments, backend=backend)
     attentions(result)
     leaves = [x.detach().float().requires_grad_(x.requires_grad) for x in arguments]
     with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
         (output,), gradients = reference(biased, leaves, wide=False)
     mean = arguments[2][0].detach().double().mean(-2, keepdim=True) * math.isfinite(penalty)
-    assert_near(result.outputs[0][0], mean.expand(-1, 20, -1))
+    assert_near(result.outputs[0][0], mean.expand(-1, 40, -1))
     assert_near(result.outputs[0], output)
     for x, leaf in zip(arguments[:4], leaves, strict=False):
         assert_near(result.gradients[id(x)], gradients[id(leaf)])

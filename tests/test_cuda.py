@@ -52,6 +52,17 @@ def test_the_update(dtype, capability):
     assert_compiles(update(128, dtype=dtype), pairs(67, 128, dtype=dtype), capability)
 
 
+def test_a_chain_of_integer_divisions():
+    """As Protenix's windows of atoms give. With a branch in each, NVRTC would never finish."""
+
+    def digits(x):
+        for radix in (288, 192, 1, 288, 192):
+            x = x // radix * radix + x % radix + x // radix % 7
+        return x
+
+    assert_compiles(digits, [torch.arange(4096)], (9, 0))
+
+
 def test_tf32():
     arguments = [torch.empty(rows, 64, device="meta") for rows in (4096, 64)]
     backend = Backend(imitation(Target(allows_tf32=True), BY_NAME["sm_80"]))

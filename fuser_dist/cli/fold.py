@@ -48,6 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(options: argparse.Namespace) -> int:
     command = folding.command_of(options.line[options.line[:1] == ["--"] :])
     command = replace(command, in_bfloat16=options.precision == "bf16")
+    environment.prefer_expandable_segments()
     gpus = torch.cuda.device_count() if options.device == "cuda" else 0
     if environment.launcher() is None:
         options.mesh = options.mesh or squarest(max(gpus, 1))

@@ -51,6 +51,27 @@ class PackFragment(_OnFragment):
 
 
 @dataclass(frozen=True)
+class UnpackFragment(_OnFragment):
+    function = "unpack_fragment"
+
+    dtype: torch.dtype
+    fragment: Location
+    pairs: Location
+
+
+@dataclass(frozen=True)
+class AddFragment(Primitive):
+    """Adds one that is packed to another, in their half type."""
+
+    header = "fragments.cuh"
+    function = "add_fragment"
+
+    dtype: torch.dtype
+    pairs: Location
+    more: Location
+
+
+@dataclass(frozen=True)
 class SumFragmentRows(_OnFragment):
     """Half of a column's sum: lanes that differ in bit 2 hold the two halves."""
 

@@ -143,7 +143,7 @@ class TmaStore(_Hopper):
 def _check_copy(place: Place, box: Location, coordinates: tuple[Expression, ...]) -> None:
     require(place.divergent, "one thread starts a copy")
     require(
-        buffer_of(box).space == "shared" and buffer_of(box).offset % 1024 == 0, "a box is aligned"
+        buffer_of(box).space == "shared" and buffer_of(box).offset % 128 == 0, "a box is aligned"
     )
     require(2 <= len(coordinates) <= 5, "a tensor map has two to five dimensions")
     require(all(each.type == torch.int32 for each in coordinates), "coordinates are int32")
@@ -207,6 +207,7 @@ class Wgmma(_Hopper):
     a: Expression
     b: Expression
     accumulate: Operand
+    line_bytes: int = 128
 
     def check(self, place: Place) -> None:
         require(self.dtype in HALVES and self.columns in (16, 32, 48, 64, 128), "no such wgmma")

@@ -15,7 +15,7 @@ TENSOR_MAP = Structure("TensorMap", "hopper.cuh")
 
 @dataclass(frozen=True)
 class TensorMap(Encoded):
-    """Copies go in swizzled boxes of 64 lines of 128 bytes, along the first two dimensions.
+    """Copies go in boxes along the first two dimensions. One of several lines is swizzled.
 
     Outside the extents a load gives zeros, and a store does nothing.
     """
@@ -25,11 +25,14 @@ class TensorMap(Encoded):
     """The contiguous dimension first."""
     strides: tuple[int, ...]
     """In bytes, of the other dimensions."""
+    line_bytes: int = LINE_BYTES
+    lines: int = LINES
 
     def encode(self, address: int) -> bytes:
         driver = cuda_package("cuda.bindings.driver")
         kind = f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * self.itemsize}"
-        box = (LINE_BYTES // self.itemsize, LINES, *[1] * len(self.extents[2:]))
+        box = (self.line_bytes // self.itemsize, self.lines, *[1] * len(self.extents[2:]))
+        swizzle = f"{self.line_bytes}B" if self.lines > 1 else "NONE"
         status, encoded = driver.cuTensorMapEncodeTiled(
             getattr(driver.CUtensorMapDataType, kind),
             len(self.extents),
@@ -39,7 +42,7 @@ class TensorMap(Encoded):
             list(map(driver.cuuint32_t, box)),
             [driver.cuuint32_t(1)] * len(box),
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
             driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
             driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )

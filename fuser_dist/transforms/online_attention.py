@@ -11,15 +11,17 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from fuser_dist.ir.builder import Builder
-from fuser_dist.ir.dtypes import widened
+from fuser_dist.ir.dtypes import HALVES, widened
 from fuser_dist.ir.graph import Graph, Node, TensorType, Value
-from fuser_dist.ir.ops import Elementwise, Iota, Rearrange, Reshape
+from fuser_dist.ir.ops import Contract, Elementwise, Iota, Rearrange, Reshape
 from fuser_dist.ir.ops.attention import Attention
 from fuser_dist.ir.ops.attention_scores import HEAD, KEY, QUERY, Dropout, Labels, Part, Scores
 from fuser_dist.ir.ops.online_attention import OnlineAttention
 from fuser_dist.transforms.attention import Finder, emit_attention, is_float_cast, number_in
 from fuser_dist.transforms.attention_dropout import dropped_attention
 from fuser_dist.transforms.simplify import simplify
+
+_MOST_FUSED_TERMS = 256
 
 
 @dataclass(frozen=True)
@@ -87,7 +89,11 @@ def _emit(
     # Kernels add the biases in order, and those that come first can be added once for all rows.
     biases.sort(key=lambda each: (each.labels[-2:] != (QUERY, KEY), len(each.labels)))
 
-    scores = Scores(node.op.scale, tuple(each.labels for each in biases), 0 if causal else None)
+    scale = node.op.scale
+    if biases and heads[0].dtype in HALVES and (query := _scaled_as_made(build, heads[0], scale)):
+        # The tensor cores can then add the products to the biases.
+        heads[0], scale = query, 1.0
+    scores = Scores(scale, tuple(each.labels for each in biases), 0 if causal else None)
     queries = heads[0].shape[:-1]
     types = {Part.OUTPUT: TensorType((*queries, node.result.shape[-1]), node.result.dtype)}
     if is_trained:
@@ -101,6 +107,19 @@ def _emit(
     op = OnlineAttention(scores, tuple(types), blocks)
     output, *_ = build.emit(op, given, list(types.values()), node.result.name)
     return build.reshape(output, node.result.shape)
+
+
+def _scaled_as_made(build: Builder, x: Value, scale: float) -> Value | None:
+    """`x` times `scale`, if a narrow projection makes it. Its kernel multiplies for nothing."""
+    node = build.producers.get(x)
+    if node and isinstance(node.op, Rearrange | Reshape):
+        inner = _scaled_as_made(build, node.operands[0], scale)
+        return inner and build.emit(node.op, [inner], x.type, x.name)
+    if not node or not isinstance(node.op, Contract) or scale == 1:
+        return None
+    extents = zip(node.op.left, node.operands[0].shape, strict=True)
+    terms = math.prod(extent for label, extent in extents if label not in node.op.result)
+    return build.elementwise("mul", x, scale) if terms <= _MOST_FUSED_TERMS else None
 
 
 def _narrow(build: Builder, bias: _Bias) -> _Bias:

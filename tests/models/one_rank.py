@@ -7,7 +7,6 @@ import math
 import resource
 import sys
 import time
-from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -16,7 +15,9 @@ from torch.distributed.tensor import DTensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils import _pytree as pytree
 
+from fuser_dist import environment
 from fuser_dist.alphafold.folding.calls import filled
+from fuser_dist.alphafold.folding.ranks import show_progress
 from fuser_dist.alphafold.models import install
 from fuser_dist.alphafold.models.inputs import placements_for
 from fuser_dist.explain.units import format_bytes, format_fields
@@ -40,27 +41,31 @@ def first_tile(slot, whole, mesh):
     return DTensor.from_local(tile, mesh, placements, shape=whole.shape, stride=stride)
 
 
-def predict(command, call, weights, features, shape):
+def faked_mesh(shape):
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=math.prod(shape))
-    mesh = init_device_mesh(DEVICE.type, shape, mesh_dim_names=mesh_of(shape).names)
     device = torch.empty(0, device=DEVICE).device
     alone = Team(FakeCommunicator(mesh_of(shape)), device, H100_MEMORY)
+    team.team_among = lambda *_: alone
+    return init_device_mesh(DEVICE.type, shape, mesh_dim_names=mesh_of(shape).names)
+
+
+def predict(command, call, weights, features, mesh):
     slots, wholes = call.weights + call.features, weights + features
     model, arguments, keywords = call.opened(
         filled(slots, lambda number: first_tile(slots[number], wholes[number], mesh))
     )
-    with mock.patch.object(team, "team_among", lambda *_: alone):
-        install(model, Options(in_parts=True, mesh=mesh), gather=False)
-        with call.modes.entered(device):
-            return getattr(model, command.method)(*arguments, **keywords)
+    report = install(model, Options(in_parts=True, mesh=mesh), gather=False)
+    show_progress(model, report.blocks + report.parts, call.tokens)
+    with call.modes.entered(DEVICE):
+        return getattr(model, command.method)(*arguments, **keywords)
 
 
-def measure(command, call, weights, features, shape):
+def measure(command, call, weights, features, mesh):
     if ON_GPU:
         memory = torch.cuda.get_device_properties().total_memory
         torch.cuda.set_per_process_memory_fraction(min(H100_MEMORY / memory, 1))
     start = time.monotonic()
-    results = predict(command, call, weights, features, shape)
+    results = predict(command, call, weights, features, mesh)
     tiled = pytree.tree_leaves_with_path(results)
     lines = {
         "tiled results": ", ".join(pytree.keystr(at) for at, x in tiled if isinstance(x, DTensor)),
@@ -76,5 +81,6 @@ def measure(command, call, weights, features, shape):
 
 
 if __name__ == "__main__":
+    environment.prefer_expandable_segments()
     name, tokens, grid = sys.argv[1:]
-    measure(*call_of(name, int(tokens)), (1, *map(int, grid.split("x"))))
+    measure(*call_of(name, int(tokens)), faked_mesh((1, *map(int, grid.split("x")))))

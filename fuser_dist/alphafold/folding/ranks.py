@@ -104,7 +104,7 @@ class _Rank:
         options = Options(in_parts=True, mesh=self._mesh, in_bfloat16=self._command.in_bfloat16)
         report = install(model, options, gather=False)
         if self.team.communicator.rank == 0:
-            _show_progress(model, report.blocks + report.parts, call.tokens)
+            show_progress(model, report.blocks + report.parts, call.tokens)
         with call.modes.entered(self.team.device):
             return getattr(model, self._command.method)(*arguments, **keywords)
 
@@ -144,7 +144,7 @@ class _Rank:
             raise
 
 
-def _show_progress(model: nn.Module, names: Sequence[str], tokens: int) -> None:
+def show_progress(model: nn.Module, names: Sequence[str], tokens: int) -> None:
     """In whole lines, since the command may draw a bar of its own."""
     start, shown = time.monotonic(), -_SECONDS_A_LINE
 

@@ -19,10 +19,17 @@ __device__ inline void store_matrix(void* word, uint32 pair) {
   *static_cast<uint32*>(word) = Transposed ? transpose_matrix(pair) : pair;
 }
 
-template <class T, bool Transposed>
-__device__ inline void load_fragment(float* fragment, const void* line) {
-  uint32 pairs[4];
-  load_matrices<Transposed>(pairs, line);
+template <class T>
+__device__ inline void add_fragment(uint32* pairs, const uint32* more) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    if constexpr (same_type<T, bfloat16>) pairs[i] = add_bfloat16_pairs(pairs[i], more[i]);
+    else pairs[i] = add_float16_pairs(pairs[i], more[i]);
+  }
+}
+
+template <class T>
+__device__ inline void unpack_fragment(float* fragment, const uint32* pairs) {
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     if constexpr (same_type<T, bfloat16>) {
@@ -33,6 +40,13 @@ __device__ inline void load_fragment(float* fragment, const void* line) {
       fragment[2 * i + 1] = widen_float16(pairs[i] >> 16);
     }
   }
+}
+
+template <class T, bool Transposed>
+__device__ inline void load_fragment(float* fragment, const void* line) {
+  uint32 pairs[4];
+  load_matrices<Transposed>(pairs, line);
+  unpack_fragment<T>(fragment, pairs);
 }
 
 template <class T, bool Transposed>

@@ -30,17 +30,21 @@ __device__ inline T power(T base, T exponent) {
   }
 }
 
-// An integer divisor of 0 gives an unspecified number, as in torch on a GPU.
+// An integer divisor of 0 gives an unspecified number, as in torch on a GPU, and one of -1 could
+// overflow. They take no branch: NVRTC never finishes a chain of divisions that branch alike.
+template <class T>
+__device__ inline T safe_divisor(T b) { return (b == 0) | (b == -1) ? 1 : b; }
+
 template <class T>
 __device__ inline T trunc_divide(T a, T b) {
   if constexpr (floating<T>) return trunc(a / b);
-  else return b == 0 || b == -1 ? -a : a / b;
+  else return a / safe_divisor(b) * (b == -1 ? -1 : 1);
 }
 
 template <class T>
 __device__ inline T trunc_remainder(T a, T b) {
   if constexpr (floating<T>) return fmod(a, b);
-  else return a - trunc_divide(a, b) * b;
+  else return a % safe_divisor(b);
 }
 
 template <class T>

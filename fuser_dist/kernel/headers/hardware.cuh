@@ -35,6 +35,19 @@ __device__ inline unsigned pack_float16(float low, float high) {
   return pair;
 }
 
+// Before sm_90 there is no sum of these but a product with one.
+__device__ inline unsigned add_bfloat16_pairs(unsigned a, unsigned b) {
+  unsigned sums;
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(sums) : "r"(a), "r"(0x3f803f80), "r"(b));
+  return sums;
+}
+
+__device__ inline unsigned add_float16_pairs(unsigned a, unsigned b) {
+  unsigned sums;
+  asm("add.rn.f16x2 %0, %1, %2;" : "=r"(sums) : "r"(a), "r"(b));
+  return sums;
+}
+
 // Spins until another block has counted up to `count`.
 __device__ inline void wait_for_count(const volatile unsigned* counter, unsigned count) {
   while (*counter < count) {}

@@ -96,12 +96,14 @@ __device__ inline void tma_wait() {
 // ---- wgmma
 
 // The low word of a matrix descriptor: the address in units of 16 bytes, to which offsets may be
-// added, and 8192 bytes between groups of 64 columns of a transposed operand. The high word is
-// always 1024 bytes between groups of 8 lines, and the 128-byte swizzle.
+// added, and 8192 bytes between groups of 64 columns of a transposed operand. The high word has
+// the distance between groups of 8 lines, and the swizzle for lines of that length.
 __device__ inline int matrix_descriptor(int offset) {
   return shared_start / 16 + offset + (8192 >> 4 << 16);
 }
-#define DESCRIPTOR(low) "l"(uint64(1024 >> 4 | 1 << 30) << 32 | uint32(low))
+template <int LineBytes>
+constexpr uint64 swizzle_mode = LineBytes == 128 ? 1 : LineBytes == 64 ? 2 : 3;
+#define DESCRIPTOR(low) "l"(swizzle_mode<LineBytes> << 62 | uint64(8 * LineBytes >> 4) << 32 | uint32(low))
 
 __device__ inline void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
@@ -148,7 +150,7 @@ __device__ inline void pin_registers(T* registers) {
 
 #define FROM_REGISTERS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), DESCRIPTOR(b), "n"(int(TransposeB))
 
-template <class T, int Columns, bool TransposeA, bool TransposeB>
+template <class T, int Columns, bool TransposeA, bool TransposeB, int LineBytes>
 __device__ inline void wgmma(float* d, const uint32* a, int b, bool accumulate) {
   static_assert(Columns % 16 == 0 && Columns <= 64 && !TransposeA);
   if constexpr (Columns == 16) {
@@ -166,10 +168,13 @@ __device__ inline void wgmma(float* d, const uint32* a, int b, bool accumulate) 
   }
 }
 
-template <class T, int Columns, bool TransposeA, bool TransposeB>
+template <class T, int Columns, bool TransposeA, bool TransposeB, int LineBytes>
 __device__ inline void wgmma(float* d, int a, int b, bool accumulate) {
-  static_assert(Columns == 64 || Columns == 128);
-  if constexpr (Columns == 64) {
+  static_assert(Columns == 32 || Columns == 64 || Columns == 128);
+  if constexpr (Columns == 32) {
+    WGMMA("m64n32k16", "%16", "{" FIRST_16 "}, %17, %18, p, 1, 1, %19, %20", 16, DESCRIPTOR(a),
+          DESCRIPTOR(b), "n"(int(TransposeA)), "n"(int(TransposeB)));
+  } else if constexpr (Columns == 64) {
     WGMMA("m64n64k16", "%32", "{" FIRST_32 "}, %33, %34, p, 1, 1, %35, %36", 32, DESCRIPTOR(a),
           DESCRIPTOR(b), "n"(int(TransposeA)), "n"(int(TransposeB)));
   } else {

@@ -45,6 +45,10 @@ def retyped(build: KernelBuilder, name: str, boxes: Buffer, dtype: torch.dtype) 
     return build.shared(name, dtype, nbytes // dtype.itemsize, at=boxes.offset)
 
 
-def swizzled(line: Expression, element: Expression, itemsize: int) -> Expression:
-    """Where in a box a line's element lies, counted in elements."""
-    return line * (LINE_BYTES // itemsize) + (element ^ line % 8 * (PIECE_BYTES // itemsize))
+def swizzled(
+    line: Expression, element: Expression, itemsize: int, line_bytes: int = LINE_BYTES
+) -> Expression:
+    """Where in a box a line's element lies, counted in elements. Shorter lines have fewer pieces to
+    swap, and take their number from the same bits of the address."""
+    swapped = line // (LINE_BYTES // line_bytes) % (line_bytes // PIECE_BYTES)
+    return line * (line_bytes // itemsize) + (element ^ swapped * (PIECE_BYTES // itemsize))

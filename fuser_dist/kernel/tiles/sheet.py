@@ -1,8 +1,9 @@
 """A matrix of any size and type in shared memory, for kernels that a box of 64 x 64 does not suit.
 
-Its lines are an odd number of 16-byte pieces apart, so the same piece of eight lines covers all
-banks. With no swizzle, each of a thread's addresses is one register plus a constant. Only what
-wgmma reads is swizzled: it lies as boxes side by side do, but with as many lines as it has.
+Where threads fill it, its lines are an odd number of 16-byte pieces apart, so the same piece of
+eight lines covers all banks. With no swizzle, each of a thread's addresses is one register plus a
+constant. Where TMA fills it, it lies as boxes side by side do, with as many lines as it has, and
+lines of 32, 64 or 128 bytes. A sheet of one line stands for any number of equal ones.
 """
 
 from __future__ import annotations
@@ -35,7 +36,11 @@ class SheetShape:
     lines: int
     elements: int
     """Of each line."""
-    is_swizzled: bool = False
+    is_boxed: bool = False
+
+    @property
+    def is_swizzled(self) -> bool:
+        return self.is_boxed and self.lines > 1
 
     @property
     def piece(self) -> int:
@@ -49,23 +54,27 @@ class SheetShape:
     @property
     def pitch(self) -> int:
         if self.is_swizzled:
-            return LINE_BYTES // self.dtype.itemsize
-        return (self.pieces | 1) * self.piece
+            return min(max(1 << (self.pieces - 1).bit_length(), 2), 8) * self.piece
+        return (self.pieces if self.is_boxed else self.pieces | 1) * self.piece
 
     @property
-    def size(self) -> int:
-        return self.lines * -(-self.elements // self.pitch) * self.pitch
+    def line_bytes(self) -> int:
+        return self.pitch * self.dtype.itemsize
 
-    def place(self, line: Operand, element: Operand) -> Expression:
-        """Before any swizzle."""
-        line, element = lift(line), lift(element)
-        if not self.is_swizzled:
-            return line * self.pitch + element
-        return (element // self.pitch * self.lines + line) * self.pitch + element % self.pitch
+    @property
+    def boxed_bytes(self) -> int:
+        """Those that TMA delivers."""
+        return self.lines * -(-self.elements // self.pitch) * self.line_bytes
 
     @property
     def nbytes(self) -> int:
-        return self.size * self.dtype.itemsize
+        """TMA writes from multiples of 128 on."""
+        unit = LINE_BYTES if self.is_boxed else PIECE_BYTES
+        return -(-self.boxed_bytes // unit) * unit
+
+    @property
+    def size(self) -> int:
+        return self.nbytes // self.dtype.itemsize
 
 
 @dataclass(frozen=True)
@@ -75,21 +84,39 @@ class Sheet:
     memory: Buffer
     shape: SheetShape
     start: Operand = 0
+    """Of its first line."""
+    first_element: Operand = 0
 
     def moved(self, lines: Operand = 0, elements: Operand = 0) -> Sheet:
-        """A swizzled one moves by multiples of 8 lines, and across only for a descriptor."""
-        return replace(self, start=self.start + self.shape.place(lines, elements))
+        """A swizzled one moves by multiples of 8 lines."""
+        start = self.start + (lines * self.shape.pitch if self.shape.lines > 1 else 0)
+        return replace(self, start=start, first_element=self.first_element + elements)
+
+    @property
+    def corner(self) -> Expression:
+        """Where its first element would lie with no swizzle, which is how TMA and wgmma take it."""
+        box, within = self._box_of(0)
+        return box + within
 
     def at(self, line: Operand, element: Operand) -> Address:
         shape = self.shape
         if not shape.is_swizzled:
-            return self.memory.at(self.start + shape.place(line, element))
-        box, within = lift(element) // shape.pitch, lift(element) % shape.pitch
-        start = self.start + shape.place(0, box * shape.pitch)
-        return self.memory.at(start + swizzled(lift(line), within, shape.dtype.itemsize))
+            moved = self.moved(line, element)
+            return self.memory.at(moved.start + moved.first_element)
+        box, within = self._box_of(element)
+        place = swizzled(lift(line), within, shape.dtype.itemsize, shape.line_bytes)
+        return self.memory.at(box + place)
 
     def element(self, line: Operand, element: Operand) -> Element:
         return self.memory[self.at(line, element).index]
+
+    def _box_of(self, element: Operand) -> tuple[Expression, Expression]:
+        """Where the first line starts in an element's box, and its place within that line."""
+        shape, element = self.shape, lift(self.first_element + element)
+        if shape.elements <= shape.pitch:
+            return lift(self.start), element
+        box = element // shape.pitch * shape.lines * shape.pitch
+        return self.start + box, element % shape.pitch
 
 
 def load_sheet(

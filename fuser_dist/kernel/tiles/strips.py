@@ -16,7 +16,13 @@ from fuser_dist.ir.dtypes import HALVES
 from fuser_dist.kernel.ampere import MmaSync, RoundToTf32
 from fuser_dist.kernel.builder import KernelBuilder
 from fuser_dist.kernel.expressions import Address, Buffer, Element, Expression, Formula, Operand
-from fuser_dist.kernel.fragments import LoadFragment, LoadMatrices, PackFragment
+from fuser_dist.kernel.fragments import (
+    AddFragment,
+    LoadFragment,
+    LoadMatrices,
+    PackFragment,
+    UnpackFragment,
+)
 from fuser_dist.kernel.threads import Load
 from fuser_dist.kernel.tiles.layout import FRAGMENT, MATRICES_ACROSS, MATRICES_DOWN, WARP, Layout
 from fuser_dist.kernel.tiles.sheet import Sheet
@@ -125,6 +131,21 @@ class Warp:
             part = _square(sheet, strip, fragment, transposed)
             self._read_fragment(into.at(strip, fragment), part, transposed)
 
+    def read_pairs(self, into: Strips, sheet: Sheet, transposed: bool) -> None:
+        """A half type as it is, packed like an operand."""
+        with self.fragments(into.across) as (strip, fragment):
+            part = _square(sheet, strip, fragment, transposed)
+            line = self._pointing(part, MATRICES_ACROSS if transposed else MATRICES_DOWN)
+            self._build.do(LoadMatrices(transposed, into.at(strip, fragment), line))
+
+    def add_pairs(self, into: Strips, more: Strips) -> None:
+        with self.fragments(into.across) as place:
+            self._build.do(AddFragment(self._precision.dtype, into.at(*place), more.at(*place)))
+
+    def unpack(self, into: Strips, pairs: Strips) -> None:
+        with self.fragments(into.across) as place:
+            self._build.do(UnpackFragment(self._precision.dtype, into.at(*place), pairs.at(*place)))
+
     def read_operand(self, into: Strips, sheet: Sheet) -> None:
         with self.fragments(into.across) as (strip, fragment):
             words, part = into.at(strip, fragment), _square(sheet, strip, fragment, False)
@@ -152,7 +173,7 @@ class Warp:
         adds: bool = True,
         swapped: bool = False,
     ) -> None:
-        """`sums += a @ b`, or `=`. A line of `b` is one of its rows if it is `transposed`.
+        """Starts `sums += a @ b`, or `=`. A line of `b` is one of its rows if it is `transposed`.
 
         A `swapped` product adds its parts in the order in which `b.T @ a.T` does, for equal bits.
         """
@@ -176,19 +197,28 @@ class Warp:
                         operands = left.at(strip, place, first), right.at(second)
                         multiply_fragment(build, self._precision.dtype, into, *operands)
 
-    def sum_rows(self, sums: Buffer, a: Strips) -> None:
-        """Of a packed operand, by a product with ones: no shuffle, and the sum is of the rounded
-        terms. Four floats a strip, which lie as the first four of a fragment do."""
+    def wait(self, *busy: Strips) -> None:
+        """For the products that were started, which use these registers. mma.sync needs no wait."""
+
+    def sum_rows(self, sums: Buffer, floats: Strips, packed: Strips) -> None:
+        """Of a matrix that is also `packed`. A lane's share of its own row i is `sums[2 * i]`.
+
+        A product with ones gives each lane the whole sum, with no shuffle.
+        """
         build, precision = self._build, self._precision
         ones = build.registers("ones", torch.uint32, 2)
         fill(build, ones, _ONES[precision.dtype])
         fill(build, sums, 0.0)
         with (
-            self.fragments(a.across) as (strip, fragment),
+            self.fragments(packed.across) as (strip, fragment),
             build.loop("word", precision.words, step=4, unroll=True) as word,
         ):
-            left = a.at(strip, fragment, word)
+            left = packed.at(strip, fragment, word)
             build.do(MmaSync(precision.dtype, sums.at(4 * strip), left, ones))
+
+    def whole_sum(self, share: Expression) -> Expression:
+        """Of a row, from a lane's share of it."""
+        return share
 
     def _allocate(
         self, name: str, dtype: torch.dtype, across: int, size: int, count: int

@@ -4,9 +4,9 @@ A block owns some queries and streams the keys past them, or, for the keys' and 
 the other way round. Either way a warp's logits have what it owns as their rows.
 
 task       the op's tensors and axes, as a block sees them
-plan       how much a block and a warp take at a time
+plan       how much a block and a warp take at a time, and `warpgroup_plan` the same for Hopper
 position   which part of the work a block has
-staging    the tensors' sheets in shared memory, and the pipeline that fills them
+staging    the tensors' sheets in shared memory, which `copying` or `feeding` fills
 logits     a step's logits, with their biases, masks and dropout
 results    stores from the registers
 forward    the kernel of the output and its statistics
@@ -25,10 +25,13 @@ from fuser_dist.kernel.architectures import ARCHITECTURES, name_of
 from fuser_dist.kernel.builder import KernelBuilder
 from fuser_dist.kernel.schedule import Schedule
 from fuser_dist.schedulers.attention.backward import Backward
+from fuser_dist.schedulers.attention.copying import copy
+from fuser_dist.schedulers.attention.feeding import feed
 from fuser_dist.schedulers.attention.forward import Forward
-from fuser_dist.schedulers.attention.plan import choose_plan
+from fuser_dist.schedulers.attention.plan import Plan, best_warp_plan, require_room
 from fuser_dist.schedulers.attention.position import Grid
 from fuser_dist.schedulers.attention.task import Task
+from fuser_dist.schedulers.attention.warpgroup_plan import WarpgroupPlan, warpgroup_plans
 from fuser_dist.schedulers.scheduler import Refused, Scheduler, Segment, Target
 
 NO_ATTENTION = "it is not attention alone"
@@ -49,7 +52,7 @@ class TiledAttention(Scheduler):
                 raise Refused(reason)
             if not isinstance(node.op, Online):
                 raise Refused("generated attention takes none that a custom gradient holds")
-            choose_plan(Task.of(segment, target), target)
+            require_room(Task.of(segment, target), target)
         except Refused as refusal:
             raise Refused("; ".join(filter(None, [str(refusal), node.op.caveat(node)]))) from None
 
@@ -61,9 +64,15 @@ class TiledAttention(Scheduler):
         build.comment(plan)
         grid = Grid(build, plan, segment)
         kernel = Forward if isinstance(task.op, OnlineAttention) else Backward
-        with grid.turns() as position:
-            kernel(position).write()
-        return build.finish((plan.blocks,))
+        stage = feed if isinstance(plan, WarpgroupPlan) else copy
+        stage(grid, lambda staging: kernel(staging).write())
+        return build.finish((plan.launched_blocks(target),))
+
+
+def choose_plan(task: Task, target: Target) -> Plan:
+    if task.suits_warpgroups and (plans := list(warpgroup_plans(task, target))):
+        return min(plans, key=lambda plan: plan.clocks(target))
+    return best_warp_plan(task, target)
 
 
 def _objection(node: Node, target: Target) -> str | None:

@@ -12,24 +12,23 @@ from __future__ import annotations
 import torch
 
 from fuser_dist.ir.ops.attention_scores import Part
-from fuser_dist.kernel.expressions import Expression, select
+from fuser_dist.kernel.expressions import Expression, Operand, select
 from fuser_dist.kernel.threads import ShuffleXor
 from fuser_dist.kernel.tiles.layout import half_of
 from fuser_dist.kernel.tiles.strips import Strips, fill
-from fuser_dist.schedulers.attention.logits import Logits, Reader, power
-from fuser_dist.schedulers.attention.position import Position
+from fuser_dist.schedulers.attention.logits import Logits, power
 from fuser_dist.schedulers.attention.results import Results
 from fuser_dist.schedulers.attention.staging import Staging, Step
 
 
 class Backward:
-    def __init__(self, position: Position) -> None:
-        grid = position.grid
+    def __init__(self, staging: Staging) -> None:
+        position, grid = staging.position, staging.position.grid
         self._build, self._plan, self._warp = build, plan, warp = grid.build, grid.plan, grid.warp
         self._task = task = plan.task
         self._has_row = position.has_row
-        self._staging, self._results = Staging(position), Results(position)
-        self._logits = Logits(position, self._staging)
+        self._staging, self._results = staging, Results(position)
+        self._logits = Logits(staging)
         self._scale, self._growth = grid.scale, None
         if dropout := task.op.scores.dropout:
             self._growth = build.scalar("growth", dropout.factor, torch.float32)
@@ -48,24 +47,46 @@ class Backward:
             fill(build, self._key_sums, 0.0)
 
     def write(self) -> None:
-        build, plan, plane = self._build, self._plan, self._task.results.get(Part.D_PLANE)
+        """A row's gradients are added up while the next row's logits are found."""
+        build, warp, plan, task = self._build, self._warp, self._plan, self._task
+        plane = task.results.get(Part.D_PLANE)
         with self._staging.steps() as step:
             shared = self._logits.shared_bias(step)
-            d_plane = self._warp.zeros("d_plane", plan.across) if plane else None
+            d_plane = warp.zeros("d_plane", plan.across) if plane else None
+            names = ["logits", "d_logits"][: len(task.products)]
+            products = [warp.matrix(name, plan.across) for name in names]
+            self._start(products, 0, step, shared)
+            warp.wait(*products)
             with build.loop("row", plan.rows, unroll=True) as row:
-                self._differentiate(row, step, shared, d_plane)
+                self._logits.finish(products[0], row, step, shared)
+                lefts = self._differentiate(products, row, step, d_plane)
+                for part, left in lefts.items():
+                    right = self._staging.sheet(self._right[part], row, step)
+                    warp.multiply(self._sums[part][row], left, right, transposed=True)
+                with build.when(row + 1 < plan.rows):
+                    build.comment("Start the next row's logits.")
+                    self._start(products, (row + 1) % plan.rows, step, shared)
+                warp.wait(*products, *lefts.values(), *(sums[row] for sums in self._sums.values()))
             if plane and d_plane:
                 build.comment("Add the rows' share of the bias's gradient.")
                 self._results.add_to_plane(plane, d_plane, step.first)
         with build.loop("row", plan.rows, unroll=True) as row:
             self._store(row)
 
-    def _differentiate(
-        self, row: Expression, step: Step, shared: list[Reader], d_plane: Strips | None
+    def _start(
+        self, products: list[Strips], row: Operand, step: Step, shared: Strips | None
     ) -> None:
+        self._logits.start(products[0], row, step, shared)
+        if self._task.needs_d_logits:
+            self._logits.start_product(products[1], 1, row, step)
+
+    def _differentiate(
+        self, products: list[Strips], row: Expression, step: Step, d_plane: Strips | None
+    ) -> dict[Part, Strips]:
+        """The left operand of each gradient's product."""
         build, warp, task = self._build, self._warp, self._task
         build.comment("Find the probabilities again.")
-        probabilities = self._logits.of(row, step, shared)
+        probabilities, lefts = products[0], {}
         peak, log_total = (self._logits.read(x, row, step) for x in task.inputs[-3:-1])
         with warp.elements(probabilities.across) as place:
             element = probabilities.element(*place)
@@ -76,12 +97,12 @@ class Backward:
             with warp.elements(weights.across) as place:
                 weight = select(kept(*place), probabilities.element(*place), 0.0)
                 build.assign(weights.element(*place), weight)
-            self._add_product(Part.D_VALUE, weights, row, step)
+            lefts[Part.D_VALUE] = self._packed(weights)
         if not task.needs_d_logits:
-            return
+            return lefts
 
         build.comment("The logits' gradient.")
-        d_logits = self._logits.product("d_logits", 1, row, step)
+        d_logits = products[1]
         mean = self._logits.read(task.inputs[-1], row, step)
         with warp.elements(d_logits.across) as place:
             strip, _, i = place
@@ -97,13 +118,13 @@ class Backward:
                 build.assign(total, total + element)
         for part in (Part.D_QUERY, Part.D_KEY):
             if part in self._sums:
-                self._add_product(part, d_logits, row, step)
+                lefts[part] = self._packed(d_logits)
+        return lefts
 
-    def _add_product(self, part: Part, floats: Strips, row: Expression, step: Step) -> None:
+    def _packed(self, floats: Strips) -> Strips:
         left = self._warp.operand("packed", floats.across)
         self._warp.pack(left, floats)
-        right = self._staging.sheet(self._right[part], row, step)
-        self._warp.multiply(self._sums[part][row], left, right, transposed=True)
+        return left
 
     def _store(self, row: Expression) -> None:
         build, results = self._build, self._task.results

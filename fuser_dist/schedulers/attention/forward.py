@@ -1,60 +1,82 @@
 """The kernel of the output and its statistics.
 
-No step looks for its largest logit. It takes its exponentials from the peak that each query has so
-far, and only if their sum is large does the warp find the true maximum, scale down what it has
-summed, and take them again. The first step always does, since peaks start at the lowest float.
+Only the first step looks for its largest logits. The others take their exponentials from the peak
+that each query has so far, and only if their sum is large does the warp find the true maximum,
+scale down what it has summed, and take them again.
+
+For half types an exponent is one instruction, `fma(logit, log2(e), offset)`. That is inexact beside
+a large peak, so the offset is then infinite, and each step is taken again.
 """
 
 from __future__ import annotations
 
+import math
+
 import torch
 
+from fuser_dist.ir.dtypes import HALVES
 from fuser_dist.ir.ops.attention_scores import Part
 from fuser_dist.kernel.expressions import Buffer, Expression, Formula, equal, lift, select
 from fuser_dist.kernel.threads import AnyLane, ShuffleXor
 from fuser_dist.kernel.tiles.layout import half_of
 from fuser_dist.kernel.tiles.strips import Strips, fill
-from fuser_dist.schedulers.attention.logits import Logits, Reader, power
-from fuser_dist.schedulers.attention.position import Position
+from fuser_dist.schedulers.attention.logits import LOG2_E, Logits, Reader, exp2, power
 from fuser_dist.schedulers.attention.results import Results
 from fuser_dist.schedulers.attention.staging import Staging, Step
 
 LOWEST = torch.finfo(torch.float32).min
 _LARGEST_SUM = 4096.0
 """Of a query's exponentials in one step. Each then fits float16."""
+_LARGEST_FOLDED_PEAK = 4096.0
+"""Rounding its offset then errs no more than float16 does."""
 
 
 class Forward:
-    def __init__(self, position: Position) -> None:
-        grid = position.grid
+    def __init__(self, staging: Staging) -> None:
+        position, grid = staging.position, staging.position.grid
         self._build, self._plan, self._warp = build, plan, warp = grid.build, grid.plan, grid.warp
-        self._staging, self._results = Staging(position), Results(position)
-        self._logits = Logits(position, self._staging)
+        self._staging, self._results = staging, Results(position)
+        self._logits = Logits(staging)
         self._value = plan.task.inputs[2]
         self._output = warp.zeros("output", plan.task.fragments(self._value), plan.rows)
         self._own = 2 * plan.strips
         """A thread's queries in one row."""
         self._peaks = build.registers("peaks", torch.float32, plan.rows * self._own)
         self._totals = build.registers("totals", torch.float32, plan.rows * self._own)
+        self._offsets = build.registers("offsets", torch.float32, plan.rows * self._own)
         fill(build, self._peaks, LOWEST)
+        fill(build, self._offsets, math.inf)
         fill(build, self._totals, 0.0)
 
     def write(self) -> None:
-        build, rows = self._build, self._plan.rows
+        """A row's values are added while the next row's logits are found."""
+        build, warp, rows = self._build, self._warp, self._plan.rows
         with self._staging.steps() as step:
             shared = self._logits.shared_bias(step)
+            logits = warp.matrix("logits", self._plan.across)
+            self._logits.start(logits, 0, step, shared)
+            warp.wait(logits)
             with build.loop("row", rows, unroll=True) as row:
-                self._attend(row, step, shared)
+                self._logits.finish(logits, row, step, shared)
+                weights = self._weights(logits, row, step)
+                with build.when(row + 1 < rows):
+                    build.comment("Start the next row's logits.")
+                    self._logits.start(logits, (row + 1) % rows, step, shared)
+                build.comment("Add the values.")
+                values = self._staging.sheet(self._value, row, step)
+                warp.multiply(self._output[row], weights, values, transposed=True)
+                warp.wait(logits, weights, self._output[row])
         with build.loop("row", rows, unroll=True) as row:
             self._store(row)
 
-    def _attend(self, row: Expression, step: Step, shared: list[Reader]) -> None:
-        build, warp = self._build, self._warp
+    def _weights(self, logits: Strips, row: Expression, step: Step) -> Strips:
+        build, warp, task = self._build, self._warp, self._plan.task
         build.comment("Weigh the keys.")
-        logits = self._logits.of(row, step, shared)
+        with build.when(step.is_first):
+            self._raise_peaks(logits, row)
         weights = warp.operand("weights", logits.across)
         sums = build.registers("sums", torch.float32, 2 * self._own)
-        self._weigh(weights, sums, logits, row)
+        self._weigh(weights, sums, self._powers(logits, row, task.precision.dtype in HALVES))
         # A NaN is not small: it may be what is left of an infinity that was split in two.
         are_small = lift(True)
         for register in range(0, 2 * self._own, 2):
@@ -62,26 +84,30 @@ class Forward:
         with build.when(AnyLane(~are_small)):
             build.comment("Raise the peaks, and weigh them again.")
             self._raise_peaks(logits, row)
-            self._weigh(weights, sums, logits, row)
+            self._weigh(weights, sums, self._powers(logits, row))
         with build.loop("own", self._own, unroll=True) as own:
             total = self._totals[row * self._own + own]
             build.assign(total, total + sums[2 * own])
-        if self._plan.task.op.scores.dropout:
-            warp.pack(weights, self._powers(logits, row, self._logits.kept(row, step)))
-        build.comment("Add their values.")
-        values = self._staging.sheet(self._value, row, step)
-        warp.multiply(self._output[row], weights, values, transposed=True)
+        if task.op.scores.dropout:
+            warp.pack(weights, self._powers(logits, row, kept=self._logits.kept(row, step)))
+        return weights
 
-    def _weigh(self, weights: Strips, sums: Buffer, logits: Strips, row: Expression) -> None:
-        self._warp.pack(weights, self._powers(logits, row, lambda *_: lift(True)))
-        self._warp.sum_rows(sums, weights)
+    def _weigh(self, weights: Strips, sums: Buffer, powers: Strips) -> None:
+        self._warp.pack(weights, powers)
+        self._warp.sum_rows(sums, powers, weights)
 
-    def _powers(self, logits: Strips, row: Expression, kept: Reader) -> Strips:
+    def _powers(
+        self, logits: Strips, row: Expression, is_quick: bool = False, kept: Reader | None = None
+    ) -> Strips:
         powers = self._warp.matrix("powers", logits.across)
         with self._warp.elements(logits.across) as place:
             strip, _, i = place
-            peak = self._peaks[row * self._own + 2 * strip + half_of(i)]
-            value = select(kept(*place), power(logits.element(*place), peak), 0.0)
+            logit, own = logits.element(*place), row * self._own + 2 * strip + half_of(i)
+            if is_quick:
+                value = exp2(logit * LOG2_E + self._offsets[own])
+            else:
+                value = power(logit, self._peaks[own])
+            value = select(kept(*place), value, 0.0) if kept else value
             self._build.assign(powers.element(*place), value)
         return powers
 
@@ -96,6 +122,9 @@ class Forward:
                 build.assign(highest, _larger(highest, ShuffleXor(highest, bit)))
             factor = build.let("factor", power(peak, highest))
             build.assign(peak, highest)
+            is_small = (highest <= _LARGEST_FOLDED_PEAK) & (highest >= -_LARGEST_FOLDED_PEAK)
+            offset = select(is_small, highest * -LOG2_E, math.inf)
+            build.assign(self._offsets[row * self._own + own], offset)
             build.assign(total, total * factor)
             self._scale_output(row, own, factor)
 
@@ -106,6 +135,7 @@ class Forward:
         growth = build.scalar("growth", dropout.factor, torch.float32) if dropout else lift(1.0)
         with build.loop("own", self._own, unroll=True) as own:
             total = self._totals[first + own]
+            build.assign(total, self._warp.whole_sum(total))
             build.assign(total, select(equal(total, 0.0), 1.0, total))
             self._scale_output(row, own, build.let("factor", growth / total))
         self._results.store_heads(task.results[Part.OUTPUT], row, self._output[row])

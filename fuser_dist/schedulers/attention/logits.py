@@ -1,9 +1,10 @@
 """A step's logits, with their biases, masks and dropout.
 
-Every kernel computes a logit as `fma(product, scale, biases[0] + biases[1] + ...)`, and so gets the
-same bits. It must: at -1e9 floats are 64 apart, and a probability is the exponential of a
-difference from what another kernel found. Nor is anything scaled by log2(e) before that difference
-is taken, which would turn a mask of the lowest float into -inf.
+Every kernel computes a logit as `fma(product, scale, biases[0] + biases[1] + ...)`, or with a scale
+of 1 has the tensor cores add the product to the biases. So all get the same bits.
+They must: at -1e9 floats are 64 apart, and a probability is the exponential of a difference from
+what another kernel found. Nor is a large logit scaled by log2(e) before that difference is taken,
+which would turn a mask of the lowest float into -inf.
 """
 
 from __future__ import annotations
@@ -19,61 +20,66 @@ from fuser_dist.kernel.threads import Load
 from fuser_dist.kernel.tiles.layout import FRAGMENT, half_of
 from fuser_dist.kernel.tiles.sheet import Sheet
 from fuser_dist.kernel.tiles.strips import Strips
-from fuser_dist.schedulers.attention.position import Position
 from fuser_dist.schedulers.attention.staging import Staging, Step
 from fuser_dist.schedulers.attention.task import Labelled
 
 Reader = Callable[[Expression, Expression, Expression], Expression]
 """Gives what belongs to a logit, by its strip, its fragment and its register."""
 
-_LOG2_E = math.log2(math.e)
+LOG2_E = math.log2(math.e)
 
 
 class Logits:
-    def __init__(self, position: Position, staging: Staging) -> None:
-        self._position, self._staging, self._grid = position, staging, position.grid
+    def __init__(self, staging: Staging) -> None:
+        self._position, self._staging, self._grid = staging.position, staging, staging.position.grid
         self._build, self._plan, self._warp = self._grid.build, self._grid.plan, self._grid.warp
         self._task = self._plan.task
         self._held: dict[Labelled, Strips] = {}
         if self._plan.holds:
             self._held = {owned: self._hold(owned) for owned, _ in self._task.products}
 
-    def shared_bias(self, step: Step) -> list[Reader]:
-        """The sum of the planes that all rows share, read once for them; or nothing. It then hides
-        logits for all of them too, which leaves no branch between one row's work and the next's."""
+    def shared_bias(self, step: Step) -> Strips | None:
+        """The sum of the planes that all rows share, read once for them. It then hides logits for
+        all of them too, which saves each row a branch."""
         planes = self._task.biases[: self._task.shared_planes]
         if not planes:
-            return []
-        readers = [self._bias(x, 0, step) for x in planes]
-        total = self._warp.matrix("shared_bias", self._plan.across)
-        with self._warp.elements(total.across) as place:
-            self._build.assign(total.element(*place), _sum(readers, place))
-        self._hide(total, step)
-        return [total.element]
+            return None
+        total = self._summed("shared_bias", None, planes, 0, step)
+        with self._build.when(self._is_edge(step)):
+            self._hide(floats := self._floats(total), step)
+            if self._task.adds_pairs:
+                self._warp.pack(total, floats)
+        return total
 
-    def product(self, name: str, number: int, row: Expression, step: Step) -> Strips:
+    def start(self, logits: Strips, row: Operand, step: Step, shared: Strips | None) -> None:
+        """Its product. After a wait, `finish` does the rest."""
+        build, is_biased = self._build, self._task.starts_from_biases
+        if is_biased:
+            biases = self._biases(row, step, shared)
+            with self._warp.elements(logits.across) as place:
+                build.assign(logits.element(*place), biases(*place))
+        self.start_product(logits, 0, row, step, adds=is_biased)
+
+    def finish(self, logits: Strips, row: Operand, step: Step, shared: Strips | None) -> None:
+        if not self._task.starts_from_biases:
+            biases = self._biases(row, step, shared)
+            with self._warp.elements(logits.across) as place:
+                logit = logits.element(*place)
+                self._build.assign(logit, _fma(logit, self._grid.scale, biases(*place)))
+        if not shared:
+            with self._build.when(self._is_edge(step)):
+                self._hide(logits, step)
+
+    def start_product(
+        self, sums: Strips, number: int, row: Operand, step: Step, adds: bool = False
+    ) -> None:
         """One of the task's `products`."""
         owned, streamed = self._task.products[number]
-        sums = self._warp.matrix(name, self._plan.across)
-        left: Strips | Sheet = self._staging.sheet(owned, row)
+        left: Strips | Sheet = self._staging.team_sheet(owned, row)
         if self._plan.holds:
             left = self._held[owned][row if self._plan.copies(owned) > 1 else 0]
         right = self._staging.sheet(streamed, row, step)
-        self._warp.multiply(
-            sums, left, right, transposed=False, adds=False, swapped=self._task.owns_keys
-        )
-        return sums
-
-    def of(self, row: Expression, step: Step, shared: Sequence[Reader]) -> Strips:
-        build, task = self._build, self._task
-        logits = self.product("logits", 0, row, step)
-        readers = [*shared, *(self._bias(x, row, step) for x in task.biases[task.shared_planes :])]
-        with self._warp.elements(logits.across) as place:
-            logit = logits.element(*place)
-            build.assign(logit, _fma(logit, self._grid.scale, _sum(readers, place)))
-        if not shared:
-            self._hide(logits, step)
-        return logits
+        self._warp.multiply(sums, left, right, False, adds, swapped=self._task.owns_keys)
 
     def read(self, x: Labelled, row: Operand, step: Step) -> Reader:
         """Loads a step's share of an input that has no width, in its compute type."""
@@ -122,24 +128,67 @@ class Logits:
             self._warp.read_operand(held[row], self._staging.sheet(x, row))
         return held
 
+    def _biases(self, row: Operand, step: Step, shared: Strips | None) -> Reader:
+        """The sum of all."""
+        own = self._task.biases[self._task.shared_planes :]
+        total = self._summed("biases", shared, own, row, step) if own else shared
+        return self._floats(total).element if total else lambda *_: lift(0.0)
+
+    def _floats(self, biases: Strips) -> Strips:
+        if not self._task.adds_pairs:
+            return biases
+        floats = self._warp.matrix("unpacked", biases.across)
+        self._warp.unpack(floats, biases)
+        return floats
+
+    def _summed(
+        self,
+        name: str,
+        earlier: Strips | None,
+        biases: Sequence[Labelled],
+        row: Operand,
+        step: Step,
+    ) -> Strips:
+        """Packed, if the task adds pairs."""
+        warp, across = self._warp, self._plan.across
+        if not self._task.adds_pairs:
+            readers: list[Reader] = [earlier.element] if earlier else []
+            readers += [self._bias(x, row, step) for x in biases]
+            floats = warp.matrix(name, across)
+            with warp.elements(across) as place:
+                self._build.assign(floats.element(*place), _sum(readers, place))
+            return floats
+        for x in biases:
+            pairs, is_transposed = warp.operand(name, across), x.sheet_axes[1] == self._task.owned
+            warp.read_pairs(pairs, self._staging.sheet(x, row, step), is_transposed)
+            if earlier:
+                warp.add_pairs(pairs, earlier)
+            earlier = pairs
+        return pairs
+
     def _bias(self, x: Labelled, row: Operand, step: Step) -> Reader:
         reader = self.read(x, row, step)
         if x.value.dtype != torch.bool:
             return reader
         return lambda *place: select(reader(*place), 0.0, -math.inf)
 
-    def _hide(self, logits: Strips, step: Step) -> None:
-        """Those past the sequence's end, and past the diagonal. Few steps have any."""
-        build, plan, task, diagonal = self._build, self._plan, self._task, self._grid.diagonal
-        end = self._grid.extents[task.streamed]
-        is_edge = step.first + plan.step > end
+    def _is_edge(self, step: Step) -> Expression:
+        """Whether it has logits to hide. Few steps do."""
+        plan, task, diagonal = self._plan, self._task, self._grid.diagonal
+        is_edge = step.first + plan.step > self._grid.extents[task.streamed]
         if diagonal is not None:
             owned = self._position.warp_first
             if task.owns_keys:
                 is_edge |= owned + plan.warp_positions - 1 > step.first + diagonal
             else:
                 is_edge |= step.first + plan.step - 1 > owned + diagonal
-        with build.when(is_edge), self._warp.elements(logits.across) as (strip, fragment, i):
+        return is_edge
+
+    def _hide(self, logits: Strips, step: Step) -> None:
+        """Those past the sequence's end, and past the diagonal."""
+        build, diagonal = self._build, self._grid.diagonal
+        end = self._grid.extents[self._task.streamed]
+        with self._warp.elements(logits.across) as (strip, fragment, i):
             is_seen = step.first + self._warp.column(fragment, i) < end
             if diagonal is not None:
                 query, key = self._query_and_key(step, strip, fragment, i)
@@ -157,10 +206,14 @@ class Logits:
 
 def power(logit: Expression, peak: Expression, log_total: Expression | None = None) -> Expression:
     """`exp(logit - peak)`, and over a total whose base-2 log is given."""
-    exponent = (logit - peak) * _LOG2_E
+    exponent = (logit - peak) * LOG2_E
     if log_total is not None:
         exponent -= log_total
-    return Formula("approximate_exp2({0})", (exponent,), torch.float32)
+    return exp2(exponent)
+
+
+def exp2(x: Expression) -> Expression:
+    return Formula("approximate_exp2({0})", (x,), torch.float32)
 
 
 def _fma(a: Expression, b: Expression, c: Expression) -> Expression:
@@ -170,4 +223,4 @@ def _fma(a: Expression, b: Expression, c: Expression) -> Expression:
 
 def _sum(readers: Sequence[Reader], place: tuple[Expression, Expression, Expression]) -> Expression:
     terms = [reader(*place) for reader in readers]
-    return sum(terms[1:], terms[0]) if terms else lift(0.0)
+    return sum(terms[1:], terms[0])

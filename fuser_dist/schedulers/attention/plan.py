@@ -21,6 +21,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import ClassVar
 
 from fuser_dist.ir.ops.attention_scores import SLAB, Part
 from fuser_dist.kernel.tiles.box import PIECE_BYTES
@@ -29,8 +30,6 @@ from fuser_dist.kernel.tiles.sheet import SheetShape
 from fuser_dist.kernel.tiles.strips import SIDE
 from fuser_dist.schedulers.attention.task import WIDTHS, Labelled, Task
 from fuser_dist.schedulers.scheduler import Refused, Target
-
-STAGES = 2
 
 _REGISTER_FILE, _MOST_REGISTERS = 65_536, 255
 _SPARE_REGISTERS = 24
@@ -45,7 +44,7 @@ _ENOUGH_WARPS = 8
 # What a multiprocessor does in a clock.
 _INSTRUCTIONS, _MULTIPLICATIONS, _SHARED_BYTES, _L2_BYTES = 128, 1024, 128, 32
 # A thread's instructions, or as many as it could have issued. A step's are for each row.
-_PER_LOGIT, _PER_STEP, _PER_COPY, _PER_SHEET, _PER_WAIT = 8, 24, 8, 12, 32
+_PER_LOGIT, _PER_STEP, _PER_COPY, _PER_SHEET = 8, 24, 8, 12
 # In clocks.
 _LOAD_LATENCY, _BARRIER = 1000, 100
 
@@ -60,6 +59,10 @@ class Plan:
     step: int
     holds: bool
     """Whether the owned operands stay in registers, rather than come from shared memory anew."""
+    depth: int = 2
+    """The stages of what streams."""
+    team: ClassVar[int] = 1
+    """The warps that multiply together."""
 
     @property
     def threads(self) -> int:
@@ -114,6 +117,9 @@ class Plan:
     def blocks(self) -> int:
         return self.tiles * self.parts * math.prod(self.task.extents[a] for a in self.outer_axes)
 
+    def launched_blocks(self, target: Target) -> int:
+        return self.blocks
+
     def span(self, axis: int | None) -> int:
         """Of a sheet."""
         task = self.task
@@ -125,14 +131,13 @@ class Plan:
 
     def sheet(self, x: Labelled) -> SheetShape:
         lines, elements = x.sheet_axes
-        is_swizzled = self.task.uses_wgmma and lines == self.task.streamed and elements in WIDTHS
-        return SheetShape(x.value.dtype, self.span(lines), self.span(elements), is_swizzled)
+        return SheetShape(x.value.dtype, self.span(lines), self.span(elements))
 
     def copies(self, x: Labelled) -> int:
         return self.rows if self.task.varies_by_row(x) else 1
 
     def stages(self, x: Labelled) -> int:
-        return STAGES if self.task.streamed in x.labels else 1
+        return self.depth if self.task.streams(x) else 1
 
     @cached_property
     def shared_memory(self) -> int:
@@ -143,7 +148,7 @@ class Plan:
         """An estimate, for a thread."""
         task, floats = self.task, FRAGMENT.registers
         words = task.precision.words
-        kept = floats * self._summed_fragments + (0 if task.is_backward else 4)
+        kept = floats * self._summed_fragments + (0 if task.is_backward else 6)
         kept += 2 * (Part.D_KEY_BIAS in task.results)
         if self.holds:
             kept += words * sum(task.fragments(owned) for owned, _ in task.products)
@@ -156,9 +161,6 @@ class Plan:
         passing = self.across * (floats * matrices + words)
         # ptxas loads right operands well ahead of their products.
         ahead = 16 * min(max(map(task.fragments, task.inputs[:3])), 3) + 2 * (words - 4)
-        if task.uses_wgmma and not self.holds:
-            # A whole left operand is loaded before its product starts.
-            ahead += self.strips * words * max(task.fragments(x) for x, _ in task.products)
         if task.owns_keys:
             # Each column has statistics of its own.
             ahead += floats * self.across
@@ -177,14 +179,14 @@ class Plan:
         idling = math.sqrt(max(_ENOUGH_WARPS / (self.warps * resident), 1))
         tile = max(self._tile_clocks * idling, _LOAD_LATENCY / resident) + _BARRIER / resident
         tiles = -(-task.extents[task.streamed] // self.step) * self.step / self.length
-        start = (_LOAD_LATENCY + self.shared_memory / STAGES / _L2_BYTES) / resident
+        start = (_LOAD_LATENCY + self.shared_memory / self.depth / _L2_BYTES) / resident
         return (start + tile * tiles) * blocks * -(-self.turns // self.parts)
 
     @property
     def _tile_clocks(self) -> float:
         """The units overlap, but never fully."""
         task, logits = self.task, self.rows * self.positions * self.length
-        streams = [x for x in task.staged if self.stages(x) > 1]
+        streams = list(filter(task.streams, task.staged))
         loaded = sum(map(self._bytes, streams))
         added = 8 * self.positions * self.length * (Part.D_PLANE in task.results)
         steps, sheets = self.rows * self.length // self.step, sum(map(self.copies, streams))
@@ -194,14 +196,7 @@ class Plan:
         owned = SIDE * sum(task.fragments(x) for x, _ in task.products)
         terms = owned + SIDE * self._summed_fragments
         passes = task.precision.words / 4 * (1.5 if task.precision.is_split else 1)
-        if task.uses_wgmma:
-            passes /= 2
-            # A warpgroup waits for each product.
-            products = len(task.products) + max(len(task.results) * task.is_backward, 1)
-            instructions += self.threads * steps * products * _PER_WAIT
-        operands = terms / (task.team * self.warp_positions) + (
-            0 if self.holds else owned / self.step
-        )
+        operands = terms / (self.warp_positions) + (0 if self.holds else owned / self.step)
         read = logits * operands * task.precision.dtype.itemsize
         read += sum(self._bytes(x) for x in task.biases if x.is_plane)
         units = [
@@ -213,10 +208,12 @@ class Plan:
         return (max(units) + sum(units)) / 2
 
     @property
+    def _summed_heads(self) -> list[Labelled]:
+        return [x for x in self.task.results.values() if x.labels[-1] in WIDTHS]
+
+    @property
     def _summed_fragments(self) -> int:
-        """Across the results that are heads."""
-        heads = (x for x in self.task.results.values() if x.labels[-1] in WIDTHS)
-        return sum(map(self.task.fragments, heads))
+        return sum(map(self.task.fragments, self._summed_heads))
 
     def _bytes(self, x: Labelled) -> int:
         shape = self.sheet(x)
@@ -230,13 +227,16 @@ class Plan:
         )
 
 
-def choose_plan(task: Task, target: Target) -> Plan:
-    plans = list(fitting_plans(task, target))
-    if not plans:
+def require_room(task: Task, target: Target) -> None:
+    if not any(fitting_plans(task, target)):
         raise Refused(
             f"generated attention needs more than {target.shared_memory // 1024} KiB of shared "
             "memory for these heads and biases"
         )
+
+
+def best_warp_plan(task: Task, target: Target) -> Plan:
+    plans = list(fitting_plans(task, target))
     # The widest heads of floats spill a little whatever the plan.
     registers = max(min(plan.registers for plan in plans), _MOST_REGISTERS)
     plans = [plan for plan in plans if plan.registers <= registers]
@@ -251,5 +251,5 @@ def fitting_plans(task: Task, target: Target) -> Iterator[Plan]:
         (4, 8, 2, 1), (2, 1), rows, sizes, (True, False)
     ):
         plan = Plan(task, warps, strips, count, length, step, holds)
-        if warps % task.team == 0 and plan.shared_memory <= target.shared_memory:
+        if plan.shared_memory <= target.shared_memory:
             yield plan

@@ -14,7 +14,7 @@ import torch
 
 from fuser_dist.ir.ops.attention_scores import KEY, QUERY, SLAB
 from fuser_dist.kernel.builder import KernelBuilder
-from fuser_dist.kernel.expressions import Expression, Operand, lift
+from fuser_dist.kernel.expressions import Expression, Operand, lift, maximum, minimum
 from fuser_dist.kernel.hopper import WarpUniform
 from fuser_dist.kernel.tiles.layout import WARP, WARPGROUP
 from fuser_dist.kernel.tiles.strips import Warp
@@ -31,19 +31,23 @@ class Grid:
     def __init__(self, build: KernelBuilder, plan: Plan, segment: Segment) -> None:
         self.build, self.plan, task = build, plan, plan.task
         self.addressing = Addressing(build, segment)
-        self.warp = (Warpgroup if task.uses_wgmma else Warp)(build, task.precision, plan.strips)
+        self.warp = (Warpgroup if plan.team > 1 else Warp)(build, task.precision, plan.strips)
         self.warp_offset = build.let("warp_offset", build.thread // WARP * plan.warp_positions)
         """Within the block's own positions."""
         self.team_offset = self.warp_offset
         """That of the first of the warps that multiply together."""
-        if task.uses_wgmma:
+        if plan.team > 1:
             team = WarpUniform(build.thread // WARPGROUP)
-            self.team_offset = build.let("team_offset", team * task.team * plan.warp_positions)
+            self.team_offset = build.let("team_offset", team * plan.team * plan.warp_positions)
         names = {QUERY: "queries", KEY: "keys", SLAB: "slabs", task.row_axis: "rows"}
         self.extents: dict[int, Expression] = {
             axis: lift(n) if axis in WIDTHS else build.scalar(names.get(axis, "extent"), n)
             for axis, n in task.extents.items()
         }
+        self._blocks, self._tiles, self._parts, self._turns, self._groups = (
+            build.scalar(name, getattr(plan, name))
+            for name in ("blocks", "tiles", "parts", "turns", "groups")
+        )
         scores = task.op.scores
         self.scale = build.scalar("scale", scores.scale, torch.float32)
         self.diagonal: Expression | None = None
@@ -52,10 +56,19 @@ class Grid:
 
     @contextmanager
     def turns(self) -> Iterator[Position]:
+        """Warpgroups' blocks stay, and each does the work of several."""
+        build = self.build
+        if self.plan.team == 1:
+            yield from self._turns_of(build.block())
+            return
+        with build.loop("block", self._blocks, build.block(), build.blocks()) as block:
+            yield from self._turns_of(block)
+
+    def _turns_of(self, block: Expression) -> Iterator[Position]:
         build, plan, task = self.build, self.plan, self.plan.task
-        tiles, parts = build.scalar("tiles", plan.tiles), build.scalar("parts", plan.parts)
+        tiles, parts = self._tiles, self._parts
         extents = [tiles, parts, *(self.extents[axis] for axis in plan.outer_axes)]
-        tile, part, *outer = self._digits(build.block(), extents)
+        tile, part, *outer = self._digits(block, extents)
         if self.diagonal is not None and not task.owns_keys:
             # The last queries see the most keys, so they start first.
             tile = tiles - 1 - tile
@@ -64,7 +77,7 @@ class Grid:
         if SLAB in self.extents:
             indices[SLAB] = build.let("slab", part % self.extents[SLAB])
         if plan.takes_turns:
-            with build.loop("turn", build.scalar("turns", plan.turns), part, parts) as turn:
+            with build.loop("turn", self._turns, part, parts) as turn:
                 yield self._position(indices, turn)
         else:
             yield self._position(indices, part)
@@ -74,7 +87,7 @@ class Grid:
         if task.row_axis is None:
             return Position(self, indices)
         others = [axis for axis in task.summed if axis != task.row_axis]
-        extents = [build.scalar("groups", plan.groups), *(self.extents[axis] for axis in others)]
+        extents = [self._groups, *(self.extents[axis] for axis in others)]
         group, *rest = self._digits(turn, extents)
         row = {task.row_axis: build.let("first_row", group * plan.rows)}
         return Position(self, {**indices, **row, **dict(zip(others, rest, strict=True))})
@@ -103,6 +116,21 @@ class Position:
     @property
     def warp_first(self) -> Expression:
         return self.first + self.grid.warp_offset
+
+    def tiles(self) -> tuple[Expression, Expression]:
+        """Where those start and stop that the block streams."""
+        plan = self.grid.plan
+        return self.seen(self.first, plan.positions, plan.length)
+
+    def seen(self, first: Expression, count: int, unit: int) -> tuple[Expression, Expression]:
+        """The streamed positions that some owned ones meet, from a multiple of `unit` on."""
+        build, task, diagonal = self.grid.build, self.grid.plan.task, self.grid.diagonal
+        extent = self.grid.extents[task.streamed]
+        if diagonal is None:
+            return lift(0), extent
+        if task.owns_keys:
+            return build.let("start", maximum(first - diagonal, 0) // unit * unit), extent
+        return lift(0), build.let("stop", minimum(first + count + diagonal, extent))
 
     def has_row(self, row: Operand) -> Expression:
         """The last group may lack some."""

@@ -18,12 +18,14 @@ from fuser_dist.ir.graph import Value
 from fuser_dist.ir.ops.attention_scores import KEY, KEY_WIDTH, QUERY, VALUE_WIDTH, Labels, Part
 from fuser_dist.ir.ops.online_attention import Online, OnlineGradient
 from fuser_dist.kernel.architectures import ARCHITECTURES
+from fuser_dist.kernel.tiles.box import PIECE_BYTES
 from fuser_dist.kernel.tiles.strips import SIDE, Precision
 from fuser_dist.kernel.tiles.warpgroup_mma import WarpgroupMma
 from fuser_dist.schedulers.access import Access
 from fuser_dist.schedulers.scheduler import Placement, Segment, Target
 
 WIDTHS = (KEY_WIDTH, VALUE_WIDTH)
+_MOST_MAPPED_AXES = 5
 _OF_KEYS = (Part.D_KEY, Part.D_VALUE, Part.D_KEY_BIAS)
 
 
@@ -53,6 +55,20 @@ class Labelled:
         *_, lines, elements = None, None, *(label for label in self.labels if label >= QUERY)
         return lines, elements
 
+    @cached_property
+    def mapped_axes(self) -> list[int | None]:
+        """As TMA takes them: those of its sheet from the innermost, and then the others."""
+        lines, elements = self.sheet_axes
+        others = [axis for axis in self.access.strides if axis not in self.sheet_axes]
+        return [elements, *([lines] if lines is not None or not others else []), *others]
+
+    @property
+    def suits_tma(self) -> bool:
+        lines, elements = self.sheet_axes
+        is_aligned = self.access.is_vector(elements, PIECE_BYTES // self.value.dtype.itemsize)
+        is_broadcast = lines is not None and not self.access.stride(lines)
+        return is_aligned and not is_broadcast and len(self.mapped_axes) <= _MOST_MAPPED_AXES
+
 
 @dataclass(frozen=True, eq=False)
 class Task:
@@ -62,7 +78,7 @@ class Task:
     results: Mapping[Part, Labelled]
     precision: Precision
     is_deterministic: bool
-    uses_wgmma: bool
+    has_wgmma: bool
 
     @staticmethod
     def of(segment: Segment, target: Target) -> Task:
@@ -78,9 +94,8 @@ class Task:
         precision = Precision(dtype, is_split=dtype == torch.float32 and not target.allows_tf32)
         parts = dict(zip(op.parts, results, strict=True))
         has_wgmma = ARCHITECTURES[target.capability].mma is WarpgroupMma and dtype in HALVES
-        uses_wgmma = has_wgmma and False
         extents = op.extents(node)
-        return Task(op, extents, tuple(inputs), parts, precision, target.deterministic, uses_wgmma)
+        return Task(op, extents, tuple(inputs), parts, precision, target.deterministic, has_wgmma)
 
     @property
     def is_backward(self) -> bool:
@@ -98,10 +113,26 @@ class Task:
     def streamed(self) -> int:
         return QUERY if self.owns_keys else KEY
 
+    def streams(self, x: Labelled) -> bool:
+        return self.streamed in x.labels
+
     @property
-    def team(self) -> int:
-        """The warps that multiply together."""
-        return 4 if self.uses_wgmma else 1
+    def suits_warpgroups(self) -> bool:
+        """One of them owns 64 positions, and most would be idle in atoms' windows of 32."""
+        is_long = self.extents[self.owned] > 32
+        return self.has_wgmma and is_long and all(x.suits_tma for x in self.staged)
+
+    @property
+    def adds_pairs(self) -> bool:
+        """Whether the biases are summed in the heads' half type, as eager sums them."""
+        dtype, biases = self.precision.dtype, self.biases
+        are_alike = all(x.value.dtype == dtype and x.sheet_axes[1] is not None for x in biases)
+        return bool(biases) and dtype in HALVES and are_alike
+
+    @property
+    def starts_from_biases(self) -> bool:
+        """Whether the tensor cores add the products to the biases."""
+        return bool(self.biases) and self.precision.dtype in HALVES and self.op.scores.scale == 1
 
     @property
     def biases(self) -> tuple[Labelled, ...]:
@@ -142,7 +173,7 @@ class Task:
         """The one along which most of what streams is shared."""
 
         def shared(axis: int) -> tuple[int, int]:
-            streams = (x for x in self.staged if self.streamed in x.labels)
+            streams = filter(self.streams, self.staged)
             nbytes = sum(self._weight(x) for x in streams if not x.access.stride(axis))
             return nbytes, self.extents[axis]
 

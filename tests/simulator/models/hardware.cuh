@@ -33,6 +33,16 @@ inline void fail_out_of_range() { simulator::fail("index out of range"); }
 
 inline float widen_float16(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
 
+inline unsigned add_bfloat16_pairs(unsigned a, unsigned b) {
+  const auto sum = [](unsigned x, unsigned y) { return __uint_as_float(x) + __uint_as_float(y); };
+  return pack_bfloat16(sum(a << 16, b << 16), sum(a & 0xffff0000, b & 0xffff0000));
+}
+
+inline unsigned add_float16_pairs(unsigned a, unsigned b) {
+  const auto sum = [](unsigned x, unsigned y) { return widen_float16(x) + widen_float16(y); };
+  return pack_float16(sum(a, b), sum(a >> 16, b >> 16));
+}
+
 template <int Threads> void sync_threads(int barrier) { simulator::barrier(barrier, Threads); }
 
 inline float approximate_exp2(float x) { return exp2(x); }

@@ -5,12 +5,12 @@
 
 struct TensorMap {
   char* address;
-  int64 itemsize, rank, extents[5], strides[5];
+  int64 itemsize, rank, extents[5], strides[5], line_bytes, lines;
 };
 
 void model_copy(const TensorMap& map, void* box, const int* at, bool stores);
 void model_wgmma(float* d, int columns, bool bfloat, const uint32* registers, int a, int b,
-                 bool transpose_a, bool transpose_b, bool accumulate);
+                 bool transpose_a, bool transpose_b, bool accumulate, int line_bytes);
 
 inline int warp_uniform(int value) { return __shfl_sync(0xffffffff, value, 0); }
 inline bool elect_one() { return threadIdx.x % 32 == 0; }
@@ -50,7 +50,7 @@ template <class... Coordinates>
 void tma_load(void* box, const TensorMap& map, uint64* barrier, Coordinates... coordinates) {
   const int at[5] = {coordinates...};
   model_copy(map, box, at, false);
-  Mbarrier::at(barrier).update(0, -8192);
+  Mbarrier::at(barrier).update(0, -map.line_bytes * map.lines);
 }
 
 template <class... Coordinates>
@@ -68,12 +68,14 @@ inline void wgmma_commit() { simulator::commit(simulator::PRODUCTS); }
 template <int Pending> void wgmma_wait() { simulator::complete(simulator::PRODUCTS, Pending); }
 template <int Count, class T> void pin_registers(T*) {}
 
-template <class T, int Columns, bool TransposeA, bool TransposeB>
+template <class T, int Columns, bool TransposeA, bool TransposeB, int LineBytes>
 void wgmma(float* d, const uint32* a, int b, bool accumulate) {
-  model_wgmma(d, Columns, same_type<T, bfloat16>, a, 0, b, false, TransposeB, accumulate);
+  model_wgmma(d, Columns, same_type<T, bfloat16>, a, 0, b, false, TransposeB, accumulate,
+              LineBytes);
 }
 
-template <class T, int Columns, bool TransposeA, bool TransposeB>
+template <class T, int Columns, bool TransposeA, bool TransposeB, int LineBytes>
 void wgmma(float* d, int a, int b, bool accumulate) {
-  model_wgmma(d, Columns, same_type<T, bfloat16>, nullptr, a, b, TransposeA, TransposeB, accumulate);
+  model_wgmma(d, Columns, same_type<T, bfloat16>, nullptr, a, b, TransposeA, TransposeB, accumulate,
+              LineBytes);
 }

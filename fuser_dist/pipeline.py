@@ -60,7 +60,8 @@ class Sharded:
 
 
 def shard(problem: Problem, machine: Machine) -> Sharded:
-    is_sharded = machine.mesh.size > 1
+    # A whole model's weights are never tiled.
+    is_sharded = machine.mesh.size > 1 and not problem.tiling
     graph = _checked(recognize_attention(simplify(problem.graph, is_sharded)))
     graph = _checked(attend_online(graph, problem.trained, machine.backend.target.ordered_blocks))
     if problem.tiling:

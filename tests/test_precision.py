@@ -1,13 +1,10 @@
 """What `fold --precision bf16` rounds, and what it keeps."""
 
 import torch
-from torch import nn
 
-from fuser_dist.ir.ops import Contract
 from fuser_dist.runtime import calling
 from fuser_dist.runtime.executable import Executable
 from fuser_dist.runtime.invocation import History
-from fuser_dist.runtime.prediction import current, predicting
 from fuser_dist.runtime.tracing import Options
 from tests.ranks import DEVICE, assert_near
 
@@ -45,19 +42,3 @@ def test_only_a_residual_stream_is_rounded():
     (stream, other), _ = in_bfloat16(block, z, update)
     assert torch.equal(stream, ((z + update).bfloat16().T + update).bfloat16().float())
     assert torch.equal(other, update + update.T)
-
-
-def test_a_weight_is_cast_once_in_a_prediction_unless_it_changes():
-    layer, x = nn.Linear(32, 16, bias=False).to(DEVICE), randn(20, 32)
-    with torch.no_grad(), predicting():
-        first, graph = in_bfloat16(layer, x)
-        (product,) = (node for node in graph.nodes if isinstance(node.op, Contract))
-        assert {each.dtype for each in graph.cone(product.operands[1:]).inputs} == {torch.bfloat16}
-        cast = current.get().cast(layer.weight, torch.bfloat16)
-        assert torch.equal(in_bfloat16(layer, x)[0], first)
-        assert current.get().cast(layer.weight, torch.bfloat16) is cast
-        layer.weight.neg_()
-        assert torch.equal(in_bfloat16(layer, x)[0], -first)
-    layer.weight.data.neg_()
-    assert torch.equal(in_bfloat16(layer, x)[0], first)
-    assert_near(first, layer(x).detach(), 1e-2)

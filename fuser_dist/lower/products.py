@@ -102,7 +102,7 @@ def alignment(*views: View) -> Alignment:
     return Alignment(frozenset(unaligned - tight), frozenset(unaligned & tight))
 
 
-_HAS_WIDE_RESULTS = "dtype_out" in torch.ops.aten.bmm.overloads()
+HAS_WIDE_RESULTS = "dtype_out" in torch.ops.aten.bmm.overloads()
 """From torch 2.8, and only on a GPU, half matrices can give a float32 product."""
 
 
@@ -138,7 +138,7 @@ class ProductKernel:
 
     def workspace(self, arguments: Sequence[int]) -> int:
         left, right = self.node.operands[:2]
-        if left.dtype == self.node.result.dtype or (self.gpu and _HAS_WIDE_RESULTS):
+        if left.dtype == self.node.result.dtype or (self.gpu and HAS_WIDE_RESULTS):
             return 0
         return 2 * (left.type.nbytes + right.type.nbytes)
 
@@ -162,7 +162,7 @@ def _multiply(left: torch.Tensor, right: torch.Tensor, result: torch.Tensor) -> 
     multiply: Callable[..., torch.Tensor] = torch.mm if result.ndim == 2 else torch.bmm
     if left.dtype == result.dtype:
         multiply(left, right, out=result)
-    elif result.is_cuda and _HAS_WIDE_RESULTS:
+    elif result.is_cuda and HAS_WIDE_RESULTS:
         multiply(left, right, result.dtype, out=result)
     else:
         multiply(left.to(result.dtype), right.to(result.dtype), out=result)

@@ -24,9 +24,9 @@ from fuser_dist.runtime.executables import executable_for, key_of
 from fuser_dist.runtime.invocation import Invocation
 from fuser_dist.runtime.launch import Team, lone_team, team_of
 from fuser_dist.runtime.signature import common_device, common_mesh
+from fuser_dist.runtime.steady import Steady, steady_part
 from fuser_dist.runtime.tracing import plain_placements, pose
 from fuser_dist.sharding.placements import from_placements
-from fuser_dist.transforms.precision import with_inputs_cast
 
 
 class Bound:
@@ -40,6 +40,7 @@ class Bound:
         self.outcome = outcome
         capture = outcome.capture
         self._executable: Any = None
+        self._steady: Steady | None = None
         if not capture.graph.outputs:
             return
         symmetric = invocation.options.transport == "symmetric"
@@ -59,11 +60,6 @@ class Bound:
         used = [given[place] for place in self._used]
         state = _state_among(used, invocation) if traced.problem.trained else ()
         self._problem = replace(traced.problem, state=state)
-        self._casts: dict[int, torch.dtype] = {}
-        if invocation.options.in_bfloat16 and not torch.is_grad_enabled():
-            weights = [index for index, x in enumerate(used) if type(x) is nn.Parameter]
-            graph, self._casts = with_inputs_cast(self._problem.graph, weights)
-            self._problem = replace(self._problem, graph=graph)
         self._converted = [
             index
             for index, (x, value) in enumerate(zip(used, self._problem.graph.inputs, strict=False))
@@ -79,7 +75,13 @@ class Bound:
             if standin.is_tiled or standin.weights:
                 self._executable, self._problem = standin, replace(self._problem, mutated=())
                 return
-        self._executable = executable_for(self._problem, team, mesh, tiled)
+        step = self._problem
+        under_way, is_pure = prediction.current.get(), not (step.mutated or capture.random)
+        if mesh and under_way and under_way.steady_ids and is_pure:
+            self._steady = steady_part(step, used, under_way.steady_ids, team, mesh)
+        if self._steady:
+            step, tiled = self._steady.step, [*tiled, *self._steady.tiled]
+        self._executable = executable_for(step, team, mesh, tiled)
 
     def writes_shared_memory(self, arguments: Sequence[Any]) -> bool:
         """A graph's inputs are values of their own: a write to one would not show in another."""
@@ -132,10 +134,11 @@ class Bound:
             take_first(inputs[index], range(len(team.communicator.mesh.shape)), team)
         for index in self._converted:
             inputs[index] = _converted(inputs[index], team.device)
-        if self._casts:
-            under_way = prediction.current.get() or prediction.Prediction()
-            for index, dtype in self._casts.items():
-                inputs[index] = under_way.cast(inputs[index], dtype)
+        if self._steady:
+            invocation.note(self._steady.executable)
+            inputs += self._steady.results(
+                inputs, prediction.current.get() or prediction.Prediction()
+            )
         if capture.random:
             inputs.append(random_key(team.device))
         if not problem.mutated:

@@ -1,12 +1,13 @@
 """One call of a whole model without gradients, in which its parts run many times.
 
 Its weights are taken not to change meanwhile but by ops that torch counts, as autocast takes them.
-So each is cast once, and compared between the ranks once, and not in each of 200 denoising steps.
+So what is made from them alone is made once, and they are compared between the ranks once, and not
+in each of 200 denoising steps.
 """
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 
@@ -16,14 +17,11 @@ from torch import nn
 
 class Prediction:
     def __init__(self) -> None:
-        self._casts: dict[Hashable, tuple[nn.Parameter, int, nn.Parameter]] = {}
+        self.steady: dict[Hashable, tuple[object, object, list[torch.Tensor]]] = {}
+        """What has been hoisted out of the running loop, with the inputs that it was made from."""
+        self.steady_ids: Collection[int] = ()
+        """Of the arguments that the running part is expected to get in each of its calls."""
         self._compared: dict[int, torch.Tensor] = {}
-
-    def cast(self, weight: nn.Parameter, dtype: torch.dtype) -> nn.Parameter:
-        key, version = (id(weight), dtype), 0 if weight.is_inference() else weight._version
-        if key not in self._casts or self._casts[key][1] != version:
-            self._casts[key] = weight, version, nn.Parameter(weight.to(dtype), requires_grad=False)
-        return self._casts[key][2]
 
     def has_compared(self, tensors: Sequence[torch.Tensor]) -> bool:
         """All the weights among these. If it has not, the caller is about to."""

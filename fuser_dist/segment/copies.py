@@ -6,6 +6,8 @@ kernel that computes it. A constant part of a concatenation is filled without st
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from fuser_dist.ir.graph import Graph, Value
 from fuser_dist.ir.ops import Concat, Elementwise, Full
 from fuser_dist.segment.inlining import unviewed
@@ -19,14 +21,16 @@ def with_copies(graph: Graph, returned: int) -> Graph:
     def copy(x: Value) -> Value:
         return build.emit(Elementwise("copy"), [x], x.name, x.dtype, sharding_of(x))
 
-    def is_constant(x: Value) -> bool:
-        maker = graph.producers.get(unviewed(graph, x))
-        return maker is not None and isinstance(maker.op, Full)
+    def needs_copy(place: int, parts: Sequence[Value]) -> bool:
+        """A kernel can then store each part of a concatenation in its place."""
+        maker = graph.producers.get(unviewed(graph, parts[place]))
+        is_repeated = parts[place] in parts[:place] and maker and isinstance(maker.op, Elementwise)
+        return bool(is_repeated or (maker and isinstance(maker.op, Full)))
 
     for node in graph.nodes:
-        build.source = node.source
-        if isinstance(node.op, Concat) and any(map(is_constant, node.operands)):
-            parts = [copy(x) if is_constant(x) else x for x in node.operands]
+        build.source, given = node.source, node.operands
+        if isinstance(node.op, Concat) and any(needs_copy(i, given) for i in range(len(given))):
+            parts = [copy(x) if needs_copy(i, given) else x for i, x in enumerate(given)]
             build.add(node.op, parts, node.results)
         else:
             build.nodes.append(node)

@@ -155,7 +155,7 @@ class _Segmenter:
             return
         cone = self._cone(root)
         largest = max(value.type.nbytes for value in cone.values)
-        able: dict[Value, _Group] = {}
+        able: dict[Value, list[_Group]] = {}
         for group in groups:
             # A kernel can take on small inputs, unless they come from its own results.
             small = (x for x in cone.inputs if 16 * x.type.nbytes < largest)
@@ -164,7 +164,8 @@ class _Segmenter:
             for node in cone.nodes:
                 if known.issuperset(node.operands):
                     known.update(node.results)
-                    able.update(dict.fromkeys(node.results, group))
+                    for value in node.results:
+                        able.setdefault(value, []).append(group)
 
         def keep(value: Value) -> int | None:
             if value not in cone.producers:
@@ -173,8 +174,8 @@ class _Segmenter:
             return 2 * value.type.nbytes + 1 if storable and value is not root else None
 
         for value in cheapest_cut(cone, keep, effort):
-            if value in able:
-                self._add(able[value], value)
+            for group in reversed(able.get(value, ())):
+                self._add(group, value)
 
     def _cut(self, cone: Graph) -> Sequence[Value]:
         """What to store so that the rest of a refused cone is taken: little, and long-lived."""

@@ -10,6 +10,8 @@ import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
+import torch
+
 from fuser_dist.ir.builder import Builder
 from fuser_dist.ir.dtypes import HALVES, widened
 from fuser_dist.ir.graph import Graph, Node, TensorType, Value
@@ -119,7 +121,9 @@ def _scaled_as_made(build: Builder, x: Value, scale: float) -> Value | None:
         return None
     extents = zip(node.op.left, node.operands[0].shape, strict=True)
     terms = math.prod(extent for label, extent in extents if label not in node.op.result)
-    return build.elementwise("mul", x, scale) if terms <= _MOST_FUSED_TERMS else None
+    if terms > _MOST_FUSED_TERMS:
+        return None
+    return build.cast(build.elementwise("mul", build.cast(x, torch.float32), scale), x.dtype)
 
 
 def _narrow(build: Builder, bias: _Bias) -> _Bias:

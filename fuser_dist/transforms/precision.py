@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
 
 import torch
 
 from fuser_dist.ir.builder import Builder
-from fuser_dist.ir.dtypes import HALVES
 from fuser_dist.ir.graph import Graph, Node, TensorType, Value
 from fuser_dist.ir.ops import Contract, Elementwise, Rearrange, Reshape
 
@@ -39,28 +37,6 @@ def in_bfloat16(graph: Graph) -> Graph:
                 rounded = build.cast(values[node.result], torch.bfloat16)
                 values[node.result] = build.cast(rounded, torch.float32)
     return build.finish(values[x] for x in graph.outputs)
-
-
-def with_inputs_cast(graph: Graph, places: Collection[int]) -> tuple[Graph, dict[int, torch.dtype]]:
-    """Of the inputs at `places`, those that are only cast to one half type come in that type.
-
-    Also gives their new dtypes, by place.
-    """
-    dtypes = {}
-    for place in places:
-        users = graph.users[x := graph.inputs[place]]
-        wanted = {node.result.dtype if node.op == _CAST else None for node in users}
-        if len(wanted) == 1 and (dtype := wanted.pop()) in HALVES and x not in graph.outputs:
-            dtypes[place] = dtype
-    build, values = Builder(), {}
-    for place, x in enumerate(graph.inputs):
-        values[x] = build.input(x.name, TensorType(x.shape, dtypes.get(place, x.dtype)))
-    for node in graph.nodes:
-        operands = [values[x] for x in node.operands]
-        is_done = node.op == _CAST and operands[0].dtype != node.operands[0].dtype
-        results = operands if is_done else build.repeat(node, operands)
-        values.update(zip(node.results, results, strict=True))
-    return build.finish(values[x] for x in graph.outputs), dtypes
 
 
 def _is_matrix_product(node: Node) -> bool:

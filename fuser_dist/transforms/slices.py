@@ -5,6 +5,8 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 
+import torch
+
 from fuser_dist.ir.graph import Node, Value
 from fuser_dist.ir.ops import (
     Concat,
@@ -91,10 +93,11 @@ class Slicer(Rewriter):
         return False
 
     def _is_one_call(self, product: Node, x: Value) -> bool:
-        """Whether all of `x` is used, in parts whose weights are too large for a kernel to take.
-        On a mesh the parts are always apart, so that each can be tiled on its own."""
+        """Whether all of `x` is used, in parts that no kernel takes, as they are large or float32.
+        On a mesh the parts are always apart, so that each weight can be tiled on its own."""
         parts = [user.result.type.nbytes for user in self.users[x] if user]
         is_large = Contract.weight_size(product) * min(parts) > SMALL_WEIGHT * x.type.nbytes
+        is_large |= product.result.dtype == torch.float32
         return is_large and sum(parts) == x.type.nbytes and not self.is_sharded
 
     def _summed_parts(self, x: Value, dims: Sequence[int]) -> Value | None:

@@ -47,13 +47,10 @@ def tile_long_values(
     """`long_dims` are each input's. The mesh has that many `axes`."""
     build = Builder()
     values = {x: build.input(x.name, x.type) for x in graph.inputs}
-    kinds = {
-        x: tuple(_Kind.LONG if dim in own else _Kind.SHORT for dim in range(x.ndim))
-        for x, own in zip(graph.inputs, long_dims, strict=True)
-    }
+    kinds = _all_kinds(graph, long_dims, tiling.least)
 
     def long_of(x: Value) -> list[int]:
-        return [dim for dim, kind in enumerate(kinds[x]) if kind is _Kind.LONG]
+        return _long(kinds[x])
 
     def is_wide_lookup(x: Value) -> bool:
         """Such as a matrix of weights for each atom, which is as large as a quadratic value."""
@@ -67,7 +64,6 @@ def tile_long_values(
     for node in graph.nodes:
         results = build.repeat(node, [values[x] for x in node.operands])
         values.update(zip(node.results, results, strict=True))
-        kinds.update(zip(node.results, _kinds_of(node, kinds, tiling.least), strict=True))
         counts = sorted(len(long_of(x)) for x in node.operands)
         is_divided = tiling.divides and isinstance(node.op, Contract) and counts == [0, 1]
         for x in node.results:
@@ -91,6 +87,14 @@ def tile_long_values(
     return build.finish([*map(output, graph.outputs[:returned]), *written])
 
 
+def long_dims_in(
+    graph: Graph, long_dims: Sequence[Sequence[int]], tiling: Tiling
+) -> list[tuple[int, ...]]:
+    """Each output's, from each input's."""
+    kinds = _all_kinds(graph, long_dims, tiling.least)
+    return [tuple(_long(kinds[x])) for x in graph.outputs]
+
+
 def is_wide(shape: Sequence[int], dim: int) -> bool:
     """Whether each index along a dimension has very many elements."""
     return math.prod(shape) >= _WIDE * shape[dim]
@@ -103,6 +107,20 @@ def placement_of(long_dims: Sequence[int], axes: int) -> tuple[int | None, ...]:
         return (None,) * axes
     rows = long_dims[0]
     return (0 if rows else None, rows, rows) if axes == 3 else (rows,) * axes
+
+
+def _long(kinds: Kinds) -> list[int]:
+    return [dim for dim, kind in enumerate(kinds) if kind is _Kind.LONG]
+
+
+def _all_kinds(graph: Graph, long_dims: Sequence[Sequence[int]], least: int) -> dict[Value, Kinds]:
+    kinds = {
+        x: tuple(_Kind.LONG if dim in own else _Kind.SHORT for dim in range(x.ndim))
+        for x, own in zip(graph.inputs, long_dims, strict=True)
+    }
+    for node in graph.nodes:
+        kinds.update(zip(node.results, _kinds_of(node, kinds, least), strict=True))
+    return kinds
 
 
 def _kinds_of(node: Node, kinds: dict[Value, Kinds], least: int) -> list[Kinds]:

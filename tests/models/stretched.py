@@ -28,7 +28,7 @@ def call_of(name, tokens):
     return boltz_call(tokens) if name == "boltz" else _stretched_call(name, tokens)
 
 
-def boltz_call(tokens, blocks=2, recycles=1, steps=2, blank=True):
+def boltz_call(tokens, blocks=2, recycles=0, steps=2, blank=True):
     """With one template and 8 atoms a token."""
     from boltz.model.models.boltz2 import Boltz2
 

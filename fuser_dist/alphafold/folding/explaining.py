@@ -138,7 +138,7 @@ def verdict_on(
         model.get_submodule(name).register_forward_pre_hook(partial(forecast.begin, stage_of(name)))
     with call.modes.entered(device):
         getattr(model, command.method)(*arguments, **keywords)
-    return Verdict(call.tokens, forecast, bytes_of_weights(model, command.in_bfloat16), machine)
+    return Verdict(call.tokens, forecast, bytes_of_weights(model), machine)
 
 
 @contextmanager

@@ -68,7 +68,7 @@ def parallelize(
 
 
 def install(model: nn.Module, options: Options, gather: bool) -> Report:
-    weights = bytes_of_weights(model, options.in_bfloat16)
+    weights = bytes_of_weights(model)
     shared, roles = Shared(options, gather, weights=weights), list(_roles("", model, None))
     if not any(role == "block" for *_, role in roles):
         raise Unsupported(
@@ -90,11 +90,8 @@ def stage_of(name: str) -> str:
     return name.removeprefix("model.").partition(".")[0]
 
 
-def bytes_of_weights(model: nn.Module, in_bfloat16: bool) -> int:
-    """With the copies that a prediction in bf16 keeps."""
-    weights = [*model.parameters(), *model.buffers()]
-    copies = sum(2 * x.numel() for x in weights) if in_bfloat16 else 0
-    return sum(x.nbytes for x in weights) + copies
+def bytes_of_weights(model: nn.Module) -> int:
+    return sum(x.nbytes for x in (*model.parameters(), *model.buffers()))
 
 
 def _roles(

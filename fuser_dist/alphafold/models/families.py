@@ -18,6 +18,8 @@ class Family:
     """Modules that stay in Python, beside those that hold blocks."""
     denoisers: tuple[str, ...]
     """Modules whose work on single tokens and atoms is divided among the ranks too."""
+    noisy: tuple[str, ...]
+    """Their arguments that change from step to step."""
     switches: Mapping[str, object]
     """Patterns of arguments, with the values that turn a model's own chunks and kernels off."""
     tokens: str
@@ -45,6 +47,7 @@ FAMILIES = {
         blocks=("PairformerLayer", "PairformerNoSeqLayer", "MSALayer"),
         loops=("AtomDiffusion",),
         denoisers=("DiffusionModule",),
+        noisy=("r_noisy", "times"),
         switches={"chunk_size.*": None, "chunk_heads.*|use_kernels|use_cuequiv.*": False},
         tokens="token_index",
         msa="has_deletion",
@@ -54,6 +57,7 @@ FAMILIES = {
         blocks=("PairBlock", "PairFormerBlock", "TemplatePairBlock", "MSAModuleBlock"),
         loops=("SampleDiffusion", "MSAModuleEmbedder"),
         denoisers=("DiffusionModule",),
+        noisy=("xl_noisy", "t"),
         switches={
             ".*chunk_size": None,
             "inplace_safe|offload_inference|use_lma|use_(deepspeed|cueq|triton).*": False,
@@ -67,6 +71,7 @@ FAMILIES = {
         blocks=("PairformerBlock", "MSABlock"),
         loops=(),
         denoisers=("DiffusionModule",),
+        noisy=("x_noisy", "t_hat_noise_level"),
         switches={
             "chunk_size": None,
             "inplace_safe": False,

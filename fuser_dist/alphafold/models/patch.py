@@ -19,14 +19,13 @@ from fuser_dist.alphafold.models import inputs, precision
 from fuser_dist.alphafold.models.families import Family, is_among
 from fuser_dist.frontend import dynamo
 from fuser_dist.frontend.trace import pytree
-from fuser_dist.runtime import calling, tile_memory
+from fuser_dist.runtime import calling, prediction, tile_memory
 from fuser_dist.runtime.compiled import shard
 from fuser_dist.runtime.dead_locals import release_dead_tiles
 from fuser_dist.runtime.executables import machine_of
 from fuser_dist.runtime.invocation import History, current
 from fuser_dist.runtime.launch import team_of
 from fuser_dist.runtime.long_tensors import long_dims_of
-from fuser_dist.runtime.prediction import predicting
 from fuser_dist.runtime.tracing import Options
 from fuser_dist.transforms.tiling import Tiling
 
@@ -134,7 +133,7 @@ class Patch:
         assert shared.options.mesh is not None
         room = machine_of(team_of(shared.options.mesh)).room - shared.weights
         limited = nullcontext() if shared.options.forecast else tile_memory.limited_to(room)
-        with self._tiled_in_place(features, gathers), limited, predicting():
+        with self._tiled_in_place(features, gathers), limited, prediction.predicting():
             result = self._call(arguments, keywords)
         if given and inputs.is_in_strips(given[0]):
             return result
@@ -179,12 +178,26 @@ class Patch:
             tiling = Tiling(min(self._shared.tokens, _ALWAYS_LONG), self._divides)
             idle = self._idle([*arguments, *keywords.values()]) if self._is_traced else 0
             options = replace(options, tiling=tiling, held=self._shared.weights, idle=idle)
+            if self._is_traced and (under_way := prediction.current.get()):
+                self._expect(under_way, arguments, keywords)
         elif not self._is_traced:
             return self._method(*arguments, **keywords)
         if options.in_bfloat16:
             return self._call_in_bfloat16(arguments, keywords, options)
         history = self._history
         return calling.call(self._method, arguments, keywords, options, history, self._is_traced)
+
+    def _expect(
+        self, under_way: prediction.Prediction, arguments: list[Any], keywords: dict[str, Any]
+    ) -> None:
+        """A denoiser gets the same arguments in every step, but for its noise and its time."""
+        if not self._divides:
+            under_way.steady_ids = ()
+            under_way.steady.clear()
+        elif not under_way.steady_ids:
+            named = [*zip(self._parameters, arguments, strict=False), *keywords.items()]
+            steady = [x for name, x in named if name not in self._family.noisy]
+            under_way.steady_ids = set(map(id, pytree.tree_leaves(steady)))
 
     def _call_in_bfloat16(
         self, arguments: list[Any], keywords: dict[str, Any], options: Options

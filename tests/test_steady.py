@@ -1,0 +1,100 @@
+"""What is the same in every step of a prediction is computed once."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.distributed.tensor import Shard
+
+import fuser_dist
+from fuser_dist.ir.ops import Contract
+from fuser_dist.lower.products import HAS_WIDE_RESULTS
+from fuser_dist.runtime import calling, prediction
+from fuser_dist.runtime.executable import Executable
+from fuser_dist.runtime.invocation import History
+from fuser_dist.runtime.tracing import Options
+from fuser_dist.transforms.tiling import Tiling
+from tests.ranks import DEVICE, assert_near, randomized
+
+TOKENS = 131
+
+
+class Denoiser(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.norms = nn.ModuleList(nn.LayerNorm(width, bias=False) for _ in range(3))
+        self.heads = nn.ModuleList(nn.Linear(width, width) for _ in range(3))
+        self.bias = nn.Sequential(nn.LayerNorm(8), nn.Linear(8, 4))
+
+    def forward(self, x, z):
+        pairs = zip(self.norms, self.heads, strict=True)
+        heads = (head(norm(x)).unflatten(-1, (4, -1)).transpose(1, 2) for norm, head in pairs)
+        bias = self.bias(z).permute(0, 3, 1, 2)
+        return F.scaled_dot_product_attention(*heads, bias).transpose(1, 2).flatten(2)
+
+
+@pytest.fixture
+def step(monkeypatch):
+    """Calls a module as a denoiser, and gives its result and the graphs that ran."""
+    mesh, ran, forward = fuser_dist.init_mesh(), [], Executable.forward
+
+    def noted(self, tensors):
+        ran.append(self.compilation.sharded.problem.graph)
+        return forward(self, tensors)
+
+    def call(module, x, *steady, **options):
+        ran.clear()
+        prediction.current.get().steady_ids = set(map(id, steady))
+        chosen = Options(in_parts=True, mesh=mesh, tiling=Tiling(TOKENS, True), **options)
+        return calling.call(module, (x, *steady), {}, chosen, History()), ran.copy()
+
+    monkeypatch.setattr(Executable, "forward", noted)
+    with torch.no_grad(), prediction.predicting():
+        yield call, mesh
+
+
+def products(graph):
+    return [node for node in graph.nodes if isinstance(node.op, Contract)]
+
+
+@pytest.mark.parametrize("in_bfloat16", [False, True])
+def test_conditioning_is_found_again_only_when_it_changes(step, in_bfloat16):
+    call, mesh = step
+    module = randomized(Denoiser(384), torch.float32).to(DEVICE)
+    whole = torch.randn(1, TOKENS, TOKENS, 8, device=DEVICE)
+    z = fuser_dist.shard(whole, mesh, [Shard(1)])
+
+    def runs():
+        x = torch.randn(1, TOKENS, 384, device=DEVICE)
+        result, graphs = call(module, x, z, in_bfloat16=in_bfloat16)
+        assert_near(result, module(x, z.full_tensor()), 3e-2 if in_bfloat16 else 1e-5)
+        assert len(products(graphs[-1])) == 1
+        return len(graphs)
+
+    assert [runs(), runs()] == [2, 1]
+    z.neg_()
+    assert [runs(), runs()] == [2, 1]
+    module.norms[1].weight.mul_(0.5)
+    assert [runs(), runs()] == [2, 1]
+    z = fuser_dist.shard(2 * whole + 1, mesh, [Shard(1)])
+    assert [runs(), runs()] == [2, 1]
+
+
+def test_nothing_is_kept_without_room(step):
+    call, _ = step
+    layer, x = nn.Linear(512, 512).to(DEVICE), torch.randn(TOKENS, 512, device=DEVICE)
+    result, graphs = call(lambda x, y: layer(x) + y, x, x[0], memory_limit=2_000_000)
+    assert len(graphs) == 1
+    assert_near(result.full_tensor(), layer(x) + x[0])
+
+
+@pytest.mark.skipif(not HAS_WIDE_RESULTS, reason="this torch has no wide results of bf16")
+@pytest.mark.parametrize("terms", [128, 768, 1536, 4096])
+def test_a_split_product_is_as_accurate_as_float32(step, terms):
+    call, _ = step
+    layer = nn.Linear(terms, 3072, bias=False).to(DEVICE)
+    x = torch.randn(1536 if DEVICE.type == "cuda" else TOKENS, terms, device=DEVICE)
+    result, graphs = call(lambda x, _: layer(x), x, layer.weight)
+    assert products(graphs[-1])[0].operands[0].dtype == torch.bfloat16
+    exact = x.double() @ layer.weight.double().T
+    assert (result - exact).norm() <= 1.25 * (layer(x) - exact).norm()

@@ -83,6 +83,20 @@ def test_the_logits_of_recognised_attention_are_never_stored():
     assert Explanation(compilation).peak_memory < 20_000**2
 
 
+@torch.no_grad()
+def test_a_quadratic_tensor_that_python_makes_is_tiled(device):
+    def one_hots(indices):
+        zeros = torch.zeros(*indices.shape, 4, device=indices.device)
+        return zeros.scatter_(2, indices.unsqueeze(-1), 1)
+
+    mesh, whole = fuser_dist.init_mesh(), torch.randint(4, (12, 10), device=device)
+    options = Options(in_parts=True, mesh=mesh, tiling=Tiling(10))
+    given = (fuser_dist.shard(whole, mesh, [S(0)]),)
+    result = calling.call(one_hots, given, {}, options, History(), is_traced=False)
+    assert result.placements == (S(0),)
+    assert torch.equal(result.full_tensor(), one_hots(whole))
+
+
 BATCHED = {
     "cumsum": (lambda x: x.cumsum(-1), [(5, 3, 6)]),
     "sort": (lambda x: x.sort(-1), [(5, 3, 6)]),

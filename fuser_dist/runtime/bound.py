@@ -155,7 +155,7 @@ def _place(
     stretch: Stretch, arguments: Sequence[Any], mesh: DeviceMesh | None
 ) -> tuple[torch.device, DeviceMesh | None]:
     """A graph with no DTensor runs on the call's `mesh`, unless it is for another device."""
-    made = [node.meta.get("example_value") for node in stretch.nodes]
+    made = list(map(_example_of, stretch.nodes))
     device, named = common_device([*arguments, *made]), meshes_named(stretch.nodes)
     if named and named[0].device_type != device.type:
         raise FuserError(f"a tensor on {device} cannot be sharded over {named[0]}: move it first")
@@ -165,6 +165,14 @@ def _place(
         device = torch.device("cuda", torch.cuda.current_device())
     mesh = common_mesh([*arguments, *named]) or mesh
     return device, mesh if mesh and mesh.device_type == device.type else None
+
+
+def _example_of(node: fx.Node) -> Any:
+    """Of its result. An op between graphs has none, and may name a device that no operand has."""
+    if "example_value" in node.meta:
+        return node.meta["example_value"]
+    device = node.kwargs.get("device")
+    return torch.empty(0, device=device) if isinstance(device, str | torch.device) else None
 
 
 def _names(stretch: Stretch, arguments: Sequence[Any], invocation: Invocation) -> dict[int, str]:

@@ -111,9 +111,11 @@ WARPGROUP_PLANS = [(12, 3, 64, 3, 2), (8, 4, 32, 2, 1), (4, 1, 64, 4, 2), (12, 2
 
 
 def with_warpgroups(monkeypatch, warps, rows, step, *depths):
-    def choose(task, _):
+    def choose(task, target):
         assert task.suits_warpgroups
-        return WarpgroupPlan(task, warps, 1, min(rows, task.rows), 64, step, False, *depths)
+        counts = range(min(rows, task.rows), 0, -1)
+        plans = (WarpgroupPlan(task, warps, 1, n, 64, step, False, *depths) for n in counts)
+        return next(plan for plan in plans if plan.shared_memory < target.shared_memory)
 
     monkeypatch.setattr(scheduler, "choose_plan", choose)
 

@@ -40,8 +40,8 @@ _PAIRS = (
     (_HIGH, _HIGH),
 )
 """The smallest products come first."""
-_RUN_FOR_ROOT = 20
-"""A run of this many terms, times the root of all, errs as cuBLAS does in float32."""
+_RUN_FOR_ROOT = 10
+"""A run of this many terms, times the root of all, errs as cuBLAS's best float32 kernels do."""
 _LEAST_TERMS, _LEAST_ROWS, _LEAST_COLUMNS = 128, 128, 384
 """Below these a split costs more than it saves."""
 _MOST_COLUMNS = 9216
@@ -162,7 +162,7 @@ def _weight_of(build: Builder, values: dict[Value, Value], product: _Product) ->
 def _split_product(build: Builder, x: Value, weights: Value) -> Value:
     """The sums of each run, along a new first dimension."""
     terms, outer = x.shape[-1], list(range(x.ndim - 1))
-    longest = _RUN_FOR_ROOT * math.sqrt(terms)
+    longest = max(_RUN_FOR_ROOT * math.sqrt(terms), _LEAST_TERMS)
     runs = next(n for n in range(1, terms + 1) if terms % n == 0 and terms // n <= longest)
     left, right = (
         _parts(build, each, runs, order)

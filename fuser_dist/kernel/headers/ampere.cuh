@@ -45,8 +45,9 @@ __device__ inline void mma_sync(float* d, const uint32* a, const uint32* b) {
 }
 
 // The tensor cores would cut the spare bits off, which biases every product towards zero.
+// Volatile, or the compiler rounds resident weights ahead of the loop over tiles, and spills them.
 __device__ inline uint32 round_to_tf32(float value) {
   uint32 word;
-  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(word) : "f"(value));
+  asm volatile("cvt.rna.tf32.f32 %0, %1;" : "=r"(word) : "f"(value));
   return word;
 }

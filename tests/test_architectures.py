@@ -65,8 +65,9 @@ def test_an_imitation_has_compilations_of_its_own(compilations, device):
 @pytest.mark.parametrize(
     ("name", "allows_tf32", "said"),
     [
-        ("sm_80", True, "row_tile"),
-        ("sm_80", False, "as torch's TF32 setting says"),
+        ("sm_86", True, "row_tile"),
+        ("sm_80", True, "cuBLAS is better for torch.float32"),
+        ("sm_86", False, "as torch's TF32 setting says"),
         ("sm_90", True, "row tiles on sm_90 do not multiply torch.float32"),
     ],
 )

@@ -20,7 +20,7 @@ COUNTS = {
     "rotary": (4, 340),
     "feed_forward": (11, 2064),
     "gated_mlp": (11, 2104),
-    "self_attention": (13, 1460),
+    "self_attention": (15, 1642),
     "next_token_loss": (7, 1049),
     "patch_embedding": (9, 1084),
     "shifted_windows": (4, 694),

@@ -11,6 +11,7 @@ from torch import nn
 
 from fuser_dist.alphafold import Transition, TriangleMultiplication
 from fuser_dist.explain.dump import kernels
+from fuser_dist.kernel.architectures import BY_NAME
 from tests.architectures import HOPPER, OTHERS, backend_for, cases, sample_for
 from tests.ranks import (
     ON_GPU,
@@ -27,6 +28,7 @@ from tests.ranks import (
 from tests.test_triangle import DIRECTIONS, update
 
 BF16 = torch.bfloat16
+WITHOUT_HBM = [name for name in OTHERS if not BY_NAME[name].has_hbm]
 TF32_TOLERANCE = TOLERANCES[torch.float16]  # Both have 11 bits.
 TOKENS = 75 if ON_GPU else 13
 
@@ -147,7 +149,7 @@ def test_random_chains_on_mma_sync(name, number):
 
 @pytest.mark.sampled(every=15)
 @pytest.mark.parametrize("number", range(4))
-@pytest.mark.parametrize("name", cases(OTHERS))
+@pytest.mark.parametrize("name", cases(WITHOUT_HBM))
 def test_random_chains_in_tf32(name, number):
     backend = backend_for(name, allows_tf32=True)
     check_chain(backend, 400 + 4 * OTHERS.index(name) + number, torch.float32, TF32_TOLERANCE)
@@ -185,8 +187,8 @@ def check_chain(backend, seed, dtype=BF16, tolerance=3e-2):
     fused(backend, chain, arguments, tolerance=tolerance)
 
 
-@pytest.mark.sampled(every=7)
-@pytest.mark.parametrize("name", cases(OTHERS))
+@pytest.mark.sampled(every=4)
+@pytest.mark.parametrize("name", cases(WITHOUT_HBM))
 def test_the_update_in_tf32(name):
     backend, dtype = backend_for(name, allows_tf32=True), torch.float32
     module, arguments = update(64, dtype=dtype, hidden=72), pairs(TOKENS - 1, 64, dtype=dtype)

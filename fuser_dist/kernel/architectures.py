@@ -18,8 +18,8 @@ class Architecture:
     mma: type[Mma]
     copies: Literal["tma", "cp.async"]
     """How boxes come from global memory."""
-    has_quick_halves: bool
-    """Whether it multiplies bf16 at least twelve times as fast as float32."""
+    has_hbm: bool
+    """Whether its flagship has HBM. Those also multiply bf16 twelve times as fast as float32."""
 
     def __post_init__(self) -> None:
         if (self.mma is WarpgroupMma) != (self.copies == "tma"):
@@ -47,14 +47,14 @@ def name_of(capability: tuple[int, int]) -> str:
 ARCHITECTURES = {
     each.capability: each
     for each in (
-        Architecture((8, 0), 163 << 10, WarpMma, "cp.async", has_quick_halves=True),
-        Architecture((8, 6), 99 << 10, WarpMma, "cp.async", has_quick_halves=False),
-        Architecture((8, 9), 99 << 10, WarpMma, "cp.async", has_quick_halves=False),
-        Architecture((9, 0), 227 << 10, WarpgroupMma, "tma", has_quick_halves=True),
-        Architecture((10, 0), 227 << 10, WarpMma, "cp.async", has_quick_halves=True),
-        Architecture((10, 3), 227 << 10, WarpMma, "cp.async", has_quick_halves=True),
-        Architecture((12, 0), 99 << 10, WarpMma, "cp.async", has_quick_halves=False),
-        Architecture((12, 1), 99 << 10, WarpMma, "cp.async", has_quick_halves=False),
+        Architecture((8, 0), 163 << 10, WarpMma, "cp.async", has_hbm=True),
+        Architecture((8, 6), 99 << 10, WarpMma, "cp.async", has_hbm=False),
+        Architecture((8, 9), 99 << 10, WarpMma, "cp.async", has_hbm=False),
+        Architecture((9, 0), 227 << 10, WarpgroupMma, "tma", has_hbm=True),
+        Architecture((10, 0), 227 << 10, WarpMma, "cp.async", has_hbm=True),
+        Architecture((10, 3), 227 << 10, WarpMma, "cp.async", has_hbm=True),
+        Architecture((12, 0), 99 << 10, WarpMma, "cp.async", has_hbm=False),
+        Architecture((12, 1), 99 << 10, WarpMma, "cp.async", has_hbm=False),
     )
 }
 BY_NAME = {each.name: each for each in ARCHITECTURES.values()}

@@ -71,7 +71,7 @@ def steady_part(
 def _splits(machine: Machine) -> bool:
     target = machine.backend.target
     architecture = ARCHITECTURES.get(target.capability)
-    is_quicker = architecture is not None and architecture.has_quick_halves and HAS_WIDE_RESULTS
+    is_quicker = architecture is not None and architecture.has_hbm and HAS_WIDE_RESULTS
     return is_quicker and not target.allows_tf32
 
 

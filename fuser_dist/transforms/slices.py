@@ -93,11 +93,12 @@ class Slicer(Rewriter):
         return False
 
     def _is_one_call(self, product: Node, x: Value) -> bool:
-        """Whether all of `x` is used, in parts that no kernel takes, as they are large or float32.
-        On a mesh the parts are always apart, so that each weight can be tiled on its own."""
+        """Whether all of `x` is used, in parts whose weights are too large for a kernel to take,
+        or in parts of a float32 product itself, which are views. On a mesh the parts are always
+        apart, so that each weight can be tiled on its own."""
         parts = [user.result.type.nbytes for user in self.users[x] if user]
         is_large = Contract.weight_size(product) * min(parts) > SMALL_WEIGHT * x.type.nbytes
-        is_large |= product.result.dtype == torch.float32
+        is_large |= product.result is x and x.dtype == torch.float32
         return is_large and sum(parts) == x.type.nbytes and not self.is_sharded
 
     def _summed_parts(self, x: Value, dims: Sequence[int]) -> Value | None:

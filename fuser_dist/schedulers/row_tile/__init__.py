@@ -60,4 +60,6 @@ def _plan(graph: Graph, target: Target) -> Plan:
     for dtype in dtypes:
         if dtype not in architecture.mma.instructions:
             raise Refused(f"row tiles on {name} do not multiply {dtype}")
+    if torch.float32 in dtypes and architecture.has_hbm:
+        raise Refused(f"the memory of {name} is so quick that cuBLAS is better for torch.float32")
     return choose_plan(lift(graph), architecture, target)

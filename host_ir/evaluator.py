@@ -69,12 +69,13 @@ class Evaluator:
         if not self._is_warm:
             transfers = [step for step in self.steps if isinstance(step, Transfer)]
             self._communicator.connect(transfers, self._device)
-        is_replayed = self._is_warm and self._replaying.acquire(blocking=False)
+        # The first call uses arenas too, or its blocks would lie idle in torch's cache beside them.
+        is_replayed = self._replaying.acquire(blocking=False)
         try:
             if torch.autograd._profiler_enabled():
                 self._run_named(frame)
             else:
-                for action in self._warm_actions if is_replayed else self.actions:
+                for action in self._actions_in_runs if is_replayed else self.actions:
                     action(frame)
         except BaseException:
             # The buffers are about to be freed, and collectives may still be using them.
@@ -128,7 +129,7 @@ class Evaluator:
                 )
 
     @cached_property
-    def _warm_actions(self) -> list[Action]:
+    def _actions_in_runs(self) -> list[Action]:
         """With each run of launches as one, which a GPU replays."""
         actions, communicator = self.actions.copy(), self._communicator
         if recorder := recorder_for(self._device):

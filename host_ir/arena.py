@@ -26,6 +26,8 @@ from host_ir.unroll import Allocation, Call, Step
 
 _ALIGNMENT = 512
 """That of torch's own allocations."""
+_SLACK = 8 << 20
+"""The bytes by which a program that is replayed may exceed its peak, beside what it stages."""
 _FEWEST_LAUNCHES = 3
 _LARGEST_WORKSPACE = 32 << 20
 """Kernels' workspaces lie in memory that graphs keep."""
@@ -50,6 +52,7 @@ class Run:
     offsets: Mapping[int, int]
     """In bytes within the arena, by the position of each temporary's allocation."""
     arena_bytes: int
+    launches: int
 
     @property
     def nbytes(self) -> int:
@@ -64,16 +67,17 @@ def aligned(nbytes: int) -> int:
     return -(-nbytes // _ALIGNMENT) * _ALIGNMENT
 
 
-def find_runs(used: Usage, limit: int) -> list[Run]:
-    """Each as long as it can be within `limit`, which counts as `used.memory` does."""
+def find_runs(used: Usage, slack: int = _SLACK) -> list[Run]:
+    """Each as long as it can be, within `slack` bytes more than the program's peak."""
     runs: list[Run] = []
+    limit = used.peak_memory + slack
     for is_replayable, group in itertools.groupby(
         range(len(used.steps)), lambda position: _is_replayable(used.steps[position])
     ):
         positions = list(group)
         if is_replayable:
             runs += _divided(used, positions[0], positions[-1] + 1, limit)
-    return [run for run in runs if _launches(used.steps[run.start : run.stop]) >= _FEWEST_LAUNCHES]
+    return [run for run in runs if run.launches >= _FEWEST_LAUNCHES]
 
 
 def _divided(used: Usage, start: int, end: int, limit: int) -> Iterator[Run]:
@@ -92,7 +96,10 @@ def _divided(used: Usage, start: int, end: int, limit: int) -> Iterator[Run]:
             run = _run(steps, start, stop)
             return run.nbytes > room or run.arena_bytes > _LARGEST_ARENA
 
-        count = bisect.bisect_left(stops, True, key=is_too_large)
+        # The longest may fit where shorter ones do not, as more of its buffers lie in the arena.
+        count = len(stops)
+        if is_too_large(stops[-1]):
+            count = bisect.bisect_left(stops, True, key=is_too_large)
         if count and not is_too_large(stops[count - 1]):
             yield _run(steps, start, stops[count - 1])
         start, stops = stops[max(count - 1, 0)], stops[max(count, 1) :]
@@ -118,7 +125,8 @@ def _run(steps: Sequence[Step], start: int, stop: int) -> Run:
                 written.update(view.buffer for view in step.outputs)
                 given.update(dict.fromkeys(x for x in buffers if x not in live))
     made, updated = dict(live.values()), frozenset(given.keys() & (written | live.keys()))
-    return Run(start, stop, tuple(given), tuple(freed), made, updated, *_packed(lives))
+    launches = sum(isinstance(step, Call) for step in steps[start:stop])
+    return Run(start, stop, tuple(given), tuple(freed), made, updated, *_packed(lives), launches)
 
 
 def _packed(lives: Sequence[tuple[int, int, int]]) -> tuple[dict[int, int], int]:
@@ -144,7 +152,3 @@ def _is_replayable(step: Step) -> bool:
         kernel, arguments = step.kernel, step.arguments
         return kernel.is_replayable(arguments) and kernel.workspace(arguments) <= _LARGEST_WORKSPACE
     return isinstance(step, Allocation | Free)
-
-
-def _launches(steps: Sequence[Step]) -> int:
-    return sum(isinstance(step, Call) for step in steps)

@@ -21,9 +21,6 @@ from host_ir.recorder import recorder_for
 from host_ir.replay import Action, Frame, Replay
 from host_ir.unroll import Allocation, Call, Step, Transfer, Window, unroll, window
 
-_SLACK = 8 << 20
-"""The bytes by which a program that is replayed may exceed its peak, beside what it stages."""
-
 
 class Evaluator:
     def __init__(
@@ -136,7 +133,7 @@ class Evaluator:
             used = usage(self._program, communicator.rank, communicator.transport)
             pairs = zip(self._arguments, self._sizes, strict=True)
             gappy = {view.buffer for view, size in pairs if not _fills(view, size)}
-            for run in reversed(find_runs(used, used.peak_memory + _SLACK)):
+            for run in reversed(find_runs(used)):
                 replay = Replay(run, self.steps, self.actions, gappy, recorder)
                 actions[run.start : run.stop] = [replay]
         return actions

@@ -10,6 +10,7 @@ changing is staged: the graph works on a copy at the end of the arena.
 
 from __future__ import annotations
 
+import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Sequence
 from functools import partial
@@ -72,8 +73,7 @@ class Replay:
         self._staged: dict[Buffer, int] = {}
         """Where each lies in the arena."""
         self._arena_bytes = run.arena_bytes
-        launches = sum(isinstance(step, Call) for step, _ in self._steps)
-        self._most_graphs = max(_MOST_LAUNCHES_KEPT // launches, 8)
+        self._most_graphs = max(_MOST_LAUNCHES_KEPT // run.launches, 8)
         self._graphs: dict[Hashable, _Graph] = {}
         self._sightings: set[int] = set()
         self._last_addresses: list[int] = []
@@ -98,6 +98,7 @@ class Replay:
                 torch._foreach_copy_(list(map(made.__getitem__, buffers)), stages)
         else:
             self._launch(tensors, arena)
+            self._sight(key)
         for buffer in run.freed:
             del frame[buffer]
         frame.update(made)
@@ -116,19 +117,22 @@ class Replay:
         self, key: tuple[Any, ...], tensors: Sequence[torch.Tensor], arena: torch.Tensor
     ) -> _Graph | None:
         """From a call that has no graph. It gets one if its addresses have come up before."""
-        if key[0] is None or self._stage_more(tensors):
+        if key[0] is None or self._stage_more(tensors) or _sighting(key) not in self._sightings:
             return None
-        if hash(key) not in self._sightings:
-            if len(self._sightings) >= _MOST_SIGHTINGS:
-                self._sightings.clear()
-            self._sightings.add(hash(key))
-            return None
-        self._sightings.remove(hash(key))
+        self._sightings.remove(_sighting(key))
         if len(self._graphs) >= self._most_graphs:
             del self._graphs[next(iter(self._graphs))]
+        launch: Callable[..., None] = self._launch
+        if torch.is_inference_mode_enabled():
+            launch = torch.inference_mode()(launch)
         # The stages outlive this call, and may be written outside inference mode.
         with torch.inference_mode(False), torch.no_grad():
-            return self._record(tensors, borrowed(arena))
+            return self._record(launch, tensors, borrowed(arena))
+
+    def _sight(self, key: Hashable) -> None:
+        if len(self._sightings) >= _MOST_SIGHTINGS:
+            self._sightings.clear()
+        self._sightings.add(_sighting(key))
 
     def _stage_more(self, tensors: Sequence[torch.Tensor]) -> bool:
         addresses, count = [x.data_ptr() for x in tensors], len(self._staged)
@@ -149,16 +153,23 @@ class Replay:
         is_small = 0 < tensor.nbytes <= min(room, _LARGEST_STAGED)
         return is_small and buffer not in self._run.updated and buffer not in self._gappy
 
-    def _record(self, tensors: Sequence[torch.Tensor], arena: torch.Tensor) -> _Graph | None:
+    def _record(
+        self, launch: Callable[..., None], tensors: Sequence[torch.Tensor], arena: torch.Tensor
+    ) -> _Graph | None:
         stages = {
             buffer: arena[offset : offset + x.nbytes].view(x.dtype).as_strided(x.shape, x.stride())
             for buffer, x in zip(self._buffers, tensors, strict=True)
             if (offset := self._staged.get(buffer)) is not None
         }
         used = list(map(stages.get, self._buffers, tensors))
-        replay = self._recorder.record(partial(self._launch, used, arena))
+        replay = self._recorder.record(partial(launch, used, arena))
         sides = (_by_dtype(buffers, stages) for buffers in (self._run.given, self._made))
         return _Graph(replay, *sides) if replay else None
+
+
+def _sighting(key: Hashable) -> int:
+    """A thread must have done the work before it records it: cuBLAS cannot start in a capture."""
+    return hash((key, threading.get_ident()))
 
 
 def _at(arena: torch.Tensor, offset: int, allocation: Allocation) -> torch.Tensor:

@@ -20,8 +20,7 @@ groups, rows, columns and sum can each be sharded. With sharded groups, as in ex
 the ranks' results are summed.
 
 Attention that is written out is recognised: a product, constant scales, added biases, masks that
-fill with -inf, a softmax and a product. Its logits are then never stored, unless one of its biases
-is as large as they are.
+fill with -inf, a softmax and a product. Its logits are then never stored.
 
 `unfold` is translated only where it takes a band of a mask that is made from constants. That mask
 is then never formed. `convolution` is translated only where it mixes the channels of one image.

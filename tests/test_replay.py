@@ -9,8 +9,9 @@ from torch import nn
 
 import fuser_dist
 from fuser_dist.alphafold import Architecture, PairformerBlock
-from fuser_dist.lower.kernels import SegmentKernel
-from host_ir import evaluator, recorder, usage
+from fuser_dist.explain import Explanation
+from fuser_dist.lower.kernels import Backend, SegmentKernel
+from host_ir import evaluator, recorder, replay, usage
 from host_ir.arena import find_runs
 from tests.memory import measured_peak
 from tests.ranks import DEVICE, ON_GPU, TILES, assert_near, compile_for, randomized
@@ -27,6 +28,8 @@ class AtAddresses:
         return 0
 
     def record(self, work):
+        work()  # Torch checks each op that a capture records.
+
         def borrowed(x):
             memory = x.untyped_storage()
             alias = torch._C._construct_storage_from_data_pointer(
@@ -88,6 +91,19 @@ def test_like_blocks_share_a_graph(replays):
     assert replays or not ON_GPU
 
 
+def test_in_inference_mode(replays, monkeypatch):
+    """The results of such a call can be written in that mode only."""
+    if not ON_GPU:
+        monkeypatch.setattr(replay, "_sighting", lambda _: 0)
+    module, x = layers(), torch.randn(7, 24, device=DEVICE)
+    module.append(nn.Linear(24, 3000, bias=False).to(DEVICE))
+    compiled = fuser_dist.compile(module)
+    with torch.inference_mode():
+        for _ in range(10):
+            assert_near(compiled(x), module(x))
+    assert replays
+
+
 @torch.no_grad()
 def test_dropout_stays_fresh():
     compiled, x = fuser_dist.compile(layers(nn.Dropout())), torch.randn(7, 24, device=DEVICE)
@@ -100,10 +116,18 @@ def test_memory_stays_within_the_plan():
     s, z = (torch.empty(x, device="meta").bfloat16() for x in [(1, 96, 384), (1, 96, 96, 128)])
     program = compile_for(block.eval(), [s, z], [None, TILES], (1, 1, 2))[0].forward.program
     used = usage(program, 0)
-    runs = find_runs(used, used.peak_memory)
+    runs = find_runs(used, slack=0)
     assert runs
     for run in runs:
         assert (used.held[run.start - 1] if run.start else 0) + run.nbytes <= used.peak_memory
+
+
+@torch.no_grad()
+def test_explain_counts_the_graphs():
+    compilation, *_ = compile_for(layers().cpu(), [torch.randn(7, 24)], backend=Backend())
+    explanation = Explanation(compilation)
+    launches = len(explanation.forward.kernels)
+    assert f"CUDA graphs     1, which replay {launches} of these launches" in str(explanation)
 
 
 @pytest.mark.gpu

@@ -1,5 +1,7 @@
 """What is the same in every step of a prediction is computed once."""
 
+import weakref
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -44,7 +46,7 @@ def step(monkeypatch):
 
     def call(module, x, *steady, **options):
         ran.clear()
-        prediction.current.get().steady_ids = set(map(id, steady))
+        prediction.current.get().expect(steady)
         chosen = Options(in_parts=True, mesh=mesh, tiling=Tiling(TOKENS, True), **options)
         return calling.call(module, (x, *steady), {}, chosen, History()), ran.copy()
 
@@ -98,3 +100,23 @@ def test_a_split_product_is_as_accurate_as_float32(step, terms):
     assert products(graphs[-1])[0].operands[0].dtype == torch.bfloat16
     exact = x.double() @ layer.weight.double().T
     assert (result - exact).norm() <= 1.25 * (layer(x) - exact).norm()
+
+
+def test_a_prediction_keeps_no_weight_alive():
+    """What is hoisted counts as a weight, and must be freed before the confidence head runs."""
+    under_way, weight = prediction.Prediction(), nn.Parameter(torch.ones(3))
+    assert [under_way.has_compared([weight]) for _ in range(2)] == [False, True]
+    under_way.expect([weight])
+    alive = weakref.ref(weight)
+    del weight
+    assert alive() is None and not under_way.expected
+
+
+@pytest.mark.skipif(not HAS_WIDE_RESULTS, reason="this torch has no wide results of bf16")
+def test_a_split_product_takes_the_largest_floats(step):
+    call, _ = step
+    layer, x = nn.Linear(128, 384, bias=False).to(DEVICE), torch.randn(TOKENS, 128, device=DEVICE)
+    x[3, 5] = torch.finfo(x.dtype).min
+    result, graphs = call(lambda x, _: layer(x), x, layer.weight)
+    assert products(graphs[-1])[0].operands[0].dtype == torch.bfloat16
+    torch.testing.assert_close(result, layer(x))

@@ -19,6 +19,7 @@ from fuser_dist.problem import Machine
 from fuser_dist.sharding.contraction import Candidate, Plan
 from fuser_dist.sharding.cost import PICOSECONDS
 from host_ir import Program, Usage, sample_ranks, usage
+from host_ir.arena import find_runs
 from host_ir.program import Kernel
 from host_ir.unroll import Call, Transfer
 
@@ -84,6 +85,9 @@ class Summary:
             head, *rest = text.split("\n")
             yield f"  {head}{f' ({count} times)' * (count > 1)}"
             yield from (f"  {'':<16}{line}" for line in rest)
+        if self.machine.backend.generated and (runs := find_runs(self.first)):
+            launches = sum(run.launches for run in runs)
+            yield f"  {'CUDA graphs':<16}{len(runs)}, which replay {launches} of these launches"
 
     def _describe(self, step: Call | Transfer) -> str:
         if isinstance(step, Transfer):

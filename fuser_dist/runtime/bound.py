@@ -77,8 +77,8 @@ class Bound:
                 return
         step = self._problem
         under_way, is_pure = prediction.current.get(), not (step.mutated or capture.random)
-        if mesh and under_way and under_way.steady_ids and is_pure:
-            self._steady = steady_part(step, used, under_way.steady_ids, team, mesh)
+        if mesh and under_way and under_way.expected and is_pure:
+            self._steady = steady_part(step, used, under_way.expected, team, mesh)
         if self._steady:
             step, tiled = self._steady.step, [*tiled, *self._steady.tiled]
         self._executable = executable_for(step, team, mesh, tiled)

@@ -7,9 +7,10 @@ in each of 200 denoising steps.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from weakref import WeakValueDictionary
 
 import torch
 from torch import nn
@@ -19,15 +20,18 @@ class Prediction:
     def __init__(self) -> None:
         self.steady: dict[Hashable, tuple[object, object, list[torch.Tensor]]] = {}
         """What has been hoisted out of the running loop, with the inputs that it was made from."""
-        self.steady_ids: Collection[int] = ()
-        """Of the arguments that the running part is expected to get in each of its calls."""
-        self._compared: dict[int, torch.Tensor] = {}
+        self.expected: WeakValueDictionary[int, torch.Tensor] = WeakValueDictionary()
+        """By id, the tensors that the running part is expected to get in each of its calls."""
+        self._compared: WeakValueDictionary[int, torch.Tensor] = WeakValueDictionary()
+
+    def expect(self, values: Iterable[object]) -> None:
+        self.expected.update((id(x), x) for x in values if isinstance(x, torch.Tensor))
 
     def has_compared(self, tensors: Sequence[torch.Tensor]) -> bool:
         """All the weights among these. If it has not, the caller is about to."""
-        count = len(self._compared)
-        self._compared.update((id(x), x) for x in tensors if type(x) is nn.Parameter)
-        return len(self._compared) == count
+        new = {id(x): x for x in tensors if type(x) is nn.Parameter and id(x) not in self._compared}
+        self._compared.update(new)
+        return not new
 
 
 current: ContextVar[Prediction | None] = ContextVar("prediction", default=None)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Collection, Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -53,7 +53,7 @@ class Steady:
 
 
 def steady_part(
-    problem: Problem, inputs: Sequence[Any], ids: Collection[int], team: Team, mesh: DeviceMesh
+    problem: Problem, inputs: Sequence[Any], ids: Container[int], team: Team, mesh: DeviceMesh
 ) -> Steady | None:
     """`ids` are those of the steady tensors beside the weights. Without room for all that is made
     from them, only the weights count, and without room for that, nothing is hoisted."""

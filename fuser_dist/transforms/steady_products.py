@@ -175,7 +175,15 @@ def _parts(build: Builder, x: Value, runs: int, order: Sequence[int]) -> Value:
     """[..., runs, terms], where a run has its terms of each part in turn."""
     *outer, terms = x.shape
     rest, parts = build.reshape(x, (*outer, runs, terms // runs)), []
-    for _ in (_HIGH, _MIDDLE, _LOW):
-        parts.append(build.cast(rest, torch.bfloat16))
+    for part in (_HIGH, _MIDDLE, _LOW):
+        parts.append(
+            build.cast(_within_bfloat16(build, rest) if part == _HIGH else rest, torch.bfloat16)
+        )
         rest = build.elementwise("sub", rest, build.cast(parts[-1], torch.float32))
     return build.concat([parts[part] for part in order], rest.ndim - 1)
+
+
+def _within_bfloat16(build: Builder, x: Value) -> Value:
+    """The largest floats would round to infinity."""
+    largest = torch.finfo(torch.bfloat16).max
+    return build.elementwise("minimum", build.elementwise("maximum", x, -largest), largest)

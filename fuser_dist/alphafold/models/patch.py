@@ -192,12 +192,12 @@ class Patch:
     ) -> None:
         """A denoiser gets the same arguments in every step, but for its noise and its time."""
         if not self._divides:
-            under_way.steady_ids = ()
+            under_way.expected.clear()
             under_way.steady.clear()
-        elif not under_way.steady_ids:
+        elif not under_way.expected:
             named = [*zip(self._parameters, arguments, strict=False), *keywords.items()]
             steady = [x for name, x in named if name not in self._family.noisy]
-            under_way.steady_ids = set(map(id, pytree.tree_leaves(steady)))
+            under_way.expect(pytree.tree_leaves(steady))
 
     def _call_in_bfloat16(
         self, arguments: list[Any], keywords: dict[str, Any], options: Options

@@ -21,7 +21,8 @@ from fuser_dist.schedulers.scheduler import Target
 _WARPS = WARPGROUP // WARP
 _REGISTER_SHARES = {1: (240, 56), 2: (240, 24), 3: (160, 32)}
 """Of a consumer's thread and a producer's, by the number of consumers."""
-_SPARE_REGISTERS = 28
+_SPARE_REGISTERS, _ROW_REGISTERS = 28, 7
+"""For addresses and counters: of a thread, and of each row of queries that it owns."""
 _BARRIER_BYTES = 128
 
 # In clocks of a multiprocessor, for 64 x 64 logits: their elementwise work, and a step's waits.
@@ -72,6 +73,7 @@ class WarpgroupPlan(Plan):
         passing = floats * len(task.products) + words * len(self._summed_heads)
         passing += floats * (Part.D_PLANE in task.results)
         passing += (words if task.adds_pairs else floats) * any(x.is_plane for x in task.biases)
+        kept += _ROW_REGISTERS * (not task.owns_keys)
         # Each column has statistics of its own.
         return self.rows * kept + self.across * passing + 8 * task.owns_keys + _SPARE_REGISTERS
 

@@ -71,7 +71,7 @@ class WarpgroupPlan(Plan):
         kept = floats * self._summed_fragments + (0 if task.is_backward else 6)
         kept += 2 * (Part.D_KEY_BIAS in task.results)
         passing = floats * len(task.products) + words * len(self._summed_heads)
-        passing += floats * (Part.D_PLANE in task.results)
+        passing += (floats + words) * (Part.D_PLANE in task.results)
         passing += (words if task.adds_pairs else floats) * any(x.is_plane for x in task.biases)
         kept += _ROW_REGISTERS * (not task.owns_keys)
         # Each column has statistics of its own.

@@ -19,6 +19,7 @@ import bisect
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 
 from host_ir.accounting import Usage
 from host_ir.program import Buffer, Free
@@ -90,19 +91,24 @@ def _divided(used: Usage, start: int, end: int, limit: int) -> Iterator[Run]:
     ]
     stops.append(end)
     while stops:
-        held = used.held[start - 1] if start else 0
+        room = limit - (used.held[start - 1] if start else 0)
+        if run := _longest(steps, start, stops, room):
+            yield run
+        start = run.stop if run else stops[0]
+        stops = stops[bisect.bisect_right(stops, start) :]
 
-        def is_too_large(stop: int, start: int = start, room: int = limit - held) -> bool:
-            run = _run(steps, start, stop)
-            return run.nbytes > room or run.arena_bytes > _LARGEST_ARENA
 
-        # The longest may fit where shorter ones do not, as more of its buffers lie in the arena.
-        count = len(stops)
-        if is_too_large(stops[-1]):
-            count = bisect.bisect_left(stops, True, key=is_too_large)
-        if count and not is_too_large(stops[count - 1]):
-            yield _run(steps, start, stops[count - 1])
-        start, stops = stops[max(count - 1, 0)], stops[max(count, 1) :]
+def _longest(steps: Sequence[Step], start: int, stops: Sequence[int], room: int) -> Run | None:
+    run_to = cache(partial(_run, steps, start))
+
+    def is_too_large(stop: int) -> bool:
+        return run_to(stop).nbytes > room or run_to(stop).arena_bytes > _LARGEST_ARENA
+
+    # The longest may fit where shorter ones do not, as more of its buffers lie in the arena.
+    if not is_too_large(stops[-1]):
+        return run_to(stops[-1])
+    count = bisect.bisect_left(stops, True, key=is_too_large)
+    return run_to(stops[count - 1]) if count else None
 
 
 def _run(steps: Sequence[Step], start: int, stop: int) -> Run:

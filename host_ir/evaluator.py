@@ -55,7 +55,7 @@ class Evaluator:
         self._buffers = [view.buffer for view in self._arguments]
         self._fitting: Likeness | None = None
         """That of some arguments that fitted."""
-        self._is_warm = False
+        self._is_connected = False
         self._replaying = threading.Lock()
         self.steps = unroll(program, communicator.rank)
         self.actions = [self._bind(step) for step in self.steps]
@@ -63,9 +63,10 @@ class Evaluator:
     def __call__(self, arguments: list[torch.Tensor]) -> list[torch.Tensor]:
         """Empties `arguments`, so that freeing one can release its memory."""
         frame = self.enter(arguments)
-        if not self._is_warm:
+        if not self._is_connected:
             transfers = [step for step in self.steps if isinstance(step, Transfer)]
             self._communicator.connect(transfers, self._device)
+            self._is_connected = True
         # The first call uses arenas too, or its blocks would lie idle in torch's cache beside them.
         is_replayed = self._replaying.acquire(blocking=False)
         try:
@@ -82,7 +83,6 @@ class Evaluator:
         finally:
             if is_replayed:
                 self._replaying.release()
-        self._is_warm = True
         return self.leave(frame)
 
     @property

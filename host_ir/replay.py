@@ -30,7 +30,7 @@ Frame = dict[Any, Any]
 
 Action = Callable[[Frame], None]
 
-MOST_STAGED = 24 << 20
+_MOST_STAGED = 24 << 20
 """Bytes."""
 _LARGEST_STAGED = 4 << 20
 _MOVES_BEFORE_STAGING = 2
@@ -65,7 +65,8 @@ class Replay:
     ) -> None:
         """`gappy` are the buffers whose tensors do not cover them, each element once."""
         self._run, self._gappy, self._recorder = run, gappy, recorder
-        self._steps = list(zip(steps, actions, strict=True))[run.start : run.stop]
+        span = slice(run.start, run.stop)
+        self._steps = list(zip(steps[span], actions[span], strict=True))
         self._allocations = [actions[position] for position in run.made]
         self._made = [allocation.buffer for allocation in run.made.values()]
         self._buffers = [*run.given, *self._made]
@@ -149,7 +150,7 @@ class Replay:
         return len(self._staged) > count
 
     def _can_stage(self, buffer: Buffer, tensor: torch.Tensor) -> bool:
-        room = MOST_STAGED - (self._arena_bytes - self._run.arena_bytes)
+        room = _MOST_STAGED - (self._arena_bytes - self._run.arena_bytes)
         is_small = 0 < tensor.nbytes <= min(room, _LARGEST_STAGED)
         return is_small and buffer not in self._run.updated and buffer not in self._gappy
 

@@ -33,6 +33,10 @@ class ElectOne(_Hopper):
     type = torch.bool
 
 
+REGISTER_SHARES = {1: (240, 56), 2: (240, 24), 3: (160, 32)}
+"""Of a consumer's thread and a producer's, by the number of consumers."""
+
+
 @dataclass(frozen=True)
 class SetRegisters(_Hopper):
     """A warpgroup gives up registers, or waits for those that another gave up."""

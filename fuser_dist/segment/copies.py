@@ -21,16 +21,19 @@ def with_copies(graph: Graph, returned: int) -> Graph:
     def copy(x: Value) -> Value:
         return build.emit(Elementwise("copy"), [x], x.name, x.dtype, sharding_of(x))
 
-    def needs_copy(place: int, parts: Sequence[Value]) -> bool:
-        """A kernel can then store each part of a concatenation in its place."""
-        maker = graph.producers.get(unviewed(graph, parts[place]))
-        is_repeated = parts[place] in parts[:place] and maker and isinstance(maker.op, Elementwise)
-        return bool(is_repeated or (maker and isinstance(maker.op, Full)))
+    def storable(part: Value, earlier: Sequence[Value]) -> Value:
+        """A part of a concatenation, or its copy, which a kernel can store in its place."""
+        maker = graph.producers.get(unviewed(graph, part))
+        op = maker.op if maker else None
+        needs_copy = isinstance(op, Full) or (isinstance(op, Elementwise) and part in earlier)
+        return copy(part) if needs_copy else part
 
     for node in graph.nodes:
         build.source, given = node.source, node.operands
-        if isinstance(node.op, Concat) and any(needs_copy(i, given) for i in range(len(given))):
-            parts = [copy(x) if needs_copy(i, given) else x for i, x in enumerate(given)]
+        parts = given
+        if isinstance(node.op, Concat):
+            parts = tuple(storable(x, given[:place]) for place, x in enumerate(given))
+        if parts != given:
             build.add(node.op, parts, node.results)
         else:
             build.nodes.append(node)

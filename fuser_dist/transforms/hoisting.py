@@ -31,9 +31,9 @@ class Hoisted:
     """It takes all the inputs, and then the results of `once`."""
 
 
-def steady_values(graph: Graph, inputs: Iterable[Value]) -> set[Value]:
-    """Constants are among them."""
-    steady = set(inputs)
+def steady_values(graph: Graph, places: Iterable[int]) -> set[Value]:
+    """Those made from the inputs at `places` alone. Constants are among them."""
+    steady = {graph.inputs[place] for place in places}
     for node in graph.nodes:
         if steady.issuperset(node.operands):
             steady.update(node.results)
@@ -43,7 +43,7 @@ def steady_values(graph: Graph, inputs: Iterable[Value]) -> set[Value]:
 def hoist(graph: Graph, places: Collection[int]) -> Hoisted:
     """`places` are those of the steady inputs."""
     graph = _with_biases_stored(graph, places)
-    steady = steady_values(graph, (graph.inputs[place] for place in places))
+    steady = steady_values(graph, places)
     constants = steady_values(graph, ())
     varying = (
         node for node in graph.nodes if node.results[0] not in steady or node.op.is_assertion
@@ -68,7 +68,7 @@ def _widens(node: Node) -> bool:
 
 def _with_biases_stored(graph: Graph, places: Collection[int]) -> Graph:
     """Each steady bias with queries and keys gets a copy that lies as attention reads it."""
-    steady = steady_values(graph, (graph.inputs[place] for place in places))
+    steady = steady_values(graph, places)
     build = Builder()
     values = {x: build.input(x.name, x.type) for x in graph.inputs}
     for node in graph.nodes:

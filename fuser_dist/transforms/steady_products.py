@@ -65,7 +65,7 @@ class _Product:
 
 def rewrite_steady_products(graph: Graph, places: Collection[int], splits: bool) -> Graph:
     """`places` are those of the steady inputs. It `splits` only where that is quicker."""
-    steady = steady_values(graph, (graph.inputs[place] for place in places))
+    steady = steady_values(graph, places)
     groups = _groups([found for node in graph.nodes if (found := _product(graph, node, steady))])
     build = Builder()
     values = {x: build.input(x.name, x.type) for x in graph.inputs}
@@ -176,9 +176,8 @@ def _parts(build: Builder, x: Value, runs: int, order: Sequence[int]) -> Value:
     *outer, terms = x.shape
     rest, parts = build.reshape(x, (*outer, runs, terms // runs)), []
     for part in (_HIGH, _MIDDLE, _LOW):
-        parts.append(
-            build.cast(_within_bfloat16(build, rest) if part == _HIGH else rest, torch.bfloat16)
-        )
+        bounded = _within_bfloat16(build, rest) if part == _HIGH else rest
+        parts.append(build.cast(bounded, torch.bfloat16))
         rest = build.elementwise("sub", rest, build.cast(parts[-1], torch.float32))
     return build.concat([parts[part] for part in order], rest.ndim - 1)
 

@@ -148,8 +148,7 @@ class Plan:
         """An estimate, for a thread."""
         task, floats = self.task, FRAGMENT.registers
         words = task.precision.words
-        kept = floats * self._summed_fragments + (0 if task.is_backward else 6)
-        kept += 2 * (Part.D_KEY_BIAS in task.results)
+        kept = self._summed_registers
         if self.holds:
             kept += words * sum(task.fragments(owned) for owned, _ in task.products)
         matrices = len(task.products) + (task.shared_planes < sum(x.is_plane for x in task.biases))
@@ -196,7 +195,7 @@ class Plan:
         owned = SIDE * sum(task.fragments(x) for x, _ in task.products)
         terms = owned + SIDE * self._summed_fragments
         passes = task.precision.words / 4 * (1.5 if task.precision.is_split else 1)
-        operands = terms / (self.warp_positions) + (0 if self.holds else owned / self.step)
+        operands = terms / self.warp_positions + (0 if self.holds else owned / self.step)
         read = logits * operands * task.precision.dtype.itemsize
         read += sum(self._bytes(x) for x in task.biases if x.is_plane)
         units = [
@@ -214,6 +213,13 @@ class Plan:
     @property
     def _summed_fragments(self) -> int:
         return sum(map(self.task.fragments, self._summed_heads))
+
+    @property
+    def _summed_registers(self) -> int:
+        """A thread's, for the results and statistics of one strip of one row."""
+        statistics = 0 if self.task.is_backward else 6
+        key_sums = 2 * (Part.D_KEY_BIAS in self.task.results)
+        return FRAGMENT.registers * self._summed_fragments + statistics + key_sums
 
     def _bytes(self, x: Labelled) -> int:
         shape = self.sheet(x)

@@ -7,10 +7,11 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from fuser_dist.ir.ops.attention_scores import Part
+from fuser_dist.kernel.hopper import REGISTER_SHARES
 from fuser_dist.kernel.tiles.layout import FRAGMENT, WARP, WARPGROUP
 from fuser_dist.kernel.tiles.sheet import SheetShape
 from fuser_dist.kernel.tiles.strips import SIDE
@@ -19,8 +20,6 @@ from fuser_dist.schedulers.attention.task import Labelled, Task
 from fuser_dist.schedulers.scheduler import Target
 
 _WARPS = WARPGROUP // WARP
-_REGISTER_SHARES = {1: (240, 56), 2: (240, 24), 3: (160, 32)}
-"""Of a consumer's thread and a producer's, by the number of consumers."""
 _SPARE_REGISTERS, _ROW_REGISTERS = 28, 7
 """For addresses and counters: of a thread, and of each row of queries that it owns."""
 _BARRIER_BYTES = 128
@@ -49,7 +48,7 @@ class WarpgroupPlan(Plan):
 
     @property
     def register_shares(self) -> tuple[int, int]:
-        return _REGISTER_SHARES[self.consumers]
+        return REGISTER_SHARES[self.consumers]
 
     def launched_blocks(self, target: Target) -> int:
         return min(self.blocks, target.multiprocessors)
@@ -58,8 +57,7 @@ class WarpgroupPlan(Plan):
         return 1
 
     def sheet(self, x: Labelled) -> SheetShape:
-        lines, elements = x.sheet_axes
-        return SheetShape(x.value.dtype, self.span(lines), self.span(elements), is_boxed=True)
+        return replace(super().sheet(x), is_boxed=True)
 
     def stages(self, x: Labelled) -> int:
         return self.depth if self.task.streams(x) else self.owned_depth
@@ -68,12 +66,10 @@ class WarpgroupPlan(Plan):
     def registers(self) -> int:
         task, floats = self.task, FRAGMENT.registers
         words = floats // 2
-        kept = floats * self._summed_fragments + (0 if task.is_backward else 6)
-        kept += 2 * (Part.D_KEY_BIAS in task.results)
+        kept = self._summed_registers + _ROW_REGISTERS * (not task.owns_keys)
         passing = floats * len(task.products) + words * len(self._summed_heads)
         passing += (floats + words) * (Part.D_PLANE in task.results)
         passing += (words if task.adds_pairs else floats) * any(x.is_plane for x in task.biases)
-        kept += _ROW_REGISTERS * (not task.owns_keys)
         # Each column has statistics of its own.
         return self.rows * kept + self.across * passing + 8 * task.owns_keys + _SPARE_REGISTERS
 

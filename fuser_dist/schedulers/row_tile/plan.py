@@ -20,6 +20,7 @@ import torch
 from fuser_dist.ir.dtypes import HALVES
 from fuser_dist.ir.graph import Value
 from fuser_dist.kernel.architectures import Architecture
+from fuser_dist.kernel.hopper import REGISTER_SHARES
 from fuser_dist.kernel.tiles.box import BOX, boxes_for
 from fuser_dist.kernel.tiles.lanes import words_for
 from fuser_dist.schedulers.row_tile.loads import boxes_per_panel
@@ -42,8 +43,6 @@ from fuser_dist.schedulers.row_tile.program import (
 from fuser_dist.schedulers.row_tile.sweeps import Accumulate, Fold, Hold, Sweep, connect, order
 from fuser_dist.schedulers.scheduler import Refused, Target
 
-_SHARED_REGISTERS = {3: (160, 32), 2: (240, 24)}
-"""For each number of consumer warpgroups, the registers of a consumer and of a producer thread."""
 _OWN_REGISTERS = {3: 168, 2: 255}
 """And those of a consumer where there is no producer."""
 
@@ -197,14 +196,14 @@ class Plan:
     def most_registers(self) -> int:
         """That a consumer thread can have."""
         if self.has_producer:
-            return _SHARED_REGISTERS[self.consumers][0]
+            return REGISTER_SHARES[self.consumers][0]
         return _OWN_REGISTERS[self.consumers]
 
     @property
     def register_shares(self) -> tuple[int, int]:
         """Of a consumer's thread and a producer's. A producer that streams weights can use more."""
         is_spare = self.weight_slots and self.consumers == 2 and self.registers <= 208
-        return (224, 56) if is_spare else _SHARED_REGISTERS[self.consumers]
+        return (224, 56) if is_spare else REGISTER_SHARES[self.consumers]
 
     def _live_registers(self) -> Iterator[int]:
         """In the first and the last panel of each sweep. A panel of floats takes 32."""

@@ -73,7 +73,8 @@ class Replay:
         self._is_in_place = [True] * len(self._buffers)
         self._staged: dict[Buffer, int] = {}
         """Where each lies in the arena."""
-        self._arena_bytes = run.arena_bytes
+        self._stages_end = run.arena_bytes
+        self._arena_bytes: int | None = None
         self._most_graphs = max(_MOST_LAUNCHES_KEPT // run.launches, 8)
         self._graphs: dict[Hashable, _Graph] = {}
         self._sightings: set[int] = set()
@@ -82,6 +83,8 @@ class Replay:
 
     def __call__(self, frame: Frame) -> None:
         run, recorder = self._run, self._recorder
+        if self._arena_bytes is None:
+            self._arena_bytes = run.arena_bytes + self._room_for_stages(frame)
         arena = torch.empty(self._arena_bytes, dtype=torch.uint8, device=recorder.device)
         made = Frame()
         for allocate in self._allocations:
@@ -118,7 +121,9 @@ class Replay:
         self, key: tuple[Any, ...], tensors: Sequence[torch.Tensor], arena: torch.Tensor
     ) -> _Graph | None:
         """From a call that has no graph. It gets one if its addresses have come up before."""
-        if key[0] is None or self._stage_more(tensors) or _sighting(key) not in self._sightings:
+        if key[0] is None or self._stage_more(tensors, arena):
+            return None
+        if _sighting(key) not in self._sightings:
             return None
         self._sightings.remove(_sighting(key))
         if len(self._graphs) >= self._most_graphs:
@@ -135,23 +140,32 @@ class Replay:
             self._sightings.clear()
         self._sightings.add(_sighting(key))
 
-    def _stage_more(self, tensors: Sequence[torch.Tensor]) -> bool:
+    def _stage_more(self, tensors: Sequence[torch.Tensor], arena: torch.Tensor) -> bool:
         addresses, count = [x.data_ptr() for x in tensors], len(self._staged)
         moved = zip(addresses, self._last_addresses, strict=False)
         for place in (place for place, (new, old) in enumerate(moved) if new != old):
             buffer, tensor = self._buffers[place], tensors[place]
             self._moves[buffer] += 1
-            if self._moves[buffer] == _MOVES_BEFORE_STAGING and self._can_stage(buffer, tensor):
-                self._staged[buffer], self._is_in_place[place] = self._arena_bytes, False
-                self._arena_bytes += aligned(tensor.nbytes)
+            if self._moves[buffer] != _MOVES_BEFORE_STAGING:
+                continue
+            end = self._stages_end + aligned(tensor.nbytes)
+            if self._can_stage(buffer, tensor.nbytes) and end <= arena.nbytes:
+                self._staged[buffer], self._is_in_place[place] = self._stages_end, False
+                self._stages_end = end
         self._last_addresses = addresses
         if len(self._staged) > count:
             self._graphs.clear()
         return len(self._staged) > count
 
-    def _can_stage(self, buffer: Buffer, tensor: torch.Tensor) -> bool:
-        room = _MOST_STAGED - (self._arena_bytes - self._run.arena_bytes)
-        is_small = 0 < tensor.nbytes <= min(room, _LARGEST_STAGED)
+    def _room_for_stages(self, frame: Frame) -> int:
+        """It is there from the first call. If an arena grew, its old block would lie idle."""
+        sizes = [frame[buffer].nbytes for buffer in self._run.given]
+        sizes += map(bytes_of, self._run.made.values())
+        stageable = compress(sizes, map(self._can_stage, self._buffers, sizes))
+        return min(sum(map(aligned, stageable)), _MOST_STAGED)
+
+    def _can_stage(self, buffer: Buffer, nbytes: int) -> bool:
+        is_small = 0 < nbytes <= _LARGEST_STAGED
         return is_small and buffer not in self._run.updated and buffer not in self._gappy
 
     def _record(

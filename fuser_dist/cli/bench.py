@@ -1,4 +1,4 @@
-"""Time a workload beside eager PyTorch, torch.compile, cuEquivariance and the hardware's floor."""
+"""Time a workload beside eager PyTorch, torch.compile, handwritten kernels and the floor."""
 
 from __future__ import annotations
 
@@ -147,12 +147,13 @@ def _measure(
         yield "floor", {"seconds": floor.floor_seconds(workload, stages, device), **rates}
     trial = Trial(workload, device, step)
     for name in (peers.OURS, *options.peers):
-        if reason := peers.absence(name, workload, trial.module, device):
+        if reason := peers.absence(name, trial):
             yield name, {"skipped": reason}
             continue
         try:
             function = peers.implementation(name, workload, trial.module, options)
-            figures = trial.measure(function, options.milliseconds / 1000, options.repeats)
+            budget, checks = options.milliseconds / 1000, name not in peers.UNCHECKED
+            figures = trial.measure(function, budget, options.repeats, checks)
             row = dataclasses.asdict(figures)
             if options.profile and name == peers.OURS:
                 row["kernels"] = measure.kernel_seconds(partial(trial.call, function), device)

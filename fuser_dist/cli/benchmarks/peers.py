@@ -3,28 +3,35 @@
 from __future__ import annotations
 
 import argparse
-import importlib
 import importlib.util
 from collections.abc import Callable
 
 import torch
 from torch import nn
 
+from fuser_dist.cli.benchmarks import bionemo
+from fuser_dist.cli.benchmarks.trial import Trial
 from fuser_dist.cli.benchmarks.workloads import Workload
 
 OURS = "fuser_dist"
-PEERS = ("eager", "torch.compile", "cuequivariance")
+PEERS = ("eager", "torch.compile", "cuequivariance", "bionemo")
+UNCHECKED = ("bionemo",)
+"""The peers that have weights of their own, so that their results cannot be compared."""
+_PACKAGES = {"cuequivariance": "cuequivariance_torch", "bionemo": bionemo.PACKAGE}
 
 
-def absence(name: str, workload: Workload, module: nn.Module, device: torch.device) -> str | None:
+def absence(name: str, trial: Trial) -> str | None:
     """Why an implementation cannot take part, or None."""
-    if name != "cuequivariance":
+    if name not in _PACKAGES:
         return None
-    if workload.cuequivariance(module) is None:
+    workload = trial.workload
+    if name not in workload.handwritten_peers:
         return "has no kernel for this"
-    if importlib.util.find_spec("cuequivariance_torch") is None:
+    if name == "bionemo" and (trial.cotangent is not None or workload.dtype != torch.bfloat16):
+        return "only runs forward, in bf16"
+    if importlib.util.find_spec(_PACKAGES[name]) is None:
         return "not installed"
-    return None if device.type == "cuda" else "needs a GPU"
+    return None if trial.device.type == "cuda" else "needs a GPU"
 
 
 def implementation(
@@ -36,7 +43,7 @@ def implementation(
         )
     if name == "torch.compile":
         return torch_compiled(module)
-    return (name == "cuequivariance" and workload.cuequivariance(module)) or module
+    return workload.handwritten(name, module) if name in _PACKAGES else module
 
 
 def torch_compiled(module: nn.Module) -> Callable[..., torch.Tensor]:

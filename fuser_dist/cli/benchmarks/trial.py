@@ -56,7 +56,7 @@ class Trial:
     def call(self, function: Function) -> tuple[torch.Tensor, ...]:
         return evaluate(function, self.arguments, self.module, self.cotangent)
 
-    def measure(self, function: Function, budget: float, repeats: int) -> Figures:
+    def measure(self, function: Function, budget: float, repeats: int, checks: bool) -> Figures:
         call = partial(self.call, function)
         first = call()
         same = all(all(map(torch.equal, first, call())) for _ in range(repeats - 1))
@@ -65,7 +65,7 @@ class Trial:
             measure.settled_seconds(call, self.device, budget),
             measure.peak_bytes(call, self.device),
             self._saved_bytes(function),
-            *self._errors(function),
+            *(self._errors(function) if checks else (None, None, None)),
             same if repeats > 1 else None,
         )
 

@@ -6,14 +6,14 @@ import copy
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from importlib import import_module
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import nn
 
-from fuser_dist.alphafold import Transition, TriangleMultiplication
+from fuser_dist.alphafold import Transition, TriangleAttention, TriangleMultiplication
 from fuser_dist.alphafold.triangle import PRODUCTS
-from fuser_dist.cli.benchmarks import sizes
+from fuser_dist.cli.benchmarks import bionemo, sizes
 from fuser_dist.cli.benchmarks.sources import Random, Source
 from fuser_dist.cli.benchmarks.workloads.workload import Sample, Stage, Workload
 
@@ -36,24 +36,32 @@ class PairWorkload(Workload):
         count = max(2, elements // (self.batch * self.tokens * self.channels))
         return torch.linspace(0, self.tokens - 1, min(count, self.tokens)).round().long()
 
+    def whole_if_small(self, module: nn.Module, elements: int) -> Sample | None:
+        """The sample of a module in which every pair depends on every other."""
+        if self.batch * self.tokens**3 * 16 * self.blocks > elements:
+            return None
+        whole = tuple(map(torch.arange, self.unit[:3]))
+        return Sample(copy.deepcopy(module).double(), whole, whole)
+
 
 class Triangle(PairWorkload):
     name = "triangle"
     directed = True
+    handwritten_peers: ClassVar[tuple[str, ...]] = ("cuequivariance",)
     forward = (Stage(3, 4), Stage(products=1), Stage(3, 2))
     backward = (Stage(5, 6), Stage(products=2), Stage(5, 12))
 
     def module(self) -> nn.Module:
         return TriangleMultiplication(self.channels, direction=self.direction)
 
-    def cuequivariance(self, module: nn.Module) -> Callable[..., torch.Tensor] | None:
+    def handwritten(self, peer: str, module: nn.Module) -> Callable[..., torch.Tensor]:
         weights = {key.replace(".", "_"): weight for key, weight in module.named_parameters()}
 
         def update(z: torch.Tensor, mask: torch.Tensor) -> Any:
-            peer = import_module("cuequivariance_torch").triangle_multiplicative_update
-            return peer(z, direction=self.direction, mask=mask, **weights)
+            kernel = import_module("cuequivariance_torch").triangle_multiplicative_update
+            return kernel(z, direction=self.direction, mask=mask, **weights)
 
-        return update if type(module) is TriangleMultiplication else None
+        return update
 
     def sample(self, module: nn.Module, elements: int) -> Sample:
         """The update between some tokens needs only their rows (or columns, if incoming).
@@ -85,9 +93,36 @@ class GatedMultiplication(TriangleMultiplication):
 
 class GatedTriangle(Triangle):
     name = "gated"
+    handwritten_peers = ()
 
     def module(self) -> nn.Module:
         return GatedMultiplication(self.channels, direction=self.direction)
+
+
+class ResidualAttention(TriangleAttention):
+    def forward(self, z: torch.Tensor, mask: torch.Tensor | None = None) -> torch.Tensor:
+        return z + super().forward(z, mask)
+
+
+class Attention(PairWorkload):
+    """Triangle attention and its residual. Outgoing edges share their starting node."""
+
+    name = "attention"
+    directed = True
+    handwritten_peers = ("bionemo",)
+
+    @property
+    def node(self) -> str:
+        return "starting" if self.direction == "outgoing" else "ending"
+
+    def module(self) -> nn.Module:
+        return ResidualAttention(self.channels, node=self.node)
+
+    def handwritten(self, peer: str, module: nn.Module) -> Callable[..., torch.Tensor]:
+        return bionemo.triangle_attention(self.unit, self.node)
+
+    def sample(self, module: nn.Module, elements: int) -> Sample | None:
+        return self.whole_if_small(module, elements)
 
 
 class SwiGLU(PairWorkload):

@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor, Shard
 
 import fuser_dist
 from fuser_dist.alphafold import Architecture, PairformerBlock, parallelize
+from fuser_dist.cli.benchmarks import bionemo
 from fuser_dist.cli.benchmarks.tiles import TILES
 from fuser_dist.cli.benchmarks.workloads.pairs import PairWorkload
 from fuser_dist.cli.benchmarks.workloads.workload import Part, Sample
@@ -54,6 +55,7 @@ def _placed(x: torch.Tensor, placements: Sequence[Shard]) -> torch.Tensor:
 class Pairformer(PairWorkload):
     name = "pairformer"
     stacked = True
+    handwritten_peers = ("bionemo",)
 
     def module(self) -> nn.Module:
         blocks = [PairformerBlock(Architecture(self.channels)) for _ in range(self.blocks)]
@@ -65,17 +67,16 @@ class Pairformer(PairWorkload):
             [fuser_dist.compile(block, **options) for block in module.blocks], module.single
         )
 
+    def handwritten(self, peer: str, module: nn.Module) -> Callable[..., torch.Tensor]:
+        return bionemo.stack(self.unit, self.blocks)
+
     def part(self, module: Any) -> Part:
         z, mask = super().part(module).arguments
         s = torch.empty(self.batch, self.tokens, SINGLE_CHANNELS, dtype=self.dtype, device="meta")
         return Part(module.blocks[0], [s, z, None, mask], [None, STRIPS, None, STRIPS])
 
     def sample(self, module: nn.Module, elements: int) -> Sample | None:
-        """Every pair depends on every other, so only a small stack is checked."""
-        if self.batch * self.tokens**3 * 16 * self.blocks > elements:
-            return None
-        whole = tuple(map(torch.arange, self.unit[:3]))
-        return Sample(copy.deepcopy(module).double(), whole, whole)
+        return self.whole_if_small(module, elements)
 
 
 class _BoltzLayers(nn.Module):
@@ -102,6 +103,7 @@ class Boltz(PairWorkload):
     name = "boltz"
     stacked = True
     only_dtype = torch.float32
+    handwritten_peers = ("cuequivariance",)
 
     def module(self) -> nn.Module:
         return _BoltzLayers(self.channels, self.blocks)
@@ -111,7 +113,7 @@ class Boltz(PairWorkload):
         parallelize(patched, None, **options)
         return patched
 
-    def cuequivariance(self, module: nn.Module) -> Callable[..., torch.Tensor]:
+    def handwritten(self, peer: str, module: nn.Module) -> Callable[..., torch.Tensor]:
         return partial(module, use_kernels=True)
 
     def sample(self, module: nn.Module, elements: int) -> None:

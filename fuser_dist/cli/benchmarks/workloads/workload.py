@@ -69,6 +69,7 @@ class Workload(ABC):
     only_dtype: ClassVar[torch.dtype | None] = None
     differentiable: ClassVar[int] = 1
     """How many of the first inputs get a gradient."""
+    handwritten_peers: ClassVar[tuple[str, ...]] = ()
     forward: ClassVar[tuple[Stage, ...]] = ()
     backward: ClassVar[tuple[Stage, ...]] = ()
 
@@ -100,9 +101,9 @@ class Workload(ABC):
         inputs = [torch.empty(x.shape, dtype=self.dtype, device="meta") for x in self.inputs()]
         return Part(module, inputs, [TILES] * len(inputs))
 
-    def cuequivariance(self, module: nn.Module) -> Callable[..., torch.Tensor] | None:
-        """The module on cuEquivariance's kernels, if it has any for it."""
-        return None
+    def handwritten(self, peer: str, module: nn.Module) -> Callable[..., torch.Tensor]:
+        """The module on the kernels of one of the `handwritten_peers`."""
+        raise KeyError(peer)
 
     def cotangent(self) -> Source:
         return self.normal(self.unit, 9)

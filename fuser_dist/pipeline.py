@@ -17,6 +17,7 @@ from fuser_dist.problem import Machine, Problem
 from fuser_dist.segment.addends import fold_addends
 from fuser_dist.segment.chunks import stream_rows, with_constants_apart
 from fuser_dist.segment.copies import with_copies
+from fuser_dist.segment.floats import split_floats
 from fuser_dist.segment.one_pass import in_one_pass
 from fuser_dist.segment.segmenter import segment
 from fuser_dist.segment.sinking import sink_operands
@@ -185,7 +186,8 @@ class Compilation:
     ) -> Lowered:
         machine = self.sharded.machine
         target = machine.backend.target
-        graph = _checked(fold_addends(in_one_pass(with_copies(graph, returned)), target))
+        graph = split_floats(with_copies(graph, returned), target, self.scratch is not None)
+        graph = _checked(fold_addends(in_one_pass(graph), target))
         if self.scratch is None:
             graph = _checked(segment(graph, target))
         else:

@@ -10,11 +10,13 @@ import fuser_dist
 from fuser_dist.codegen.targets import imitating, imitation
 from fuser_dist.errors import FuserError
 from fuser_dist.explain import Explanation
+from fuser_dist.ir.ops.contract import MANY_ROWS
 from fuser_dist.kernel.ampere import WaitForCopies
 from fuser_dist.kernel.architectures import BY_NAME
 from fuser_dist.kernel.threads import SyncWarp
 from fuser_dist.kernel.tiles.layout import FRAGMENT, Digit, Layout
 from fuser_dist.lower.kernels import Backend
+from fuser_dist.lower.products import HAS_WIDE_RESULTS
 from fuser_dist.schedulers.row_tile.pipelines import cp_async
 from fuser_dist.schedulers.scheduler import Target
 from tests.architectures import OTHERS, backend_for
@@ -29,7 +31,7 @@ def real(name):
 
 
 def explained(target, dtype=BF16):
-    x, weight = (torch.empty(rows, 128, dtype=dtype, device="meta") for rows in (4096, 256))
+    x, weight = (torch.empty(rows, 128, dtype=dtype, device="meta") for rows in (MANY_ROWS, 256))
     compilation, *_ = compile_for(
         lambda x, weight: F.linear(x, weight).sigmoid(), [x, weight], backend=Backend(target)
     )
@@ -66,12 +68,12 @@ def test_an_imitation_has_compilations_of_its_own(compilations, device):
     ("name", "allows_tf32", "said"),
     [
         ("sm_86", True, "row_tile"),
-        ("sm_80", True, "cuBLAS is better for torch.float32"),
+        ("sm_90", True, "row_tile"),
+        ("sm_80", False, "row_tile"),
         ("sm_86", False, "as torch's TF32 setting says"),
-        ("sm_90", True, "row tiles on sm_90 do not multiply torch.float32"),
     ],
 )
-def test_floats_need_tf32_and_mma_sync(name, allows_tf32, said):
+def test_floats_are_split_where_that_is_quicker(name, allows_tf32, said):
     target = imitation(replace(real(name), allows_tf32=allows_tf32), BY_NAME[name])
     text = explained(target, torch.float32)
     assert said in text
@@ -80,7 +82,7 @@ def test_floats_need_tf32_and_mma_sync(name, allows_tf32, said):
 
 def test_a_compiled_function_follows_the_tf32_setting(compilations, device):
     compiled = fuser_dist.compile(lambda x, weight: F.linear(x, weight).sigmoid())
-    arguments = [torch.randn(rows, 64, device=device) / 4 for rows in (70, 128)]
+    arguments = [torch.randn(rows, 64, device=device) / 4 for rows in (MANY_ROWS, 128)]
     before = torch.get_float32_matmul_precision()
     try:
         with imitating(BY_NAME["sm_86"]):
@@ -93,6 +95,24 @@ def test_a_compiled_function_follows_the_tf32_setting(compilations, device):
     finally:
         torch.set_float32_matmul_precision(before)
     assert len(compilations) == 2
+
+
+def test_a_large_product_of_floats_is_split_for_cublas(device):
+    x, weight = (torch.randn(1024, 1024, device=device, requires_grad=True) for _ in range(2))
+    compiled = fuser_dist.compile(F.linear)
+    assert ("bfloat16" in str(compiled.explain(x, weight).compilation.forward.program)) == (
+        HAS_WIDE_RESULTS
+    )
+    cotangent = torch.randn_like(x)
+
+    def errors(function):
+        results = []
+        for each, dtype in ((function, torch.float32), (F.linear, torch.float64)):
+            out = each(x.to(dtype), weight.to(dtype))
+            results.append([out, *torch.autograd.grad(out, [x, weight], cotangent.to(dtype))])
+        return torch.stack([(a - b).norm() / b.norm() for a, b in zip(*results, strict=True)])
+
+    assert (errors(compiled) <= 1.1 * errors(F.linear)).all()
 
 
 def test_a_layout_checks_itself():

@@ -63,15 +63,6 @@ def test_a_chain_of_integer_divisions():
     assert_compiles(digits, [torch.arange(4096)], (9, 0))
 
 
-def test_tf32():
-    arguments = [torch.empty(rows, 64, device="meta") for rows in (4096, 64)]
-    backend = Backend(imitation(Target(allows_tf32=True), BY_NAME["sm_86"]))
-    (kernel,) = kernels(compile_for(torch.matmul, arguments, backend=backend)[0])
-    ptx, _ = nvrtc.compile_source(kernel.source, ["--std=c++17", "--gpu-architecture=compute_86"])
-    assert b"m16n8k8.row.col.f32.tf32.tf32.f32" in ptx
-    assert nvrtc.cubin(kernel.source, (8, 6)).startswith(b"\x7fELF")
-
-
 def test_streamed_weights():
     assert_compiles(randomized(Transition(128), BF16), pairs(9, 128, dtype=BF16)[:1], (9, 0))
 
@@ -86,8 +77,6 @@ def test_row_tiles_fit_each_architecture(name, program):
     if not built_for.startswith(name):
         pytest.skip(f"this NVRTC lacks {name}")
     make, channels, dtype, most_spilled = ROW_TILES[program]
-    if dtype == torch.float32 and record.has_hbm:
-        pytest.skip(f"row tiles on {name} do not take {dtype}")
     z = torch.empty(1, 509, 509, channels, dtype=dtype, device="meta", requires_grad=True)
     arguments = [z] if make is Transition else [z, torch.empty_like(z[..., 0], requires_grad=False)]
     backend = Backend(imitation(Target(allows_tf32=True), record))

@@ -11,7 +11,9 @@ from torch import nn
 
 from fuser_dist.alphafold import Transition, TriangleMultiplication
 from fuser_dist.explain.dump import kernels
+from fuser_dist.ir.ops import contract
 from fuser_dist.kernel.architectures import BY_NAME
+from fuser_dist.segment import floats
 from tests.architectures import HOPPER, OTHERS, backend_for, cases, sample_for
 from tests.ranks import (
     ON_GPU,
@@ -28,20 +30,24 @@ from tests.ranks import (
 from tests.test_triangle import DIRECTIONS, update
 
 BF16 = torch.bfloat16
-WITHOUT_HBM = [name for name in OTHERS if not BY_NAME[name].has_hbm]
 TF32_TOLERANCE = TOLERANCES[torch.float16]  # Both have 11 bits.
 TOKENS = 75 if ON_GPU else 13
 
 
 def pytest_generate_tests(metafunc):
     if "backend" in metafunc.fixturenames:
-        is_slow = metafunc.function in (test_other_widths, test_sharded)
+        is_slow = metafunc.function in (test_other_widths, test_sharded, test_rows_of_384_channels)
         metafunc.parametrize("backend", sample_for(metafunc, is_slow), indirect=True)
 
 
 @pytest.fixture
 def backend(request):
     return backend_for(request.param)
+
+
+@pytest.fixture
+def few_rows_are_split(monkeypatch):
+    monkeypatch.setattr(floats, "MANY_ROWS", 1)
 
 
 def fused(backend, function, arguments, **options):
@@ -149,10 +155,12 @@ def test_random_chains_on_mma_sync(name, number):
 
 @pytest.mark.sampled(every=15)
 @pytest.mark.parametrize("number", range(4))
-@pytest.mark.parametrize("name", cases(WITHOUT_HBM))
-def test_random_chains_in_tf32(name, number):
+@pytest.mark.parametrize("name", cases([HOPPER, *OTHERS]))
+def test_random_chains_in_tf32(name, number, few_rows_are_split):
     backend = backend_for(name, allows_tf32=True)
-    check_chain(backend, 400 + 4 * OTHERS.index(name) + number, torch.float32, TF32_TOLERANCE)
+    check_chain(
+        backend, 400 + 4 * list(BY_NAME).index(name) + number, torch.float32, TF32_TOLERANCE
+    )
 
 
 def check_chain(backend, seed, dtype=BF16, tolerance=3e-2):
@@ -188,30 +196,31 @@ def check_chain(backend, seed, dtype=BF16, tolerance=3e-2):
 
 
 @pytest.mark.sampled(every=4)
-@pytest.mark.parametrize("name", cases(WITHOUT_HBM))
-def test_the_update_in_tf32(name):
+@pytest.mark.parametrize("name", cases([HOPPER, *OTHERS]))
+def test_the_update_in_tf32(name, few_rows_are_split):
     backend, dtype = backend_for(name, allows_tf32=True), torch.float32
     module, arguments = update(64, dtype=dtype, hidden=72), pairs(TOKENS - 1, 64, dtype=dtype)
     result = fused(backend, module, arguments, tolerance=TF32_TOLERANCE)
-    assert {kernel.runs_as for kernel in result.explanation.forward.kernels} == {
-        "row_tile",
-        "cuBLAS",
-    }
+    assert [kernel.runs_as for kernel in result.explanation.forward.kernels].count("cuBLAS") == 1
 
 
 @pytest.mark.parametrize("transposed", [False, True])
-@pytest.mark.parametrize("name", cases(["sm_86"]))
-def test_tf32_rounds_each_operand_to_the_nearest(name, transposed):
-    """Of positive terms, whose sum would be short by a part in 2,000 if their bits were cut."""
+@pytest.mark.parametrize(("allows_tf32", "tolerance"), [(True, 5e-5), (False, 2e-6)])
+def test_floats_are_split(allows_tf32, tolerance, transposed, few_rows_are_split):
+    """Into two parts they keep more digits than TF32, and into three all of them."""
+    x, weight = torch.rand(170, 120), torch.rand(104, 120).T if transposed else torch.rand(120, 104)
+    x[0, 0], weight[0] = torch.finfo(torch.float32).max, weight[0] / 2
+    result = run(torch.matmul, [x, weight], backend=backend_for(HOPPER, allows_tf32=allows_tf32))
+    assert "row_tile" in result.runs_as() and "cuBLAS" not in result.runs_as()
+    exact = x.double() @ weight.double()
+    torch.testing.assert_close(result.outputs[0].double().cpu(), exact, rtol=tolerance, atol=0)
 
-    def rounded(x):
-        mantissa, exponent = torch.frexp(x.double())
-        return torch.ldexp((mantissa * 2**11 + 0.5).floor(), exponent - 11)
 
-    x, weight = torch.rand(70, 132), torch.rand(100, 132).T if transposed else torch.rand(132, 100)
-    result = run(torch.matmul, [x, weight], backend=backend_for(name, allows_tf32=True))
-    assert result.runs_as() == {"row_tile"}
-    assert_near(result.outputs[0], rounded(x) @ rounded(weight), tolerance=1e-5)
+def test_rows_of_384_channels(backend, monkeypatch):
+    monkeypatch.setattr(contract, "MANY_ROWS", 1)
+    with torch.no_grad():
+        result = fused(backend, update(384, dtype=BF16), pairs(TOKENS - 4, 384, dtype=BF16))
+    assert [kernel.runs_as for kernel in result.explanation.forward.kernels].count("cuBLAS") == 1
 
 
 def test_a_transition_streams_its_weights(backend):

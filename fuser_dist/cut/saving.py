@@ -14,7 +14,6 @@ from dataclasses import dataclass
 from fuser_dist.cut.minimum import cheapest_cut
 from fuser_dist.ir.graph import Graph, Node, Value
 from fuser_dist.ir.ops import Contract, Elementwise, Rearrange, Reduce
-from fuser_dist.ir.ops.contract import SMALL_WEIGHT
 from fuser_dist.sharding.reshard import Kind, Reshard
 from fuser_dist.sharding.tiles import is_slight, is_view, loop_of, sharding_of
 
@@ -107,7 +106,7 @@ def _unrepeatable(forward: Graph, is_lean: bool) -> Iterator[Node]:
                 if maker:
                     yield maker
         elif isinstance(node.op, Contract) and not is_lean:
-            if _terms(node) > _FREE_SUM and Contract.weight_size(node) > SMALL_WEIGHT:
+            if _terms(node) > _FREE_SUM and not Contract.has_small_weight(node):
                 yield node
         elif isinstance(node.op, Reduce):
             # A gradient finds the winners of max and min by comparing, so it needs the same bits.

@@ -10,6 +10,7 @@ from fuser_dist.ir.dtypes import HALVES
 from fuser_dist.kernel.expressions import Expression, Location, Operand, buffer_of
 from fuser_dist.kernel.fragments import PackFragment, StoreFragment
 from fuser_dist.kernel.primitive import Place, Primitive, require
+from fuser_dist.kernel.tensor_map import TensorMapType
 
 
 class _Hopper(Primitive):
@@ -124,7 +125,7 @@ class TmaLoad(_OnBarrier):
 
     def check(self, place: Place) -> None:
         super().check(place)
-        _check_copy(place, self.box, self.coordinates)
+        _check_copy(place, self.map, self.box, self.coordinates)
         expecting = place.latest(MbarrierExpect)
         is_expected = isinstance(expecting, MbarrierExpect) and expecting.barrier == self.barrier
         require(is_expected, "a load's barrier must expect its bytes")
@@ -139,16 +140,18 @@ class TmaStore(_Hopper):
     coordinates: tuple[Expression, ...]
 
     def check(self, place: Place) -> None:
-        _check_copy(place, self.box, self.coordinates)
+        _check_copy(place, self.map, self.box, self.coordinates)
         is_fenced = isinstance(place.latest(FenceProxy, StoreFragment), FenceProxy)
         require(is_fenced, "TMA reads what no proxy fence has published")
 
 
-def _check_copy(place: Place, box: Location, coordinates: tuple[Expression, ...]) -> None:
+def _check_copy(
+    place: Place, map: Expression, box: Location, coordinates: tuple[Expression, ...]
+) -> None:
     require(place.divergent, "one thread starts a copy")
-    require(
-        buffer_of(box).space == "shared" and buffer_of(box).offset % 128 == 0, "a box is aligned"
-    )
+    memory = buffer_of(box)
+    is_aligned = isinstance(map.type, TensorMapType) and memory.offset % map.type.box_alignment == 0
+    require(memory.space == "shared" and is_aligned, "a box is aligned as its tensor map needs")
     require(2 <= len(coordinates) <= 5, "a tensor map has two to five dimensions")
     require(all(each.type == torch.int32 for each in coordinates), "coordinates are int32")
 

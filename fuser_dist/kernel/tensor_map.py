@@ -10,7 +10,11 @@ from fuser_dist.kernel.schedule import Encoded
 from fuser_dist.kernel.tiles.box import LINE_BYTES, LINES
 from fuser_dist.kernel.types import Structure
 
-TENSOR_MAP = Structure("TensorMap", "hopper.cuh")
+
+@dataclass(frozen=True)
+class TensorMapType(Structure):
+    box_alignment: int
+    """In bytes. A swizzle is of addresses, and repeats every eight lines."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,12 @@ class TensorMap(Encoded):
     """In bytes, of the other dimensions."""
     line_bytes: int = LINE_BYTES
     lines: int = LINES
+
+    @property
+    def type(self) -> TensorMapType:
+        return TensorMapType(
+            "TensorMap", "hopper.cuh", 8 * self.line_bytes if self.lines > 1 else 128
+        )
 
     def encode(self, address: int) -> bytes:
         driver = cuda_package("cuda.bindings.driver")

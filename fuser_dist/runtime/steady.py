@@ -12,13 +12,12 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from fuser_dist.kernel.architectures import ARCHITECTURES
-from fuser_dist.lower.products import HAS_WIDE_RESULTS
 from fuser_dist.problem import Machine, Problem
 from fuser_dist.runtime.executable import Executable
 from fuser_dist.runtime.executables import executable_for, machine_of
 from fuser_dist.runtime.launch import Team
 from fuser_dist.runtime.prediction import Prediction
+from fuser_dist.segment.floats import splits_for_cublas
 from fuser_dist.transforms.attention import recognize_attention
 from fuser_dist.transforms.hoisting import Hoisted, hoist
 from fuser_dist.transforms.simplify import simplify
@@ -60,19 +59,13 @@ def steady_part(
     counted = [x for x in inputs if isinstance(x, torch.Tensor) and not x.is_inference()]
     weights = {id(x) for x in counted if isinstance(x, nn.Parameter)}
     machine, graph = machine_of(team), recognize_attention(simplify(problem.graph))
+    splits = splits_for_cublas(machine.backend.target)
     for steady in (weights | {id(x) for x in counted if id(x) in ids}, weights):
         places = {place for place, x in enumerate(inputs) if id(x) in steady}
-        hoisted = hoist(rewrite_steady_products(graph, places, _splits(machine)), places)
+        hoisted = hoist(rewrite_steady_products(graph, places, splits), places)
         if hoisted.once.outputs and _has_room(problem, hoisted, machine):
             return _compiled(problem, hoisted, [isinstance(x, DTensor) for x in inputs], team, mesh)
     return None
-
-
-def _splits(machine: Machine) -> bool:
-    target = machine.backend.target
-    architecture = ARCHITECTURES.get(target.capability)
-    is_quicker = architecture is not None and architecture.has_hbm and HAS_WIDE_RESULTS
-    return is_quicker and not target.allows_tf32
 
 
 def _has_room(problem: Problem, hoisted: Hoisted, machine: Machine) -> bool:

@@ -22,6 +22,7 @@ from fuser_dist.schedulers.scheduler import Segment, Target
 from fuser_dist.segment.fused import Fused
 from fuser_dist.segment.inlining import inlining, unviewed
 from fuser_dist.segment.order import in_order
+from fuser_dist.segment.residuals import residuals
 from fuser_dist.sharding.reshard import Reshard
 from fuser_dist.sharding.shift import Shift
 from fuser_dist.sharding.tiles import is_view, loop_of
@@ -61,6 +62,7 @@ class _Segmenter:
         self._steps: dict[Node, None] = {}
         """What no group computes."""
         self._inlined: set[Node] = set()
+        self._residuals: set[Value] = set()
         self._lone: dict[object, Choice] = {}
 
     def run(self) -> Graph:
@@ -82,7 +84,8 @@ class _Segmenter:
             self._steps[alone[node].node() if node in alone else node] = None
             self._stored.update(node.results)
             wanted += node.operands
-        roots = {*map(self._viewed_in_steps, wanted), *addressed} - self._stored
+        self._residuals = residuals(graph, fusible)
+        roots = {*map(self._viewed_in_steps, wanted), *addressed, *self._residuals} - self._stored
         # Sums over rows choose last: they fit in few kernels, and nothing waits for them.
         late = {root for root in roots - set(addressed) if self._sums_rows(root)}
         for root in sorted(roots, key=lambda root: (root in late, self._position(root), root.name)):
@@ -139,6 +142,9 @@ class _Segmenter:
         if root in self._stored or not self._may_join(group, root):
             return root in self._stored
         cone = self._cone(root)
+        layer_ends = self._residuals.intersection(group.graph.outputs)
+        if not layer_ends.isdisjoint(cone.inputs) and _has_product(cone):
+            return False
         nodes = sorted({*group.graph.nodes, *cone.nodes}, key=self._graph.positions.__getitem__)
         made = {value for node in nodes for value in node.results}
         inputs = dict.fromkeys(x for x in group.graph.inputs + cone.inputs if x not in made)
@@ -192,7 +198,8 @@ class _Segmenter:
         def cost(values: Sequence[Value]) -> tuple[int, bool, int, str]:
             last = max(self._graph.positions[user] for x in values for user in self._graph.users[x])
             is_moved = _only_moves(cone.producers[values[0]])
-            return sum(x.type.nbytes for x in values), is_moved, -last, values[0].name
+            traffic = 2 * sum(x.type.nbytes for x in values) + _repeated_products(cone, values)
+            return traffic, is_moved, -last, values[0].name
 
         latest = sorted(joints, key=lambda x: (self._position(x), x.name))[-_MOST_CUTS:]
         cuts = [[x] for x in latest] + [each for each in (reductions[:-1], reductions) if each]
@@ -280,6 +287,20 @@ class _Segmenter:
 
     def _position(self, value: Value) -> int:
         return self._graph.positions[self._graph.producers[value]]
+
+
+def _repeated_products(cone: Graph, cut: Sequence[Value]) -> int:
+    """The effort of the products that both sides of a cut need, with the bytes that they read."""
+    if not _has_product(cone):
+        return 0
+    shared = set(cone.cone(cut).nodes).intersection(cone.cone(cone.outputs, cut).nodes)
+    products = [node for node in shared if isinstance(node.op, Contract)]
+    inputs = cone.cone([node.result for node in products]).inputs
+    return sum(map(effort, products)) + sum(x.type.nbytes for x in inputs)
+
+
+def _has_product(graph: Graph) -> bool:
+    return any(isinstance(node.op, Contract) for node in graph.nodes)
 
 
 def _only_moves(node: Node) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -77,6 +77,16 @@ class TileBuilder:
         """Adds a node, on the values that have taken the place of its operands."""
         operands = tuple(renamed.get(x, x) for x in node.operands)
         self.nodes.append(node if operands == node.operands else replace(node, operands=operands))
+
+    def adopt(
+        self, graph: Graph, inputs: Sequence[Value], sharding: Callable[[Value], Sharding]
+    ) -> list[Value]:
+        """Adds the nodes of a graph of plain values, on these inputs, and gives its outputs."""
+        tiles = dict(zip(graph.inputs, inputs, strict=True))
+        for node in graph.nodes:
+            tiles.update((x, self.tile(x.name, x.dtype, sharding(x))) for x in node.results)
+            self.add(node.op, [tiles[x] for x in node.operands], [tiles[x] for x in node.results])
+        return [tiles[x] for x in graph.outputs]
 
     def cast(self, value: Value, dtype: torch.dtype) -> Value:
         if value.dtype == dtype:

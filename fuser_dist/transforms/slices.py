@@ -16,7 +16,6 @@ from fuser_dist.ir.ops import (
     Reshape,
     Slice,
 )
-from fuser_dist.ir.ops.contract import SMALL_WEIGHT
 from fuser_dist.ir.ops.views import resized
 from fuser_dist.transforms.rewriter import DEPTH, Rewriter
 
@@ -97,7 +96,8 @@ class Slicer(Rewriter):
         or in parts of a float32 product itself, which are views. On a mesh the parts are always
         apart, so that each weight can be tiled on its own."""
         parts = [user.result.type.nbytes for user in self.users[x] if user]
-        is_large = Contract.weight_size(product) * min(parts) > SMALL_WEIGHT * x.type.nbytes
+        share = Contract.weight_size(product) * min(parts) // x.type.nbytes
+        is_large = share > Contract.largest_fused_weight(product)
         is_large |= product.result is x and x.dtype == torch.float32
         return is_large and sum(parts) == x.type.nbytes and not self.is_sharded
 

@@ -3,13 +3,7 @@
 Products of one operand with several weights are joined, since a wide product fills the GPU better.
 A factor for each term, such as a norm's weight, moves into the weights first, so more can join.
 
-A product of float32 is then split. Each number is the sum of three in bf16, and six of the nine
-products of such parts keep all of its digits:
-
-    x * w = low * HIGH + high * LOW + middle * MIDDLE + middle * HIGH + high * MIDDLE + high * HIGH
-
-The tensor cores cut their sums short at each step, so their error grows with the number of terms,
-and that of float32's units only with its root. Long sums are therefore taken in a few runs.
+A product of float32 is then split into parts of bf16, as `splitting` does it.
 """
 
 from __future__ import annotations
@@ -19,29 +13,16 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
-from functools import partial, reduce
 
 import torch
 
 from fuser_dist.ir.builder import Builder
 from fuser_dist.ir.graph import Graph, Node, Value
 from fuser_dist.ir.ops import Contract, Elementwise, Rearrange
-from fuser_dist.ir.ops.contract import SMALL_WEIGHT
 from fuser_dist.transforms.attention import is_float_cast
 from fuser_dist.transforms.hoisting import steady_values
+from fuser_dist.transforms.splitting import in_runs, sum_of_runs
 
-_HIGH, _MIDDLE, _LOW = range(3)
-_PAIRS = (
-    (_LOW, _HIGH),
-    (_HIGH, _LOW),
-    (_MIDDLE, _MIDDLE),
-    (_MIDDLE, _HIGH),
-    (_HIGH, _MIDDLE),
-    (_HIGH, _HIGH),
-)
-"""The smallest products come first."""
-_RUN_FOR_ROOT = 10
-"""A run of this many terms, times the root of all, errs as cuBLAS's best float32 kernels do."""
 _LEAST_TERMS, _LEAST_ROWS, _LEAST_COLUMNS = 128, 128, 384
 """Below these a split costs more than it saves."""
 _MOST_COLUMNS = 9216
@@ -90,7 +71,7 @@ def _product(graph: Graph, node: Node, steady: Collection[Value]) -> _Product | 
     is_linear = op.left[:-1] == op.result[:-1] and {*op.right} == {op.left[-1], *op.result[-1:]}
     if not is_linear or x in steady or weight not in steady or not x.dtype.is_floating_point:
         return None
-    if x.dtype != torch.float32 and Contract.weight_size(node) <= SMALL_WEIGHT:
+    if x.dtype != torch.float32 and Contract.has_small_weight(node):
         return None  # A row tile takes it, with its neighbours.
     return _Product(node, *_without_factors(graph, x, steady), weight, op.right[0] == op.left[-1])
 
@@ -129,23 +110,18 @@ def _joined(
     x, dtype = build.cast(values[group[0].x], weights.dtype), group[0].node.result.dtype
     *rows, terms = x.shape
     is_large = terms >= _LEAST_TERMS and weights.shape[0] >= _LEAST_COLUMNS
+    outer, summed, column = tuple(range(len(rows))), len(rows), len(rows) + 1
+    linear = Contract((*outer, summed), (column, summed), (*outer, column))
     if splits and x.dtype == torch.float32 and is_large and math.prod(rows) >= _LEAST_ROWS:
-        runs = _split_product(build, x, weights)
-        return [_summed(build, part) for part in _columns(build, runs, group)]
-    outer = list(range(len(rows)))
-    joined = build.contract(x, [*outer, "k"], weights, "nk", [*outer, "n"], dtype)
+        runs = in_runs(build, linear, x, weights)
+        return [sum_of_runs(build, part) for part in _columns(build, runs, group)]
+    joined = build.contract(x, linear.left, weights, linear.right, linear.result, dtype)
     return _columns(build, joined, group)
 
 
 def _columns(build: Builder, joined: Value, group: Sequence[_Product]) -> list[Value]:
     ends = itertools.accumulate((each.columns for each in group), initial=0)
     return [build.slice(joined, joined.ndim - 1, *span) for span in itertools.pairwise(ends)]
-
-
-def _summed(build: Builder, runs: Value) -> Value:
-    """As elementwise work, which the kernel that reads it does."""
-    sums = (build.slice(runs, 0, run, run + 1) for run in range(runs.shape[0]))
-    return build.squeeze(reduce(partial(build.elementwise, "add"), sums), [0])
 
 
 def _weight_of(build: Builder, values: dict[Value, Value], product: _Product) -> Value:
@@ -157,32 +133,3 @@ def _weight_of(build: Builder, values: dict[Value, Value], product: _Product) ->
     factors, node = values[product.factors], build.producers.get(weight)
     wide = build.cast(node.operands[0] if node and is_float_cast(node) else weight, factors.dtype)
     return build.cast(build.elementwise("mul", build.rearrange(wide, order), factors), weight.dtype)
-
-
-def _split_product(build: Builder, x: Value, weights: Value) -> Value:
-    """The sums of each run, along a new first dimension."""
-    terms, outer = x.shape[-1], list(range(x.ndim - 1))
-    longest = max(_RUN_FOR_ROOT * math.sqrt(terms), _LEAST_TERMS)
-    runs = next(n for n in range(1, terms + 1) if terms % n == 0 and terms // n <= longest)
-    left, right = (
-        _parts(build, each, runs, order)
-        for each, order in zip((x, weights), zip(*_PAIRS, strict=True), strict=True)
-    )
-    return build.contract(left, [*outer, "r", "k"], right, "nrk", ["r", *outer, "n"], torch.float32)
-
-
-def _parts(build: Builder, x: Value, runs: int, order: Sequence[int]) -> Value:
-    """[..., runs, terms], where a run has its terms of each part in turn."""
-    *outer, terms = x.shape
-    rest, parts = build.reshape(x, (*outer, runs, terms // runs)), []
-    for part in (_HIGH, _MIDDLE, _LOW):
-        bounded = _within_bfloat16(build, rest) if part == _HIGH else rest
-        parts.append(build.cast(bounded, torch.bfloat16))
-        rest = build.elementwise("sub", rest, build.cast(parts[-1], torch.float32))
-    return build.concat([parts[part] for part in order], rest.ndim - 1)
-
-
-def _within_bfloat16(build: Builder, x: Value) -> Value:
-    """The largest floats would round to infinity."""
-    largest = torch.finfo(torch.bfloat16).max
-    return build.elementwise("minimum", build.elementwise("maximum", x, -largest), largest)

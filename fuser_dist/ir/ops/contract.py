@@ -21,8 +21,8 @@ from fuser_dist.ir.ops.rules import labelled
 if TYPE_CHECKING:
     from fuser_dist.ir.builder import Builder
 
-SMALL_WEIGHT = 256 * 512
-"""The most elements of a half type in a weight whose product fuses with its neighbours."""
+MANY_ROWS = 1 << 14
+"""Enough to give each multiprocessor a few tiles."""
 
 
 @dataclass(frozen=True)
@@ -76,6 +76,17 @@ class Contract(Op):
     def weight_size(node: Node) -> int:
         """The elements of the operand with fewer dimensions, or else of the right one."""
         return math.prod(min(reversed(node.operands), key=lambda x: x.ndim).shape)
+
+    @staticmethod
+    def largest_fused_weight(node: Node) -> int:
+        """The most elements of a weight whose product fuses with its neighbours. A larger one,
+        streamed past a block's few rows, costs more in L2 traffic than fusion saves."""
+        rows = math.prod(node.result.shape[:-1])
+        return 384 * 384 if rows >= MANY_ROWS else 256 * 512
+
+    @staticmethod
+    def has_small_weight(node: Node) -> bool:
+        return Contract.weight_size(node) <= Contract.largest_fused_weight(node)
 
     @property
     def equation(self) -> str:

@@ -26,11 +26,8 @@ from fuser_dist.kernel.tiles.layout import (
 
 SUMS = 32
 """A thread's registers for a panel of floats."""
-
-
-def words_for(dtype: torch.dtype) -> int:
-    """A thread's registers for a panel that is packed as an operand."""
-    return SUMS * dtype.itemsize // 4
+WORDS = SUMS // 2
+"""And for one that is packed as an operand."""
 
 
 class Lanes:
@@ -79,14 +76,8 @@ class Lanes:
     ) -> None:
         """Each of the two `boxes` has half of every line."""
         box = Box(memory, select(self.warp < 2 if transposed else fragment < 2, *boxes))
-        self.read_floats_at(into, box, self.row, fragment, transposed)
-
-    def read_floats_at(
-        self, into: Buffer, box: Box, row: Expression, fragment: Expression, transposed: bool
-    ) -> None:
-        """Any fragment of the box that has it. The thread's upper `row` in it is given."""
         with self._build.loop("i", 8, step=1 if transposed else 2, unroll=True) as i:
-            own, column = row + 8 * half_of(i), self.column(fragment, i)
+            own, column = self.row + 8 * half_of(i), self.column(fragment, i)
             line, element = (column, own) if transposed else (own, column)
             address = box.at(swizzled(line, element % 32, itemsize=4))
             self._build.do(Load(1 if transposed else 2, into.at(i), address))

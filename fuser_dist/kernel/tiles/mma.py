@@ -1,9 +1,9 @@
-"""Products on the tensor cores, a panel of 64 x 64 by a box at a time."""
+"""Products of half types on the tensor cores, a panel of 64 x 64 by a box at a time."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -27,16 +27,14 @@ class Matrix:
     dtype: torch.dtype
     transposed: bool
     """Whether a line is one of its rows, and not one of its columns."""
-    half: int = 0
-    """Which half of the lines of 64 x 64 floats it is."""
 
 
 class Mma(ABC):
     """A warpgroup's use of the tensor cores. Products go in groups: `begin`, each `start`, and
     `commit`. Until a `wait` has passed them, their registers and boxes must be left alone."""
 
-    instructions: ClassVar[Mapping[torch.dtype, int]]
-    """The types that it multiplies, each with about how many instructions one `start` takes."""
+    instructions: ClassVar[int]
+    """About how many one `start` takes."""
 
     def __init__(self, build: KernelBuilder, lanes: Lanes) -> None:
         self._build, self._lanes = build, lanes
@@ -62,10 +60,6 @@ class Mma(ABC):
     @abstractmethod
     def start(self, sums: Buffer, a: Factor, b: Matrix, adds: bool) -> None:
         """`sums = a @ b`, or `+=`."""
-
-    @abstractmethod
-    def start_outer(self, sums: Buffer, dtype: torch.dtype, a: Box, b: Box, panels: int) -> None:
-        """`sums += a.T @ b`, where `b` is the first of so many boxes. Lines are the terms."""
 
     @abstractmethod
     def commit(self) -> None: ...

@@ -26,7 +26,7 @@ from fuser_dist.kernel.fragments import (
 from fuser_dist.kernel.threads import Load
 from fuser_dist.kernel.tiles.layout import FRAGMENT, MATRICES_ACROSS, MATRICES_DOWN, WARP, Layout
 from fuser_dist.kernel.tiles.sheet import Sheet
-from fuser_dist.kernel.tiles.warp_mma import left_tf32_order, multiply_fragment
+from fuser_dist.kernel.tiles.warp_mma import multiply_fragment
 
 SIDE = 16
 """Of a fragment."""
@@ -261,7 +261,7 @@ class Warp:
     def _round(self, words: Address, floats: Address, is_left: bool) -> None:
         build = self._build
         with build.loop("i", FRAGMENT.registers, unroll=True) as i:
-            value = floats.buffer[floats.index + (left_tf32_order(i) if is_left else i)]
+            value = floats.buffer[floats.index + (_left_tf32_order(i) if is_left else i)]
             high = words.buffer[words.index + i]
             build.assign(high, RoundToTf32(value))
             if self._precision.is_split:
@@ -281,3 +281,13 @@ def _square(sheet: Sheet, down: Operand, across: Operand, transposed: bool) -> S
     """From one of the matrix's squares of 16 x 16 on."""
     lines, elements = (across, down) if transposed else (down, across)
     return sheet.moved(SIDE * lines, SIDE * elements)
+
+
+def _left_tf32_order(word: Expression) -> Expression:
+    """The fragment's register that a word of a left operand holds.
+
+    The instruction's words go down the rows first, and a fragment's along them. It also expects
+    lane t of each four to hold terms t and t + 4, where a fragment gives it columns 2t and 2t + 1.
+    A sum does not mind the order of its terms, so the lane takes the same two on the right.
+    """
+    return word // 4 * 4 + word % 2 * 2 + word // 2 % 2

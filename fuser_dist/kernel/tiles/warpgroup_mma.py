@@ -6,7 +6,6 @@ from collections.abc import Iterable
 
 import torch
 
-from fuser_dist.ir.dtypes import HALVES
 from fuser_dist.kernel.builder import KernelBuilder
 from fuser_dist.kernel.expressions import Buffer, Expression, lift
 from fuser_dist.kernel.hopper import (
@@ -26,7 +25,7 @@ _BOX, _TERMS, _TRANSPOSED_TERMS = BOX // 16, 2, 128
 
 
 class WarpgroupMma(Mma):
-    instructions = dict.fromkeys(HALVES, 12)
+    instructions = 12
 
     def __init__(self, build: KernelBuilder, lanes: Lanes) -> None:
         super().__init__(build, lanes)
@@ -58,6 +57,7 @@ class WarpgroupMma(Mma):
             build.do(Wgmma(b.dtype, LINES, False, b.transposed, sums, left, right, accumulate))
 
     def start_outer(self, sums: Buffer, dtype: torch.dtype, a: Box, b: Box, panels: int) -> None:
+        """`sums += a.T @ b`, where `b` is the first of so many boxes. Lines are the terms."""
         build, columns = self._build, LINES if panels % 2 else 2 * LINES
         with (
             build.loop("first", panels * LINES, step=columns, unroll=True) as first,

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 
 from fuser_dist.kernel.expressions import Expression, Operand, equal, lift
 from fuser_dist.kernel.hopper import ElectOne, FenceProxy, SetRegisters, TmaLoad, WarpUniform
-from fuser_dist.kernel.tensor_map import TENSOR_MAP, TensorMap
+from fuser_dist.kernel.tensor_map import TensorMap
 from fuser_dist.kernel.threads import SyncBlock, SyncWarp
 from fuser_dist.kernel.tiles.layout import WARP, WARPGROUP
 from fuser_dist.kernel.tiles.ring import Cursor, Ring, Slot
@@ -96,7 +96,7 @@ class _Producer:
             shape.line_bytes,
             shape.lines,
         )
-        return self._build.encoded(f"{x.value.name}_map", TENSOR_MAP, described)
+        return self._build.encoded(f"{x.value.name}_map", described.type, described)
 
     def _load(
         self, inputs: Sequence[Labelled], cursor: Cursor, position: Position, first: Operand

@@ -15,14 +15,17 @@ from functools import lru_cache
 
 import torch
 
+from fuser_dist.ir.dtypes import HALVES
 from fuser_dist.ir.graph import Graph, Value
 from fuser_dist.ir.ops import Contract
 from fuser_dist.kernel.architectures import ARCHITECTURES, name_of
 from fuser_dist.kernel.schedule import Schedule
+from fuser_dist.kernel.tiles.warpgroup_mma import WarpgroupMma
 from fuser_dist.schedulers.row_tile.emit import emit
 from fuser_dist.schedulers.row_tile.geometry import Geometry, contiguous_dim
 from fuser_dist.schedulers.row_tile.lifting import lift
 from fuser_dist.schedulers.row_tile.plan import Plan, choose_plan
+from fuser_dist.schedulers.row_tile.program import OuterSum
 from fuser_dist.schedulers.scheduler import Refused, Scheduler, Segment, Target
 
 NO_PRODUCT = "it has no product"
@@ -52,14 +55,14 @@ def _plan(graph: Graph, target: Target) -> Plan:
     dtypes = [node.operands[0].dtype for node in graph.nodes if isinstance(node.op, Contract)]
     if not dtypes:
         raise Refused(NO_PRODUCT)
-    if torch.float32 in dtypes and not target.allows_tf32:
+    if torch.float32 in dtypes:
         raise Refused("cuBLAS multiplies torch.float32, as torch's TF32 setting says")
-    name = name_of(target.capability)
+    if others := [dtype for dtype in dtypes if dtype not in HALVES]:
+        raise Refused(f"row tiles do not multiply {others[0]}")
     if (architecture := ARCHITECTURES.get(target.capability)) is None:
-        raise Refused(f"there are no row tiles for {name}")
-    for dtype in dtypes:
-        if dtype not in architecture.mma.instructions:
-            raise Refused(f"row tiles on {name} do not multiply {dtype}")
-    if torch.float32 in dtypes and architecture.has_hbm:
-        raise Refused(f"the memory of {name} is so quick that cuBLAS is better for torch.float32")
-    return choose_plan(lift(graph), architecture, target)
+        raise Refused(f"there are no row tiles for {name_of(target.capability)}")
+    program = lift(graph)
+    has_outer_sums = any(isinstance(result, OuterSum) for result in program.results)
+    if has_outer_sums and architecture.mma is not WarpgroupMma:
+        raise Refused("without wgmma, cuBLAS is faster for a weight's gradient")
+    return choose_plan(program, architecture, target)

@@ -10,7 +10,7 @@ from fuser_dist.ir.dtypes import widened
 from fuser_dist.kernel.expressions import Buffer, Expression, convert, lift, select
 from fuser_dist.kernel.threads import ShuffleXor
 from fuser_dist.kernel.tiles.box import Box
-from fuser_dist.kernel.tiles.lanes import SUMS, Lanes, words_for
+from fuser_dist.kernel.tiles.lanes import SUMS, WORDS, Lanes
 from fuser_dist.kernel.tiles.layout import FRAGMENT, half_of
 from fuser_dist.kernel.tiles.mma import Factor
 from fuser_dist.schedulers.nest.reducers import reducer_for
@@ -127,8 +127,7 @@ class Consumer:
                 isinstance(task, Hold) and task.vector in plan.packed
             ):
                 name = f"{task.vector.source.value.name}_packed"
-                words = words_for(task.vector.dtype)
-                self._packed[task.vector, panel] = build.registers(name, torch.uint32, words)
+                self._packed[task.vector, panel] = build.registers(name, torch.uint32, WORDS)
         results = {
             task: build.registers("elements", widened(task.vector.dtype), SUMS)
             for task in sweep.tasks

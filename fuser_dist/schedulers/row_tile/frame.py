@@ -155,7 +155,8 @@ class Frame:
                 sides.append(Side(axis, geometry.extents[axis], self.extents[axis], corner[axis]))
         if geometry.is_transposed(view):
             sides[0], sides[1] = sides[1], sides[0]
-        return _window(view.tensor, access, sides, box)
+        sides[0] = replace(sides[0], start=sides[0].start + box * PANEL // 2)
+        return Window(view.tensor, access, tuple(sides))
 
     def weight_window(self, box: WeightBox, iteration: Expression | None = None) -> Window:
         tensor = box.tensor
@@ -164,12 +165,7 @@ class Frame:
             Side(dim, tensor.shape[dim], lift(tensor.shape[dim]), self.column(panel, iteration))
             for dim, panel in panels
         )
-        return _window(tensor, self._matrices[tensor], list(sides), box.half)
+        return Window(tensor, self._matrices[tensor], tuple(sides))
 
     def offset(self, view: View, indices: Corner, column: Operand = 0) -> Expression:
         return self.addressing.offset(self.geometry.accesses[view], {COLUMNS: column, **indices})
-
-
-def _window(tensor: Value, access: Access, sides: list[Side], half: int) -> Window:
-    along, *others = sides
-    return Window(tensor, access, (replace(along, start=along.start + half * PANEL // 2), *others))

@@ -12,7 +12,6 @@ import torch
 from fuser_dist.ir.dtypes import HALVES
 from fuser_dist.ir.graph import Graph, Node, Value
 from fuser_dist.ir.ops import Contract, Elementwise, Full, Iota, Rearrange, Reduce
-from fuser_dist.ir.ops.contract import SMALL_WEIGHT
 from fuser_dist.kernel.types import NAMES
 from fuser_dist.schedulers.axes import Axes, Dimension
 from fuser_dist.schedulers.row_tile.program import (
@@ -35,8 +34,6 @@ from fuser_dist.schedulers.row_tile.program import (
 )
 from fuser_dist.schedulers.scheduler import Refused
 
-# A larger weight, streamed past a block's few rows, costs more in L2 traffic than fusion saves.
-LARGEST_WEIGHT_BYTES = 2 * SMALL_WEIGHT
 # A larger gradient would be split among so many blocks that each repeats too much row work.
 LARGEST_GRADIENT = 128 * 128
 
@@ -119,8 +116,6 @@ class _Lifter:
         left, right = map(self._vector, node.operands)
         if len(self._view(node.result, 2).columns) != 2 or not left.width or not right.width:
             raise Refused(f"{node.op} is not an outer product of two vectors")
-        if left.dtype not in HALVES:
-            raise Refused(f"cuBLAS sums a weight gradient of {left.dtype}")
         if max(left.width, right.width) < PANEL:
             raise Refused(f"a weight's gradient needs {PANEL} rows or columns")
         if panels_in(left.width) * panels_in(right.width) * PANEL**2 > LARGEST_GRADIENT:
@@ -257,7 +252,7 @@ class _Lifter:
         view, dims = self._view(matrix, 2), self._origin(matrix, None)
         if view.has_rows or len(view.columns) != 2 or len(dims) != 2:
             raise Refused(f"{matrix} is not a matrix that all rows share")
-        if matrix.type.nbytes > LARGEST_WEIGHT_BYTES:
+        if math.prod(matrix.shape) > Contract.largest_fused_weight(node):
             raise Refused(f"cuBLAS is faster for a weight as large as {matrix.type}")
         row_bytes = tensor.shape[max(dims.values())] * tensor.dtype.itemsize
         if max(matrix.shape) < PANEL or row_bytes % 16:

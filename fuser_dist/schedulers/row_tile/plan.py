@@ -21,8 +21,8 @@ from fuser_dist.ir.dtypes import HALVES
 from fuser_dist.ir.graph import Value
 from fuser_dist.kernel.architectures import Architecture
 from fuser_dist.kernel.hopper import REGISTER_SHARES
-from fuser_dist.kernel.tiles.box import BOX, boxes_for
-from fuser_dist.kernel.tiles.lanes import words_for
+from fuser_dist.kernel.tiles.box import BOX
+from fuser_dist.kernel.tiles.lanes import WORDS
 from fuser_dist.schedulers.row_tile.loads import boxes_per_panel
 from fuser_dist.schedulers.row_tile.program import (
     EACH,
@@ -61,8 +61,6 @@ class WeightBox:
     tensor: Value
     panels: frozenset[tuple[int, int]]
     """Each of the matrix's two dimensions, with the panel along it."""
-    half: int
-    """Which of the two boxes of floats; 0 for a half type."""
 
 
 @dataclass(frozen=True)
@@ -74,12 +72,11 @@ class Multiplication:
     weight: Weight
     summed: int
     kept: int
-    half: int
 
     @property
     def box(self) -> WeightBox:
         panels = {(self.weight.summed, self.summed), (self.weight.kept, self.kept)}
-        return WeightBox(self.weight.tensor, frozenset(panels), self.half)
+        return WeightBox(self.weight.tensor, frozenset(panels))
 
 
 @dataclass(frozen=True)
@@ -177,8 +174,8 @@ class Plan:
     def instructions(self) -> int:
         """An estimate of the length of a consumer's loop. A thread has 32 elements of a panel."""
         passes = sum(len(sweep.computed) + len(sweep.tasks) for sweep, _ in self.steps())
-        costs, taking = self.architecture.mma.instructions, _STREAMING if self.weight_slots else 0
-        return 32 * passes + sum(costs[x.vector.dtype] + taking for x in self.multiplications)
+        each = self.architecture.mma.instructions + (_STREAMING if self.weight_slots else 0)
+        return 32 * passes + each * len(self.multiplications)
 
     @property
     def registers(self) -> int:
@@ -209,9 +206,7 @@ class Plan:
         """In the first and the last panel of each sweep. A panel of floats takes 32."""
         lives = list(self._live_ranges())
         for number, sweep in enumerate(self.sweeps):
-            passing = sum(
-                words_for(x.vector.dtype) for x in sweep.tasks if isinstance(x, Accumulate)
-            )
+            passing = WORDS * sum(isinstance(task, Accumulate) for task in sweep.tasks)
             for done in (0, sweep.panels - 1):
                 live, making = 0, passing
                 for life in lives:
@@ -235,7 +230,7 @@ class Plan:
         for number, sweep in enumerate(self.sweeps):
             for task in sweep.tasks:
                 if isinstance(task, Hold) and task.vector in last:
-                    registers = panels_in(task.vector.width) * words_for(task.vector.dtype)
+                    registers = panels_in(task.vector.width) * WORDS
                     yield _LiveRange(number, last[task.vector], registers, ends_by_panel=False)
                 elif isinstance(task, Accumulate) and task.into not in accumulators:
                     # All of an accumulator is live from its sweep's first panel.
@@ -287,22 +282,20 @@ def choose_plan(program: RowProgram, architecture: Architecture, target: Target)
 def opening(sweep: Sweep, panel: int) -> list[Multiplication]:
     """The multiplications that a panel's work starts from."""
     return [
-        Multiplication(product, vector, weight, summed, panel, half)
+        Multiplication(product, vector, weight, summed, panel)
         for product in sweep.products
         for vector, weight in product.terms
         for summed in range(panels_in(vector.width))
-        for half in range(boxes_for(vector.dtype))
     ]
 
 
 def closing(sweep: Sweep, panel: int) -> list[Multiplication]:
     """The multiplications that a panel's work ends in."""
     return [
-        Multiplication(task.into, task.vector, task.weight, panel, kept, half)
+        Multiplication(task.into, task.vector, task.weight, panel, kept)
         for task in sweep.tasks
         if isinstance(task, Accumulate)
         for kept in range(panels_in(task.into.width))
-        for half in range(boxes_for(task.vector.dtype))
     ]
 
 
@@ -355,8 +348,6 @@ def _candidates(program: RowProgram, architecture: Architecture, target: Target)
             plan = Plan(
                 program, architecture, sweeps, parts, consumers, in_registers, weight_slots, slots
             )
-            if any(vector.dtype not in HALVES for vector in plan.staged):
-                continue  # ldmatrix reads only half types.
             if plan.outer_sums and not weight_slots:
                 # A kernel that would starve for the sake of a weight gradient is better as two.
                 yield replace(plan, input_slots=max(slots, 4))

@@ -20,6 +20,8 @@ PANEL = 64
 half elements are the 128-byte line of TMA's widest swizzle."""
 PART, EACH = -1, -2
 """In place of a panel's number: the one that this block was given, and a loop's index."""
+_MOST_HELD_PARTS = 6
+"""In panels."""
 
 
 def panels_in(width: int) -> int:
@@ -109,9 +111,15 @@ class Product(RowValue):
     @property
     def accumulates(self) -> bool:
         """Whether its float32 result takes fewer registers than its operands. It is then
-        summed as they are made; otherwise they are held, and it is made a panel at a time."""
-        operands = sum(panels_in(vector.width) * vector.dtype.itemsize for vector, _ in self.terms)
-        return operands > panels_in(self.width) * torch.float32.itemsize
+        summed as they are made; otherwise they are held, and it is made a panel at a time.
+
+        The parts of split floats are held if they can be, to add the smallest products first.
+        """
+        vectors = {vector for vector, _ in self.terms}
+        operands = sum(panels_in(vector.width) for vector in vectors)
+        if len(vectors) < len(self.terms) and operands <= _MOST_HELD_PARTS:
+            return False
+        return operands > 2 * panels_in(self.width)
 
 
 @dataclass(frozen=True, eq=False)

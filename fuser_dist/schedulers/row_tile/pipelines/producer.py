@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from fuser_dist.kernel.expressions import Expression, equal
 from fuser_dist.kernel.hopper import ElectOne, TmaLoad, WarpUniform
-from fuser_dist.kernel.tensor_map import TENSOR_MAP, TensorMap
+from fuser_dist.kernel.tensor_map import TensorMap
 from fuser_dist.kernel.tiles.box import BOX, Box
 from fuser_dist.kernel.tiles.layout import WARP
 from fuser_dist.kernel.tiles.ring import Cursor, Ring, Slot
@@ -41,7 +41,9 @@ class Producer:
             extents = tuple(side.extent for side in window.sides)
             strides = tuple(access.stride(side.axis) * size for side in window.sides[1:])
             described = TensorMap(position, size, extents, strides)
-            self._maps[access] = self._build.encoded(f"{tensor.name}_map", TENSOR_MAP, described)
+            self._maps[access] = self._build.encoded(
+                f"{tensor.name}_map", described.type, described
+            )
         return self._maps[access]
 
     def _feed(self, consumer: Expression) -> None:

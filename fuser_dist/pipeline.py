@@ -64,7 +64,9 @@ def shard(problem: Problem, machine: Machine) -> Sharded:
     # A whole model's weights are never tiled.
     is_sharded = machine.mesh.size > 1 and not problem.tiling
     graph = _checked(recognize_attention(simplify(problem.graph, is_sharded)))
-    graph = _checked(attend_online(graph, problem.trained, machine.backend.target.ordered_blocks))
+    target = machine.backend.target
+    by_cudnn = target.prefers_cudnn and machine.mesh.size == 1
+    graph = _checked(attend_online(graph, problem.trained, target.ordered_blocks, by_cudnn))
     if problem.tiling:
         axes = len(machine.mesh.shape)
         graph = tile_long_values(graph, problem.long_dims, problem.returned, problem.tiling, axes)

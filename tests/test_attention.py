@@ -10,7 +10,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import fuser_dist
 from fuser_dist import alphafold
+from fuser_dist.codegen import current_target
 from fuser_dist.explain.dump import kernels
 from fuser_dist.pipeline import Compilation, shard
 from fuser_dist.schedulers import attention as scheduler
@@ -20,6 +22,7 @@ from tests import ranks
 from tests.architectures import backend_for, cases
 from tests.ranks import (
     ATEN,
+    DEVICE,
     ON_GPU,
     TILES,
     TOLERANCES,
@@ -421,3 +424,25 @@ def test_random_shapes_biases_and_plans(backend, seed, monkeypatch):
     if draw.random() < 0.7:
         with_plan(monkeypatch, draw.choice([1, 2]), *draw.choice(PLANS)[1:3], 32, 16, seed % 2 == 0)
     generated(configured(backend, deterministic=draw.random() < 0.5), biased, arguments)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("key_heads", "width", "is_causal"), [(16, 128, True), (4, 80, False)])
+def test_cudnn_takes_wide_heads_with_no_bias(key_heads, width, is_causal):
+    def attend(*heads):
+        heads = (x.transpose(1, 2) for x in heads)
+        return F.scaled_dot_product_attention(*heads, is_causal=is_causal, enable_gqa=True)
+
+    heads = [
+        torch.randn(1, 2051, count, width, device=DEVICE, dtype=BF16, requires_grad=True)
+        for count in (16, key_heads, key_heads)
+    ]
+    compiled, wide = fuser_dist.compile(attend), [x.double() for x in heads]
+    target = current_target(heads[0].device)
+    assert ("cuDNN" in str(compiled.explain(*heads))) == target.prefers_cudnn
+    ours, exact = compiled(*heads), attend(*wide)
+    cotangent = torch.randn_like(ours)
+    assert_near(ours, exact)
+    expected = torch.autograd.grad(exact, wide, cotangent.double())
+    for pair in zip(torch.autograd.grad(ours, heads, cotangent), expected, strict=True):
+        assert_near(*pair)

@@ -39,7 +39,7 @@ class GeneratedKernel:
     def schedule(self) -> Schedule:
         return self._schedule(self.segment)
 
-    @property
+    @cached_property
     def source(self) -> str:
         return format_cuda(self.schedule.kernel)
 

@@ -23,9 +23,10 @@ def current_target(device: torch.device) -> Target:
     if device.type != "cuda":
         return Target()
     gpu: Any = torch.cuda.get_device_properties(device)
-    return Target(
-        (gpu.major, gpu.minor), gpu.multi_processor_count, gpu.shared_memory_per_block_optin
-    )
+    # The earliest torch whose ops for it we have run.
+    has_cudnn = torch.__version__ >= "2.11" and torch.backends.cudnn.is_available()
+    limits = gpu.multi_processor_count, gpu.shared_memory_per_block_optin
+    return Target((gpu.major, gpu.minor), *limits, has_cudnn_attention=has_cudnn)
 
 
 def settings() -> Hashable:

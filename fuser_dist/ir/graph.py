@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import PurePath
@@ -112,6 +112,14 @@ class Graph:
     def assertions(self) -> tuple[Value, ...]:
         """The results that must be computed, beside the outputs."""
         return tuple(node.result for node in self.nodes if node.op.is_assertion)
+
+    @cached_property
+    def form(self) -> Hashable:
+        """Equal for graphs that do the same work from the same lines, whatever their names."""
+        numbers = {value: number for number, value in enumerate(self.values)}
+        nodes = tuple((n.op, n.source, *map(numbers.__getitem__, n.operands)) for n in self.nodes)
+        types = tuple(value.type for value in self.values)
+        return nodes, types, tuple(map(numbers.__getitem__, self.outputs))
 
     def cone(self, outputs: Iterable[Value], given: Iterable[Value] = ()) -> Graph:
         """The subgraph that computes `outputs` from what it needs of `given` and the inputs."""

@@ -41,6 +41,8 @@ class SegmentKernel:
     origins: Mapping[Value, Sequence[Int]]
     """Where tiles start, for the ops that see global positions."""
     backend: Backend
+    prepared: dict[Segment, tuple[Run, int]]
+    """Shared by a program's kernels, many of which are alike."""
     _bound: dict[tuple[int, ...], tuple[Run, int]] = field(default_factory=dict)
 
     @cached_property
@@ -84,19 +86,19 @@ class SegmentKernel:
 
     def _prepared(self, arguments: tuple[int, ...]) -> tuple[Run, int]:
         if arguments not in self._bound:
-            is_largest = arguments == self._usual
-            segment = self.largest if is_largest else self._segment(arguments)
-            target, generated = self.backend.target, self.backend.generated
-            scheduler = None
-            if generated:
-                scheduler = (self.choice if is_largest else choose(segment, target)).scheduler
-            if generated and scheduler:
-                kernel = generated(segment, scheduler, target)
-                self._bound[arguments] = kernel, kernel.workspace
-            else:
-                blocks = Blocks(segment.graph)
-                self._bound[arguments] = blocks, blocks.workspace
+            segment = self.largest if arguments == self._usual else self._segment(arguments)
+            if segment not in self.prepared:
+                self.prepared[segment] = self._prepare(segment)
+            self._bound[arguments] = self.prepared[segment]
         return self._bound[arguments]
+
+    def _prepare(self, segment: Segment) -> tuple[Run, int]:
+        target, generated = self.backend.target, self.backend.generated
+        if generated and (scheduler := choose(segment, target).scheduler):
+            kernel = generated(segment, scheduler, target)
+            return kernel, kernel.workspace
+        blocks = Blocks(segment.graph)
+        return blocks, blocks.workspace
 
     def _segment(self, arguments: Sequence[int]) -> Segment:
         known = dict(zip(self.arguments, arguments, strict=True))

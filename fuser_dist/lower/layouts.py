@@ -9,8 +9,9 @@ from __future__ import annotations
 
 from fuser_dist.ir.graph import Graph, Node, Value
 from fuser_dist.ir.ops import AddProduct, Concat, Contract
+from fuser_dist.ir.ops.cudnn_attention import Cudnn
 from fuser_dist.ir.ops.online_attention import Online
-from fuser_dist.lower.attention import online_wishes
+from fuser_dist.lower.attention import as_projected, online_wishes
 from fuser_dist.lower.messages import part, wire_order
 from fuser_dist.lower.products import Matrices
 from fuser_dist.lower.views import Order, back_through, fresh, narrowed, order_of
@@ -81,6 +82,8 @@ def _wishes(
     if inner := left_to_aten(node):
         if isinstance(inner.op, Contract | AddProduct):
             return [(inner.operands[index], Matrices(inner).planes(index)) for index in (0, 1)]
+        if isinstance(inner.op, Cudnn):
+            return [(x, as_projected(x)) for x in inner.operands + inner.results if x.shape[-1] > 1]
         return []
     if isinstance(node.op, Fused) and isinstance(node.op.graph.nodes[0].op, Online):
         return online_wishes(graph, node.op.graph.nodes[0])

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 
+from fuser_dist.ir.dtypes import HALVES
 from fuser_dist.ir.graph import Node
 from fuser_dist.ir.ops import AddProduct, Contract
 from fuser_dist.lower.views import ALIGNMENT, fresh, has_room, merged, proper
@@ -37,6 +39,15 @@ class Matrices:
         )[index]
         return [[own.index(label) for label in labels] for labels in (batch, *matrix)]
 
+    @property
+    def is_heavy(self) -> bool:
+        """Whether copies of its matrices cost less than cuBLAS loses on unaligned extents."""
+        left, right = self.node.operands[:2]
+        _, rows, terms = (math.prod(left.shape[dim] for dim in dims) for dims in self.groups(0))
+        columns = math.prod(right.shape[dim] for dim in self.groups(1)[2])
+        is_half = left.dtype in HALVES
+        return is_half and min(rows, terms, columns) >= 256 and rows * terms * columns >= 1 << 32
+
     def planes(self, index: int) -> View:
         """The layout that suits cuBLAS: whole matrices one after another, with aligned extents.
 
@@ -45,7 +56,8 @@ class Matrices:
         batch, *matrix = self.groups(index)
         outer, inner = sorted(matrix, key=lambda dims: max(dims, default=-1))
         value = (*self.node.operands[:2], self.node.result)[index]
-        padded = [dims[0] for dims in (outer, inner) if batch and len(dims) == 1]
+        has_padding = bool(batch) or self.is_heavy
+        padded = [dims[0] for dims in (outer, inner) if has_padding and len(dims) == 1]
         return fresh(value, batch + outer + inner, padded)
 
     def view(self, index: int, view: View) -> View | None:
@@ -63,6 +75,21 @@ class Matrices:
         if 0 in moving or (moving and 1 not in moving):
             return None
         return View(view.buffer, shape, strides, view.offset)
+
+    def worth_padding(self, left: View, right: View) -> list[int]:
+        """The operands whose copies, as planes, would rid a heavy product of unaligned extents."""
+        if not self.is_heavy:
+            return []
+        planes = [view for index in range(3) if (view := self.view(index, self.planes(index)))]
+        stuck = alignment(left, right, planes[2]).stuck - alignment(*planes).stuck
+        return [
+            index
+            for index, matrix in enumerate((left, right))
+            if any(
+                dimension in stuck and not has_room(matrix, dim)
+                for dim, dimension in enumerate(_DIMENSIONS[index], 1)
+            )
+        ]
 
     def bias(self, addend: View) -> View | None:
         """An addend as one row, if all its rows are the same one. cuBLAS adds that for nothing."""

@@ -13,10 +13,11 @@ from fuser_dist.ir.ops.online_attention import OnlineGradient
 from fuser_dist.ir.ops.reduce import COMBINERS, identity
 from fuser_dist.ir.term import Scalar
 from fuser_dist.lower import views
-from fuser_dist.lower.kernels import Backend, SegmentKernel
+from fuser_dist.lower.kernels import Backend, Run, SegmentKernel
 from fuser_dist.lower.layouts import in_order, left_to_aten, propose
 from fuser_dist.lower.messages import communicate, part, wire_order
 from fuser_dist.lower.products import Matrices, ProductKernel, alignment
+from fuser_dist.schedulers.scheduler import Segment
 from fuser_dist.segment.fused import Fused
 from fuser_dist.sharding.reshard import Kind, Reshard
 from fuser_dist.sharding.sharding import Axis, span_of
@@ -75,6 +76,7 @@ class _Lowering:
     ) -> None:
         self.views = arguments
         self._mesh, self._backend, self._proposals = mesh, backend, proposals
+        self._prepared: dict[Segment, tuple[Run, int]] = {}
         self._planes: dict[tuple[Value, Axis | None], View] = {}
         """The copies that the last step made for cuBLAS, by their value and their loop."""
 
@@ -154,18 +156,23 @@ class _Lowering:
         """The two gradients of a product follow each other, and share a copy of the cotangent."""
         matrices, result = Matrices(node), node.result
         copies: list[Instruction] = []
-        operands = []
-        for index, value in enumerate(node.operands[:2]):
-            view, key = matrices.view(index, self.views[value]), (value, loop_of(node))
-            if view is None and key in copied:
-                view = matrices.view(index, copied[key])
-            if view is None:
-                self._planes[key] = planes = matrices.planes(index)
-                copies.append(self.copy(self.views[value], planes))
-                view = matrices.view(index, planes)
-            operands.append(view)
+
+        def as_planes(index: int) -> View:
+            value = node.operands[index]
+            key = value, loop_of(node)
+            if key in copied and (view := matrices.view(index, copied[key])):
+                return view
+            self._planes[key] = planes = matrices.planes(index)
+            copies.append(self.copy(self.views[value], planes))
+            view = matrices.view(index, planes)
+            assert view is not None
+            return view
+
+        lying = (matrices.view(index, self.views[node.operands[index]]) for index in (0, 1))
+        operands = [view or as_planes(index) for index, view in enumerate(lying)]
+        for index in matrices.worth_padding(*operands):
+            operands[index] = as_planes(index)
         left, right = operands
-        assert left and right
         # The proposal saves a copy, which matters less than extents that cuBLAS finds aligned.
         options = [
             (place, product)
@@ -257,7 +264,6 @@ class _Lowering:
         origins: Mapping[Value, Sequence[Int]],
     ) -> Launch:
         placed = zip(graph.inputs + graph.outputs, [*inputs, *outputs], strict=True)
-        kernel = SegmentKernel(
-            graph, shapes, {x: view.strides for x, view in placed}, origins, self._backend
-        )
+        strides = {x: view.strides for x, view in placed}
+        kernel = SegmentKernel(graph, shapes, strides, origins, self._backend, self._prepared)
         return Launch(kernel, tuple(inputs), tuple(outputs), kernel.arguments)

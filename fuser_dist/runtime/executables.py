@@ -9,7 +9,6 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from fuser_dist.codegen import GeneratedKernel, configured
 from fuser_dist.explain.dump import dump
-from fuser_dist.ir.graph import Graph
 from fuser_dist.lower.kernels import Backend
 from fuser_dist.problem import Machine, Problem
 from fuser_dist.runtime.executable import Executable
@@ -47,14 +46,4 @@ def executable_for(
 
 def key_of(problem: Problem) -> Hashable:
     settings = (x for name, x in vars(problem).items() if name != "graph")
-    return _structure(problem.graph), *settings
-
-
-def _structure(graph: Graph) -> Hashable:
-    """Equal for graphs that were captured alike. A value's name is unique in its graph."""
-    nodes = (
-        (node.op, node.source, *(x.name for x in (*node.operands, *node.results)))
-        for node in graph.nodes
-    )
-    types = ((x.name, x.type) for x in graph.values)
-    return tuple(nodes), tuple(types), tuple(x.name for x in graph.outputs)
+    return problem.graph.form, tuple(x.name for x in problem.graph.values), *settings

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 
 from fuser_dist.schedulers.attention import NO_ATTENTION, TiledAttention
 from fuser_dist.schedulers.nest import Columns, Normalization, Pointwise, Transpose
@@ -35,6 +36,7 @@ class Choice:
         return whys[0] if whys else ""
 
 
+@lru_cache(1024)
 def choose(segment: Segment, target: Target) -> Choice:
     refusals: dict[str, str] = {}
     for scheduler in SCHEDULERS:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, ClassVar
 
 from fuser_dist.ir.graph import Graph, Shape, Value
@@ -28,6 +29,13 @@ class Target:
     """Whether products of floats may round their operands to 11 bits."""
     is_imitated: bool = False
     """Whether some GPU stands in for this one, to test or time its kernels."""
+    has_cudnn_attention: bool = False
+
+    @property
+    def prefers_cudnn(self) -> bool:
+        """For the attention that it does better. Its gradients differ from run to run."""
+        is_hopper = self.capability == (9, 0) and not self.is_imitated
+        return self.has_cudnn_attention and is_hopper and not self.deterministic
 
     @property
     def ordered_blocks(self) -> int:
@@ -54,10 +62,26 @@ class Segment:
 
     Its outputs are distinct, and each is the result of one of its nodes. `placements` covers the
     inputs and outputs once memory orders are chosen, and is empty while segments are being formed.
+    The segments of like layers are equal, and so are scheduled once.
     """
 
     graph: Graph
     placements: Mapping[Value, Placement] = field(default_factory=dict)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Segment) and self._form == other._form
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _form(self) -> Hashable:
+        graph = self.graph
+        return graph.form, tuple(map(self.placements.get, graph.inputs + graph.outputs))
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash(self._form)
 
 
 class Refused(Exception):

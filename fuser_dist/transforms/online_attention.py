@@ -18,12 +18,16 @@ from fuser_dist.ir.graph import Graph, Node, TensorType, Value
 from fuser_dist.ir.ops import Contract, Elementwise, Iota, Rearrange, Reshape
 from fuser_dist.ir.ops.attention import Attention
 from fuser_dist.ir.ops.attention_scores import HEAD, KEY, QUERY, Dropout, Labels, Part, Scores
+from fuser_dist.ir.ops.cudnn_attention import CudnnAttention
 from fuser_dist.ir.ops.online_attention import OnlineAttention
 from fuser_dist.transforms.attention import Finder, emit_attention, is_float_cast, number_in
 from fuser_dist.transforms.attention_dropout import dropped_attention
 from fuser_dist.transforms.simplify import simplify
 
 _MOST_FUSED_TERMS = 256
+_CUDNN_WIDTHS = range(72, 129, 8)
+_FEWEST_CUDNN_LOGITS = 1 << 26
+"""With narrower heads or fewer logits cuDNN gains less than the copy of its results costs."""
 
 
 @dataclass(frozen=True)
@@ -32,8 +36,8 @@ class _Bias:
     labels: Labels
 
 
-def attend_online(graph: Graph, trained: Collection[int], blocks: int) -> Graph:
-    """`blocks` is `OnlineAttention`'s."""
+def attend_online(graph: Graph, trained: Collection[int], blocks: int, by_cudnn: bool) -> Graph:
+    """`blocks` is `OnlineAttention`'s. `by_cudnn` lets cuDNN have what it does better."""
     build, finder = Builder(), Finder(graph)
     values = {x: build.input(x.name, x.type) for x in graph.inputs}
     active = {graph.inputs[index] for index in trained}
@@ -41,7 +45,9 @@ def attend_online(graph: Graph, trained: Collection[int], blocks: int) -> Graph:
     def online(node: Node) -> Value | None:
         is_trained = node.results[0] in active
         if isinstance(node.op, Attention):
-            return _emit(build, node, [values[x] for x in node.operands], is_trained, blocks)
+            operands = [values[x] for x in node.operands]
+            by_library = _emit_for_cudnn(build, node, operands) if by_cudnn else None
+            return by_library or _emit(build, node, operands, is_trained, blocks)
         found = dropped_attention(finder, node)
         attended = found and emit_attention(build, values, node, found.logits, found.value)
         if not found or not attended:
@@ -111,6 +117,26 @@ def _emit(
     return build.reshape(output, node.result.shape)
 
 
+def _emit_for_cudnn(build: Builder, node: Node, operands: Sequence[Value]) -> Value | None:
+    assert isinstance(node.op, Attention)
+    query, key, value, *biases = operands
+    masks = [_as_mask(build, _narrow(build, x)) for x in map(_Bias, biases, node.op.biases)]
+    if not all(_is_causal(build, each) for each in masks):
+        return None
+    if query.ndim != 4 or query.dtype not in HALVES or key.shape != value.shape:
+        return None
+    *queries, width = query.shape
+    is_large = math.prod(queries) * key.shape[-2] >= _FEWEST_CUDNN_LOGITS
+    if width not in _CUDNN_WIDTHS or not is_large or queries[-1] != key.shape[-2]:
+        return None
+    groups = [view for x in (key, value) if (view := _before_copies(build, x))]
+    if len(groups) == 2 and groups[0].shape == groups[1].shape:
+        key, value = (_one_copy(build, x) for x in groups)
+    types = [query.type, TensorType((*queries, 1), torch.float32)]
+    op = CudnnAttention(node.op.scale, is_causal=bool(masks))
+    return build.emit(op, [query, key, value], types, node.result.name)[0]
+
+
 def _scaled_as_made(build: Builder, x: Value, scale: float) -> Value | None:
     """`x` times `scale`, if a narrow projection makes it. Its kernel multiplies for nothing."""
     node = build.producers.get(x)
@@ -174,6 +200,14 @@ def _before_copies(build: Builder, x: Value) -> Value | None:
         return None
     is_merge = (view.shape[:-4], view.shape[-2:]) == (x.shape[:-3], x.shape[-2:])
     return view if is_merge and spread.op.dims[-3] is None else None
+
+
+def _one_copy(build: Builder, copies: Value) -> Value:
+    """Of the view that `_before_copies` gives."""
+    spread = build.producers[copies]
+    assert isinstance(spread.op, Rearrange)
+    dims, shape = spread.op.dims, copies.shape
+    return build.rearrange(spread.operands[0], dims[:-3] + dims[-2:], shape[:-3] + shape[-2:])
 
 
 def _split(build: Builder, x: Value, dim: int, groups: Sequence[int]) -> Value:

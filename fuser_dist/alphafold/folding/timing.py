@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fuser_dist.alphafold.folding.calls import Call, filled, pack
+from fuser_dist.alphafold.folding.calls import Call, Slot, filled, pack
 from fuser_dist.alphafold.folding.commands import Command
 from fuser_dist.alphafold.models import install, stage_of
 from fuser_dist.runtime.launch import init_mesh
@@ -51,14 +51,14 @@ def _timings(
     device: torch.device,
 ) -> Iterator[Timing]:
     mesh, parts = init_mesh((1, 1, 1), device), list[str]()
-    own = filled(call.weights, lambda number: weights[number].detach().clone())
 
-    def feature(number: int) -> torch.Tensor:
-        return features[number].to(call.features[number].device(device), copy=True)
+    def copied(slots: Sequence[Slot], tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        return filled(slots, lambda n: tensors[n].detach().to(slots[n].device(device), copy=True))
+
+    own = copied(call.weights, weights)
 
     def predict(options: Options | None) -> dict[str, float]:
-        given = filled(call.features, feature)
-        model, arguments, keywords = call.opened(own + given)
+        model, arguments, keywords = call.opened(own + copied(call.features, features))
         if options:
             report = install(model, options, gather=False)
             parts[:] = report.blocks + report.parts

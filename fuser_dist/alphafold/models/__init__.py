@@ -21,6 +21,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from fuser_dist.alphafold.models.families import Family, family_of, is_among
 from fuser_dist.alphafold.models.patch import Answer, FunctionPatch, Patch, Shared
 from fuser_dist.errors import Unsupported
+from fuser_dist.frontend import dynamo
 from fuser_dist.runtime.tracing import Options
 
 
@@ -144,6 +145,8 @@ def _patch(module: nn.Module, family: Family, shared: Shared, is_traced: bool) -
             vars(norm)["forward"] = partial(_layer_norm, norm)
     for scope, name in _globals(family.flags):
         scope[name] = False
+    for scope, name in _globals(family.looping):
+        dynamo.untraced(scope[name])
     for scope, name in _globals(family.functions):
         if not isinstance(scope[name], FunctionPatch):
             scope[name] = FunctionPatch(scope[name])

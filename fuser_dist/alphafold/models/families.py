@@ -32,6 +32,8 @@ class Family:
     """Those by which a part or one of its modules is called, beside `forward`."""
     functions: tuple[str, ...] = ()
     """Globals that are compiled whole when a parallelized model calls them."""
+    looping: tuple[str, ...] = ()
+    """Globals that loop over pairs of chains. They stay in Python, as a trace would unroll that."""
     answers: Mapping[str, object] = field(default_factory=dict)
     """Methods that are to return a fixed value."""
     norms: tuple[str, ...] = ()
@@ -52,6 +54,7 @@ FAMILIES = {
         tokens="token_index",
         msa="has_deletion",
         steps=("training_step", "predict_step"),
+        looping=("boltz.model.layers.confidence_utils.compute_ptms",),
     ),
     "openfold3": Family(
         blocks=("PairBlock", "PairFormerBlock", "TemplatePairBlock", "MSAModuleBlock"),

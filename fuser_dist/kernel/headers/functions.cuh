@@ -4,6 +4,11 @@
 
 template <class T> constexpr bool floating = same_type<T, float> || same_type<T, double>;
 
+// A number in [0, 2^31) over a divisor whose reciprocal the host has found.
+__device__ inline int quotient(int number, uint32 reciprocal, int shift) {
+  return int(uint32(uint64(2 * uint32(number)) * reciprocal >> 32) >> shift);
+}
+
 // The quick division is good to 2 ulp, and gives 0 for an infinite divisor.
 __device__ inline float sigmoid(float x) { return __fdividef(1.0f, 1.0f + exp(-x)); }
 __device__ inline double sigmoid(double x) { return 1.0 / (1.0 + exp(-x)); }

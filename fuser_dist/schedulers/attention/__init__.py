@@ -20,6 +20,7 @@ import torch
 from fuser_dist.ir.dtypes import HALVES, format_dtype
 from fuser_dist.ir.graph import Node
 from fuser_dist.ir.ops.attention import Attention
+from fuser_dist.ir.ops.cudnn_attention import Cudnn
 from fuser_dist.ir.ops.online_attention import Online, OnlineAttention
 from fuser_dist.kernel.architectures import ARCHITECTURES, name_of
 from fuser_dist.kernel.builder import KernelBuilder
@@ -45,6 +46,8 @@ class TiledAttention(Scheduler):
 
     def check(self, segment: Segment, target: Target) -> None:
         node, is_alone = segment.graph.nodes[0], len(segment.graph.nodes) == 1
+        if isinstance(node.op, Cudnn):
+            raise Refused("cuDNN is quicker for wide heads with no bias")
         if not is_alone or not isinstance(node.op, Attention | Online):
             raise Refused(NO_ATTENTION)
         try:

@@ -16,6 +16,7 @@ from fuser_dist.kernel.builder import KernelBuilder
 from fuser_dist.kernel.expressions import (
     Buffer,
     Expression,
+    Formula,
     Operand,
     convert,
     lift,
@@ -59,6 +60,7 @@ class Indexer(Addressing):
             x: sum(n * stride for n, stride in zip(x.shape, placements[x].strides, strict=True))
             for x in self.tensors
         }
+        self._reciprocals: dict[tuple[int, int], tuple[Expression, Expression]] = {}
 
     def count(self, axes: Sequence[int], vectors: Vectors) -> Expression:
         """How many positions the axes have."""
@@ -70,12 +72,12 @@ class Indexer(Addressing):
     ) -> dict[int, Expression]:
         found = {}
         for axis in reversed(axes):
-            count, is_first = self._positions(axis, vectors), axis == axes[0]
-            index = position if is_first else position % count
-            found[axis] = self._build.let(
-                "index", index * (vectors.width if axis == vectors.axis else 1)
-            )
-            position = position if is_first else self._build.let("rest", position // count)
+            index = position
+            if axis != axes[0]:
+                position = self._build.let("rest", self._quotient(position, axis, vectors))
+                index -= position * self._positions(axis, vectors)
+            width = vectors.width if axis == vectors.axis else 1
+            found[axis] = self._build.let("index", index * width)
         return found
 
     def is_within(
@@ -169,7 +171,7 @@ class Indexer(Addressing):
 
     def _is_vector(self, access: Access, vectors: Vectors) -> bool:
         if self._space.skew:
-            return vectors.axis in access.strides
+            return self._space.skew.fits(access)
         return access.is_vector(vectors.axis, vectors.width)
 
     def _ends(self, at: Indices, vectors: Vectors) -> tuple[Expression | None, Expression | None]:
@@ -184,8 +186,22 @@ class Indexer(Addressing):
 
     def _positions(self, axis: int, vectors: Vectors) -> Expression:
         width = vectors.width if axis == vectors.axis else 1
-        before = width - 1 if self._space.skew else 0
-        return (self.extents[axis] + (before + width - 1)) // width
+        return (self.extents[axis] + (self._space.room_for_skew(width) + width - 1)) // width
+
+    def _quotient(self, position: Expression, axis: int, vectors: Vectors) -> Expression:
+        """By the positions of an axis. Three instructions, where a division takes twenty."""
+        if self.type != torch.int32:
+            return position // self._positions(axis, vectors)
+        width = vectors.width if axis == vectors.axis else 1
+        if (axis, width) not in self._reciprocals:
+            count = max(self._space.positions(axis, width), 1)
+            shift = (count - 1).bit_length()
+            self._reciprocals[axis, width] = (
+                self._build.scalar("reciprocal", -(-(1 << 31 + shift) // count), torch.uint32),
+                self._build.scalar("shift", shift),
+            )
+        arguments = position, *self._reciprocals[axis, width]
+        return Formula("quotient({0}, {1}, {2})", arguments, torch.int32)
 
     def _stride_name(self, access: Access) -> str:
         return f"{access.tensor.name if access.tensor else 'iota'}_stride"

@@ -19,7 +19,7 @@ from fuser_dist.schedulers.scheduler import Segment
 
 _SHORTEST_TRANSPOSED = 8
 _SMALL_BYTES = 1 << 18
-LONGEST_STAGED_ROW = 512
+LONGEST_STAGED_ROW = 1024
 _SHORTEST_SKEWED = 512
 """In a shorter row most warps would have a partial vector."""
 
@@ -29,8 +29,17 @@ class Skew(NamedTuple):
     11 elements and vectors of 4, the second row has the vectors at its indices -3, 1, 5 and 9."""
 
     lead: Access
-    """Any of the tensors that move along the rows."""
+    """The largest of the tensors that move along the rows."""
+    along: int
     width: int
+
+    def fits(self, access: Access) -> bool:
+        """Whether its vectors are aligned wherever the lead's are."""
+        steps = [
+            access.stride(x) - self.lead.stride(x) for x in {*access.strides, *self.lead.strides}
+        ]
+        is_alike = not any(step % self.width for step in (*steps, access.start - self.lead.start))
+        return is_alike and access.stride(self.along) == 1 and access.alignment >= 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,7 +105,8 @@ class Space:
 
     @cached_property
     def skew(self) -> Skew | None:
-        """For long rows of an odd length, if all tensors that move along them lie alike."""
+        """For long rows of an odd length, if all large tensors that move along them lie alike.
+        Small ones, such as a bias, come from the cache an element at a time."""
         along = self.along
         if along is None or self.across is not None or self.domain.summed:
             return None
@@ -106,17 +116,24 @@ class Space:
         if any(each.indexed or each.ranges or each.groups for each in self.accesses):
             return None
         moving = [each for each in self.accesses if each.tensor and along in each.strides]
-        if not moving or any(each.stride(along) != 1 or each.alignment < 16 for each in moving):
+        if not moving:
             return None
-        width = min(16 // min(each.tensor.dtype.itemsize for each in moving if each.tensor), 8)
-        lead = moving[0]
-        for each in moving:
-            steps = [each.stride(axis) - lead.stride(axis) for axis in self.extents]
-            if any(step % width for step in (*steps, each.start - lead.start)):
-                return None
-        half = width // 2
-        is_whole = not self.reduced or self.extents[along] % max(half, 1) == 0
-        return None if half < 2 or (is_whole and lead.is_vector(along, half)) else Skew(lead, width)
+        lead = max(moving, key=self.size)
+        large = [each for each in moving if 16 * self.size(each) > self.size(lead)]
+        width = min(16 // min(each.tensor.dtype.itemsize for each in large if each.tensor), 8)
+        skew, half = Skew(lead, along, width), width // 2
+        if half < 2 or not all(map(skew.fits, large)):
+            return None
+        is_whole = not self.reduced or self.extents[along] % half == 0
+        return None if is_whole and lead.is_vector(along, half) else skew
+
+    def room_for_skew(self, width: int) -> int:
+        """By how many elements a row's first vector may start early."""
+        return width - 1 if self.skew else 0
+
+    def positions(self, axis: int, width: int) -> int:
+        """The vectors that cover an axis."""
+        return -(-(self.extents[axis] + self.room_for_skew(width)) // width)
 
     def is_turnable(self, access: Access) -> bool:
         return bool(access.tensor) and not access.indexed and access.stride(self.along or 0) > 1

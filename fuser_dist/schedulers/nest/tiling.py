@@ -13,14 +13,14 @@ from fuser_dist.schedulers.access import Access
 from fuser_dist.schedulers.nest.space import Space
 from fuser_dist.schedulers.scheduler import Target
 
-_THREADS = 256
+_WARP, _THREADS = 32, 256
 _MOST_THREADS = 512
 _HELD_BYTES = 256
 """The most that a thread keeps in registers from one pass to the next."""
 _MOST_STEPS = 8
 _MOST_ROW_STEPS = 12
 """Where more steps save reading a row again."""
-_TILE_BYTES = 96 * 1024
+_SMALL_TILE_BYTES, _TILE_BYTES = 32 * 1024, 96 * 1024
 
 
 @dataclass(frozen=True)
@@ -66,11 +66,7 @@ class Tiling:
 
 
 def positions(space: Space, axes: tuple[int, ...], width: int) -> int:
-    before = width - 1 if space.skew else 0
-    return math.prod(
-        -(-(space.extents[axis] + before) // width) if axis == space.along else space.extents[axis]
-        for axis in axes
-    )
+    return math.prod(space.positions(axis, width if axis == space.along else 1) for axis in axes)
 
 
 def row_groups(space: Space, tiling: Tiling) -> int:
@@ -93,8 +89,14 @@ def choose(space: Space, target: Target) -> Tiling:
         tiling = Tiling(width, (), kept, 1, _THREADS, steps=2 if width >= 4 else 4)
         return replace(tiling, splits=-(-positions(space, kept, width) // tiling.span))
     count = positions(space, reduced, width)
+    loaded = (
+        x.tensor.dtype.itemsize * (width if space.along in x.strides else 1)
+        for x in space.reads.values()
+        if x.tensor and not x.strides.keys().isdisjoint(reduced)
+    )
+    step_bytes = max(sum(loaded), 16)
     if space.along in reduced:
-        threads = min(power_of_two(-(-count // (2 if count <= 512 else 4))), _MOST_THREADS)
+        threads = _row_threads(count, step_bytes)
     else:
         threads = min(
             power_of_two(count), _THREADS // min(power_of_two(positions(space, kept, width)), 32)
@@ -102,12 +104,6 @@ def choose(space: Space, target: Target) -> Tiling:
     tiling = Tiling(
         width, kept, reduced, max(_THREADS // threads, 1), threads, -(-count // threads)
     )
-    loaded = (
-        x.tensor.dtype.itemsize * (width if space.along in x.strides else 1)
-        for x in space.reads.values()
-        if x.tensor and not x.strides.keys().isdisjoint(reduced)
-    )
-    step_bytes = max(sum(loaded), 16)
     # Each step is unrolled, and that of a skewed row has the code for its ends too.
     is_read_again = space.along in reduced and _passes(space) > 1
     most = _MOST_ROW_STEPS if is_read_again and not space.skew else _MOST_STEPS
@@ -116,6 +112,13 @@ def choose(space: Space, target: Target) -> Tiling:
     return _split(
         space, replace(tiling, steps=max(min(64 // step_bytes, 4), 1), is_held=False), target
     )
+
+
+def _row_threads(count: int, step_bytes: int) -> int:
+    """For a row of so many positions. A short one stays within a warp, which needs no barrier."""
+    if 16 < count <= 4 * _WARP and 4 * step_bytes <= _HELD_BYTES:
+        return power_of_two(-(-count // 4))
+    return min(power_of_two(-(-count // (2 if count <= 512 else 4))), _MOST_THREADS)
 
 
 def _width(space: Space) -> int:
@@ -153,7 +156,9 @@ def _transposed(space: Space, width: int, kept: tuple[int, ...], target: Target)
     threads = min(max(power_of_two(covered), 8), 32)
     outer = (*(axis for axis in kept if axis not in (along, across)), across)
     tiling = Tiling(width, outer, (along,), _THREADS // threads, threads, -(-covered // threads))
-    heights = (32,) if min(sizes) >= 4 else (64, 32)
+    # A block loads all of its tile before it computes, so several must share a multiprocessor.
+    is_small = min(sizes) < 4 and 64 * tiling.columns * sum(sizes) <= _SMALL_TILE_BYTES
+    heights = (64, 32) if is_small else (32,)
     for rows in heights:
         if rows * tiling.columns * sum(sizes) <= min(_TILE_BYTES, target.shared_memory):
             return replace(tiling, splits=-(-count // tiling.span), staged=staged, rows=rows)

@@ -118,6 +118,8 @@ class _Lifter:
             raise Refused(f"{node.op} is not an outer product of two vectors")
         if max(left.width, right.width) < PANEL:
             raise Refused(f"a weight's gradient needs {PANEL} rows or columns")
+        if math.prod(self._extents) < max(left.width, right.width):
+            raise Refused("it has too few rows for a weight's gradient")
         if panels_in(left.width) * panels_in(right.width) * PANEL**2 > LARGEST_GRADIENT:
             raise Refused(f"cuBLAS is faster for a {left.width} x {right.width} weight gradient")
         assert isinstance(node.op, Contract)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from host_ir.communication.communicator import Transport, staging_bytes
@@ -32,7 +33,12 @@ class Usage:
 def usage(program: Program, rank: int, transport: Transport = "nccl") -> Usage:
     """Counts buffers, kernels' workspaces and the communicator's staging, but not what NCCL and
     cuBLAS keep for themselves."""
-    steps, bindings = unroll(program, rank), program.mesh.bindings(rank)
+    return usage_in(unroll(program, rank), program, rank, transport)
+
+
+def usage_in(steps: Sequence[Step], program: Program, rank: int, transport: Transport) -> Usage:
+    """The same, of a program that is unrolled already."""
+    bindings = program.mesh.bindings(rank)
     held: dict[Buffer | Event, int] = {
         view.buffer: evaluate(view.buffer.size, bindings) * view.buffer.dtype.itemsize
         for view in program.arguments

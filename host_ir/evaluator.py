@@ -10,7 +10,7 @@ from functools import cached_property
 
 import torch
 
-from host_ir.accounting import usage
+from host_ir.accounting import usage_in
 from host_ir.arena import find_runs
 from host_ir.communication.communicator import Communicator
 from host_ir.integers import evaluate
@@ -130,7 +130,7 @@ class Evaluator:
         """With each run of launches as one, which a GPU replays."""
         actions, communicator = self.actions.copy(), self._communicator
         if recorder := recorder_for(self._device):
-            used = usage(self._program, communicator.rank, communicator.transport)
+            used = usage_in(self.steps, self._program, communicator.rank, communicator.transport)
             pairs = zip(self._arguments, self._sizes, strict=True)
             gappy = {view.buffer for view, size in pairs if not _fills(view, size)}
             for run in reversed(find_runs(used)):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import re
 import sys
 import threading
@@ -81,6 +82,9 @@ class _Rank:
         features: Sequence[torch.Tensor] = (),
     ) -> Any:
         """An error that all ranks meet is raised. Any other leaves them out of step."""
+        if not gc.get_freeze_count():
+            # The libraries and the model stay. Compiling would have them walked again and again.
+            gc.freeze()
         with self._fatal(Exception):
             if has_new_weights:
                 self._weights.clear()

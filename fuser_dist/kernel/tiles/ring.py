@@ -74,9 +74,11 @@ class Cursor:
     def release(self, slot: Slot) -> None:
         self._build.do(MbarrierArrive(slot.empty))
 
-    def _here(self) -> Slot:
-        number = self._build.let("slot", self._first + self._slot)
+    def slot(self, number: Expression) -> Slot:
         return Slot(number, self._ring.full.at(number), self._ring.empty.at(number))
+
+    def _here(self) -> Slot:
+        return self.slot(self._build.let("slot", self._first + self._slot))
 
     def _advance(self) -> None:
         is_last = equal(self._slot, self._ring.slots - 1)

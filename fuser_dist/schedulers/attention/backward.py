@@ -9,10 +9,12 @@ of those is summed by one thread, in one order, and only a plane's gradient is s
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 import torch
 
 from fuser_dist.ir.ops.attention_scores import Part
-from fuser_dist.kernel.expressions import Expression, Operand, select
+from fuser_dist.kernel.expressions import Expression, Operand, lift, select
 from fuser_dist.kernel.threads import ShuffleXor
 from fuser_dist.kernel.tiles.layout import half_of
 from fuser_dist.kernel.tiles.strips import Strips, fill
@@ -50,28 +52,39 @@ class Backward:
         """A row's gradients are added up while the next row's logits are found."""
         build, warp, plan, task = self._build, self._warp, self._plan, self._task
         plane = task.results.get(Part.D_PLANE)
+        lefts = {part: warp.operand("packed", plan.across) for part in self._sums}
+        for left in lefts.values() if plan.lags else ():
+            fill(build, left.registers, 0)
         with self._staging.steps() as step:
             shared = self._logits.shared_bias(step)
             d_plane = warp.zeros("d_plane", plan.across) if plane else None
             names = ["logits", "d_logits"][: len(task.products)]
             products = [warp.matrix(name, plan.across) for name in names]
+            started = self._add(lefts, plan.rows - 1, step.previous) if step.previous else []
             self._start(products, 0, step, shared)
-            warp.wait(*products)
+            warp.wait(*products, *started)
             with build.loop("row", plan.rows, unroll=True) as row:
                 self._logits.finish(products[0], row, step, shared)
-                lefts = self._differentiate(products, row, step, d_plane)
-                for part, left in lefts.items():
-                    right = self._staging.sheet(self._right[part], row, step)
-                    warp.multiply(self._sums[part][row], left, right, transposed=True)
+                self._differentiate(lefts, products, row, step, d_plane)
                 with build.when(row + 1 < plan.rows):
+                    started = self._add(lefts, row, step)
                     build.comment("Start the next row's logits.")
                     self._start(products, (row + 1) % plan.rows, step, shared)
-                warp.wait(*products, *lefts.values(), *(sums[row] for sums in self._sums.values()))
+                    warp.wait(*products, *started)
+                with build.otherwise(), build.when(step.is_last if step.previous else lift(True)):
+                    warp.wait(*self._add(lefts, row, step))
             if plane and d_plane:
                 build.comment("Add the rows' share of the bias's gradient.")
                 self._results.add_to_plane(plane, d_plane, step.first)
         with build.loop("row", plan.rows, unroll=True) as row:
             self._store(row)
+
+    def _add(self, lefts: Mapping[Part, Strips], row: Operand, step: Step) -> list[Strips]:
+        """Starts the gradients' products, and gives the registers that those take."""
+        for part, left in lefts.items():
+            right = self._staging.sheet(self._right[part], row, step)
+            self._warp.multiply(self._sums[part][row], left, right, transposed=True)
+        return [*lefts.values(), *(sums[row] for sums in self._sums.values())]
 
     def _start(
         self, products: list[Strips], row: Operand, step: Step, shared: Strips | None
@@ -81,12 +94,17 @@ class Backward:
             self._logits.start_product(products[1], 1, row, step)
 
     def _differentiate(
-        self, products: list[Strips], row: Expression, step: Step, d_plane: Strips | None
-    ) -> dict[Part, Strips]:
-        """The left operand of each gradient's product."""
+        self,
+        lefts: Mapping[Part, Strips],
+        products: list[Strips],
+        row: Expression,
+        step: Step,
+        d_plane: Strips | None,
+    ) -> None:
+        """Finds the left operand of each gradient's product."""
         build, warp, task = self._build, self._warp, self._task
         build.comment("Find the probabilities again.")
-        probabilities, lefts = products[0], {}
+        probabilities = products[0]
         peak, log_total = (self._logits.read(x, row, step) for x in task.inputs[-3:-1])
         with warp.elements(probabilities.across) as place:
             element = probabilities.element(*place)
@@ -97,9 +115,9 @@ class Backward:
             with warp.elements(weights.across) as place:
                 weight = select(kept(*place), probabilities.element(*place), 0.0)
                 build.assign(weights.element(*place), weight)
-            lefts[Part.D_VALUE] = self._packed(weights)
+            warp.pack(lefts[Part.D_VALUE], weights)
         if not task.needs_d_logits:
-            return lefts
+            return
 
         build.comment("The logits' gradient.")
         d_logits = products[1]
@@ -118,13 +136,7 @@ class Backward:
                 build.assign(total, total + element)
         for part in (Part.D_QUERY, Part.D_KEY):
             if part in self._sums:
-                lefts[part] = self._packed(d_logits)
-        return lefts
-
-    def _packed(self, floats: Strips) -> Strips:
-        left = self._warp.operand("packed", floats.across)
-        self._warp.pack(left, floats)
-        return left
+                warp.pack(lefts[part], d_logits)
 
     def _store(self, row: Expression) -> None:
         build, results = self._build, self._task.results

@@ -55,11 +55,21 @@ class _Fed(Staging):
 
     @contextmanager
     def _tiles(self) -> Iterator[tuple[Expression, Expression]]:
+        build, streamed = self._build, self._streamed
         start, stop = self.position.tiles()
-        with self._build.loop("tile", stop, start, self._plan.length) as tile:
-            slot = self._streamed.acquire()
+        held = build.variable("held", 0)
+        with build.loop("tile", stop, start, self._plan.length) as tile:
+            slot = streamed.acquire()
             yield slot.number, tile
-            self._release(self._streamed, slot)
+            if self._plan.lags:
+                with build.when(tile > start):
+                    self._release(streamed, streamed.slot(held))
+                build.assign(held, slot.number)
+            else:
+                self._release(streamed, slot)
+        if self._plan.lags:
+            with build.when(start < stop):
+                self._release(streamed, streamed.slot(held))
         self._release(self._owned, self._owned_slot)
 
     def _release(self, cursor: Cursor, slot: Slot) -> None:

@@ -16,7 +16,7 @@ import torch
 
 from fuser_dist.ir.dtypes import HALVES
 from fuser_dist.ir.ops.attention_scores import Part
-from fuser_dist.kernel.expressions import Buffer, Expression, Formula, equal, lift, select
+from fuser_dist.kernel.expressions import Buffer, Expression, Formula, Operand, equal, lift, select
 from fuser_dist.kernel.threads import AnyLane, ShuffleXor
 from fuser_dist.kernel.tiles.layout import half_of
 from fuser_dist.kernel.tiles.strips import Strips, fill
@@ -51,30 +51,44 @@ class Forward:
     def write(self) -> None:
         """A row's values are added while the next row's logits are found."""
         build, warp, rows = self._build, self._warp, self._plan.rows
+        weights = warp.operand("weights", self._plan.across)
+        if self._plan.lags:
+            fill(build, weights.registers, 0)
         with self._staging.steps() as step:
             shared = self._logits.shared_bias(step)
             logits = warp.matrix("logits", self._plan.across)
             self._logits.start(logits, 0, step, shared)
-            warp.wait(logits)
+            if step.previous:
+                self._add_values(weights, rows - 1, step.previous, logits)
+            else:
+                warp.wait(logits)
             with build.loop("row", rows, unroll=True) as row:
                 self._logits.finish(logits, row, step, shared)
-                weights = self._weights(logits, row, step)
+                self._weigh_keys(weights, logits, row, step)
                 with build.when(row + 1 < rows):
                     build.comment("Start the next row's logits.")
                     self._logits.start(logits, (row + 1) % rows, step, shared)
-                build.comment("Add the values.")
-                values = self._staging.sheet(self._value, row, step)
-                warp.multiply(self._output[row], weights, values, transposed=True)
-                warp.wait(logits, weights, self._output[row])
+                    self._add_values(weights, row, step, logits)
+                with build.otherwise(), build.when(step.is_last if step.previous else lift(True)):
+                    self._add_values(weights, row, step)
         with build.loop("row", rows, unroll=True) as row:
             self._store(row)
 
-    def _weights(self, logits: Strips, row: Expression, step: Step) -> Strips:
+    def _add_values(self, weights: Strips, row: Operand, step: Step, *started: Strips) -> None:
+        """It also waits for the products that have been `started`."""
+        self._build.comment("Add the values.")
+        values = self._staging.sheet(self._value, row, step)
+        self._warp.multiply(self._output[row], weights, values, transposed=True)
+        self._warp.wait(*started, weights, self._output[row])
+
+    def _weigh_keys(self, weights: Strips, logits: Strips, row: Expression, step: Step) -> None:
         build, warp, task = self._build, self._warp, self._plan.task
         build.comment("Weigh the keys.")
         with build.when(step.is_first):
             self._raise_peaks(logits, row)
-        weights = warp.operand("weights", logits.across)
+            # What a plan that lags has added so far is of no step.
+            with warp.elements(self._output.across) as place:
+                build.assign(self._output[row].element(*place), 0.0)
         sums = build.registers("sums", torch.float32, 2 * self._own)
         self._weigh(weights, sums, self._powers(logits, row, task.precision.dtype in HALVES))
         # A NaN is not small: it may be what is left of an infinity that was split in two.
@@ -90,7 +104,6 @@ class Forward:
             build.assign(total, total + sums[2 * own])
         if task.op.scores.dropout:
             warp.pack(weights, self._powers(logits, row, kept=self._logits.kept(row, step)))
-        return weights
 
     def _weigh(self, weights: Strips, sums: Buffer, powers: Strips) -> None:
         self._warp.pack(weights, powers)

@@ -69,6 +69,12 @@ class Plan:
         return WARP * self.warps
 
     @property
+    def lags(self) -> bool:
+        """Whether a tile is kept during the next, so that a step's last products can run beside the
+        next one's first."""
+        return False
+
+    @property
     def warp_positions(self) -> int:
         return SIDE * self.strips
 

@@ -14,6 +14,7 @@ import torch
 
 from fuser_dist.ir.ops.attention_scores import KEY, QUERY, SLAB
 from fuser_dist.kernel.builder import KernelBuilder
+from fuser_dist.kernel.divisor import Divisor
 from fuser_dist.kernel.expressions import Expression, Operand, lift, maximum, minimum
 from fuser_dist.kernel.hopper import WarpUniform
 from fuser_dist.kernel.tiles.layout import WARP, WARPGROUP
@@ -44,10 +45,11 @@ class Grid:
             axis: lift(n) if axis in WIDTHS else build.scalar(names.get(axis, "extent"), n)
             for axis, n in task.extents.items()
         }
-        self._blocks, self._tiles, self._parts, self._turns, self._groups = (
-            build.scalar(name, getattr(plan, name))
-            for name in ("blocks", "tiles", "parts", "turns", "groups")
+        self._blocks, self._turns = (build.scalar(x, getattr(plan, x)) for x in ("blocks", "turns"))
+        self._tiles, self._parts, self._groups = (
+            Divisor(build, name, getattr(plan, name)) for name in ("tiles", "parts", "groups")
         )
+        self._divisors = {axis: Divisor(build, "extent", task.extents[axis]) for axis in task.batch}
         scores = task.op.scores
         self.scale = build.scalar("scale", scores.scale, torch.float32)
         self.diagonal: Expression | None = None
@@ -67,17 +69,17 @@ class Grid:
     def _turns_of(self, block: Expression) -> Iterator[Position]:
         build, plan, task = self.build, self.plan, self.plan.task
         tiles, parts = self._tiles, self._parts
-        extents = [tiles, parts, *(self.extents[axis] for axis in plan.outer_axes)]
+        extents = [tiles, parts, *(self._divisors[axis] for axis in plan.outer_axes)]
         tile, part, *outer = self._digits(block, extents)
         if self.diagonal is not None and not task.owns_keys:
             # The last queries see the most keys, so they start first.
-            tile = tiles - 1 - tile
+            tile = tiles.value - 1 - tile
         indices = dict(zip(plan.outer_axes, outer, strict=True))
         indices[task.owned] = build.let("first_owned", tile * plan.positions)
         if SLAB in self.extents:
             indices[SLAB] = build.let("slab", part % self.extents[SLAB])
         if plan.takes_turns:
-            with build.loop("turn", self._turns, part, parts) as turn:
+            with build.loop("turn", self._turns, part, parts.value) as turn:
                 yield self._position(indices, turn)
         else:
             yield self._position(indices, part)
@@ -87,17 +89,17 @@ class Grid:
         if task.row_axis is None:
             return Position(self, indices)
         others = [axis for axis in task.summed if axis != task.row_axis]
-        extents = [self._groups, *(self.extents[axis] for axis in others)]
+        extents = [self._groups, *(self._divisors[axis] for axis in others)]
         group, *rest = self._digits(turn, extents)
         row = {task.row_axis: build.let("first_row", group * plan.rows)}
         return Position(self, {**indices, **row, **dict(zip(others, rest, strict=True))})
 
-    def _digits(self, number: Expression, extents: Sequence[Expression]) -> list[Expression]:
+    def _digits(self, number: Expression, extents: Sequence[Divisor]) -> list[Expression]:
         """The fastest first."""
         digits = []
         for extent in extents[:-1]:
-            digits.append(self.build.let("index", number % extent))
-            number = self.build.let("rest", number // extent)
+            number, digit = extent.divide(number)
+            digits.append(self.build.let("index", digit))
         return [*digits, number]
 
 

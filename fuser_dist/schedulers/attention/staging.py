@@ -9,7 +9,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fuser_dist.kernel.builder import KernelBuilder
 from fuser_dist.kernel.expressions import Expression, Operand, equal, lift, maximum, minimum, select
@@ -27,6 +27,9 @@ class Step:
     first: Expression
     """Within the streamed sequence."""
     is_first: Expression
+    is_last: Expression
+    previous: Step | None = None
+    """If the plan `lags`. The first has one of its own tile."""
 
 
 class Sheets:
@@ -73,15 +76,29 @@ class Staging(ABC):
         first = self.position.first + self._grid.team_offset
         start, stop = self.position.seen(first, plan.team * plan.warp_positions, plan.step)
         stop = build.let("team_stop", select(first < self._grid.extents[task.owned], stop, 0))
+        last_stage, last_offset = (build.variable(f"last_{x}", 0) for x in ("stage", "offset"))
+
+        def step_at(stage: Expression, offset: Expression, first: Expression) -> Step:
+            step = Step(stage, offset, first, equal(first, start), first + plan.step >= stop)
+            if not plan.lags:
+                return step
+            earlier = build.let("earlier_stage", select(step.is_first, stage, last_stage))
+            previous = replace(step, stage=earlier)
+            build.assign(last_stage, stage)
+            if plan.step < plan.length:
+                previous = replace(previous, offset=build.let("earlier_offset", last_offset))
+                build.assign(last_offset, offset)
+            return replace(step, previous=previous)
+
         with self._tiles() as (stage, tile):
             if plan.step == plan.length:
+                step = step_at(stage, lift(0), tile)
                 with build.when((start <= tile) & (tile < stop)):
-                    yield Step(stage, lift(0), tile, equal(tile, start))
+                    yield step
                 return
             end = build.let("end", minimum(stop - tile, plan.length))
             with build.loop("offset", end, maximum(start - tile, 0), plan.step) as offset:
-                streamed = build.let("first_streamed", tile + offset)
-                yield Step(stage, offset, streamed, equal(streamed, start))
+                yield step_at(stage, offset, build.let("first_streamed", tile + offset))
 
     @abstractmethod
     def _tiles(self) -> AbstractContextManager[tuple[Expression, Expression]]:

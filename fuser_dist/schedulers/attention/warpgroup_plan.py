@@ -47,6 +47,10 @@ class WarpgroupPlan(Plan):
         return WARPGROUP * (self.consumers + 1)
 
     @property
+    def lags(self) -> bool:
+        return self.depth > 2
+
+    @property
     def register_shares(self) -> tuple[int, int]:
         return REGISTER_SHARES[self.consumers]
 

@@ -13,10 +13,10 @@ import torch
 
 from fuser_dist.ir.dtypes import widened
 from fuser_dist.kernel.builder import KernelBuilder
+from fuser_dist.kernel.divisor import Divisor
 from fuser_dist.kernel.expressions import (
     Buffer,
     Expression,
-    Formula,
     Operand,
     convert,
     lift,
@@ -60,7 +60,7 @@ class Indexer(Addressing):
             x: sum(n * stride for n, stride in zip(x.shape, placements[x].strides, strict=True))
             for x in self.tensors
         }
-        self._reciprocals: dict[tuple[int, int], tuple[Expression, Expression]] = {}
+        self._divisors: dict[tuple[int, int], Divisor] = {}
 
     def count(self, axes: Sequence[int], vectors: Vectors) -> Expression:
         """How many positions the axes have."""
@@ -74,8 +74,7 @@ class Indexer(Addressing):
         for axis in reversed(axes):
             index = position
             if axis != axes[0]:
-                position = self._build.let("rest", self._quotient(position, axis, vectors))
-                index -= position * self._positions(axis, vectors)
+                position, index = self._divide(position, axis, vectors)
             width = vectors.width if axis == vectors.axis else 1
             found[axis] = self._build.let("index", index * width)
         return found
@@ -105,13 +104,16 @@ class Indexer(Addressing):
         assert access.tensor is not None
         build, memory = self._build, self.tensors[access.tensor]
         first = build.let("offset", self.offset(access, at, looked_up))
-        if self._is_vector(access, vectors):
-            ends = self._ends(at, vectors)
-            load = Load(vectors.width, registers.at(start), memory.at(first), *ends)
-            with build.when(self.is_within(access.ranges, at, vectors)):
-                build.do(load)
-            with build.otherwise():
-                build.do(replace(load, count=0))
+        if (width := self._piece(access, vectors)) is not None:
+            piece = Vectors(vectors.axis, width)
+            with build.loop("lane", vectors.width, step=width, unroll=True) as lane:
+                own = vectors.shifted(at, lane)
+                ends = self._ends(own, vectors)
+                load = Load(width, registers.at(start + lane), memory.at(first + lane), *ends)
+                with build.when(self.is_within(access.ranges, own, piece)):
+                    build.do(load)
+                with build.otherwise():
+                    build.do(replace(load, count=0))
             return
         with self.elements(access, at, vectors) as (lane, step):
             with build.when(self.is_within(access.ranges, at, vectors, lane)):
@@ -133,9 +135,10 @@ class Indexer(Addressing):
         assert access.tensor is not None
         memory = self.tensors[access.tensor]
         first = self._build.let("offset", self.offset(access, at, looked_up))
-        if self._is_vector(access, vectors):
-            ends = self._ends(at, vectors)
-            self._build.do(Store(vectors.width, memory.at(first), registers, *ends))
+        if (width := self._piece(access, vectors)) is not None:
+            with self._build.loop("lane", vectors.width, step=width, unroll=True) as lane:
+                ends = self._ends(vectors.shifted(at, lane), vectors)
+                self._build.do(Store(width, memory.at(first + lane), registers.at(lane), *ends))
             return
         with self.elements(access, at, vectors) as (lane, step):
             self._build.assign(memory[first + step], convert(registers[lane], memory.dtype))
@@ -169,10 +172,12 @@ class Indexer(Addressing):
         past = convert(self.offset(skew.lead, {**at, along: 0}) % skew.width, self.type)
         return {**at, along: self._build.let("index", at[along] - past)}
 
-    def _is_vector(self, access: Access, vectors: Vectors) -> bool:
+    def _piece(self, access: Access, vectors: Vectors) -> int | None:
+        """How many of a vector's elements move at a time, unless they go one by one."""
         if self._space.skew:
-            return self._space.skew.fits(access)
-        return access.is_vector(vectors.axis, vectors.width)
+            return vectors.width if self._space.skew.fits(access) else None
+        widths = (vectors.width, *(width for width in (4, 2) if width < vectors.width))
+        return next((width for width in widths if access.is_vector(vectors.axis, width)), None)
 
     def _ends(self, at: Indices, vectors: Vectors) -> tuple[Expression | None, Expression | None]:
         """The lane at which the row ends, and that at which it starts, if either can be within."""
@@ -188,20 +193,17 @@ class Indexer(Addressing):
         width = vectors.width if axis == vectors.axis else 1
         return (self.extents[axis] + (self._space.room_for_skew(width) + width - 1)) // width
 
-    def _quotient(self, position: Expression, axis: int, vectors: Vectors) -> Expression:
-        """By the positions of an axis. Three instructions, where a division takes twenty."""
+    def _divide(
+        self, position: Expression, axis: int, vectors: Vectors
+    ) -> tuple[Expression, Expression]:
+        """By the positions of an axis."""
         if self.type != torch.int32:
-            return position // self._positions(axis, vectors)
-        width = vectors.width if axis == vectors.axis else 1
-        if (axis, width) not in self._reciprocals:
-            count = max(self._space.positions(axis, width), 1)
-            shift = (count - 1).bit_length()
-            self._reciprocals[axis, width] = (
-                self._build.scalar("reciprocal", -(-(1 << 31 + shift) // count), torch.uint32),
-                self._build.scalar("shift", shift),
-            )
-        arguments = position, *self._reciprocals[axis, width]
-        return Formula("quotient({0}, {1}, {2})", arguments, torch.int32)
+            count = self._positions(axis, vectors)
+            return self._build.let("rest", position // count), position % count
+        key = axis, vectors.width if axis == vectors.axis else 1
+        if key not in self._divisors:
+            self._divisors[key] = Divisor(self._build, "positions", self._space.positions(*key))
+        return self._divisors[key].divide(position)
 
     def _stride_name(self, access: Access) -> str:
         return f"{access.tensor.name if access.tensor else 'iota'}_stride"

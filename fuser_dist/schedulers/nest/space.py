@@ -119,7 +119,9 @@ class Space:
         if not moving:
             return None
         lead = max(moving, key=self.size)
-        large = [each for each in moving if 16 * self.size(each) > self.size(lead)]
+        # Those loads pay only where the rows would have no vectors at all, and are read once.
+        is_lenient = not self.reduced and not lead.is_vector(along, 2)
+        large = [x for x in moving if not is_lenient or 16 * self.size(x) > self.size(lead)]
         width = min(16 // min(each.tensor.dtype.itemsize for each in large if each.tensor), 8)
         skew, half = Skew(lead, along, width), width // 2
         if half < 2 or not all(map(skew.fits, large)):

@@ -55,9 +55,7 @@ class Values:
                 f"{use.value.name}_in", use.value.dtype, steps * self._lanes(access)
             )
             for use in self._domain.cone(roots)
-            if (access := self._space.reads.get(use))
-            and access.tensor
-            and not self._is_staged(access)
+            if (access := self._space.reads.get(use)) and access.tensor
             if not any(map(self._varies, self._domain.operands(use)))
         }
 
@@ -65,6 +63,11 @@ class Values:
         for use, registers in at.loaded.items():
             access = self._space.reads[use]
             start = at.step * self._lanes(access)
+            if self.stage and self._is_staged(access):
+                with self._build.loop("i", self._vectors.width, unroll=True) as lane:
+                    element = self.stage.element(access, at.indices, lane)
+                    self._build.assign(registers[start + lane], element)
+                continue
             if not access.indexed:
                 self._indexer.load(access, registers, start, at.indices, self._vectors)
                 continue
@@ -163,8 +166,6 @@ class Values:
         if access and use in at.loaded:
             lanes = self._lanes(access)
             return convert(at.loaded[use][at.step * lanes + (lane if lanes > 1 else 0)], type)
-        if access and self.stage and self._is_staged(access):
-            return convert(self.stage.element(access, at.indices, lane), type)
         node = self._producers[value]
         match node.op:
             case Elementwise():

@@ -31,6 +31,7 @@ from fuser_dist.sharding.stream import stream_contractions
 from fuser_dist.transforms.attention import recognize_attention
 from fuser_dist.transforms.biases import add_biases_unrounded
 from fuser_dist.transforms.differentiate import Joint, differentiate
+from fuser_dist.transforms.half_attention import attend_in_float16
 from fuser_dist.transforms.online_attention import attend_online
 from fuser_dist.transforms.simplify import simplify
 from fuser_dist.transforms.tiling import tile_long_values
@@ -65,6 +66,8 @@ def shard(problem: Problem, machine: Machine) -> Sharded:
     is_sharded = machine.mesh.size > 1 and not problem.tiling
     graph = _checked(recognize_attention(simplify(problem.graph, is_sharded)))
     target = machine.backend.target
+    if target.allows_tf32:
+        graph = _checked(attend_in_float16(graph, problem.trained))
     by_cudnn = target.prefers_cudnn and machine.mesh.size == 1
     graph = _checked(attend_online(graph, problem.trained, target.ordered_blocks, by_cudnn))
     if problem.tiling:

@@ -14,10 +14,12 @@ import fuser_dist
 from fuser_dist import alphafold
 from fuser_dist.codegen import current_target
 from fuser_dist.explain.dump import kernels
+from fuser_dist.ir.ops.online_attention import OnlineAttention
 from fuser_dist.pipeline import Compilation, shard
 from fuser_dist.schedulers import attention as scheduler
 from fuser_dist.schedulers.attention.plan import Plan
 from fuser_dist.schedulers.attention.warpgroup_plan import WarpgroupPlan
+from fuser_dist.transforms import half_attention
 from tests import ranks
 from tests.architectures import backend_for, cases
 from tests.ranks import (
@@ -446,3 +448,21 @@ def test_cudnn_takes_wide_heads_with_no_bias(key_heads, width, is_causal):
     expected = torch.autograd.grad(exact, wide, cotangent.double())
     for pair in zip(torch.autograd.grad(ours, heads, cotangent), expected, strict=True):
         assert_near(*pair)
+
+
+@pytest.mark.parametrize(
+    "factors", [{}, {"q": 1e6, "k": 1e-6, "v": 1e9}, {"q": 0, "v": 1e-12}], ids=str
+)
+@torch.no_grad()
+def test_tf32_attention_of_normalized_rows_is_in_float16(backend, monkeypatch, factors):
+    """Whatever the weights' magnitudes."""
+    monkeypatch.setattr(half_attention, "FEWEST_LOGITS", 1)
+    module = randomized(alphafold.TriangleAttention(32, heads=2), torch.float32)
+    for name, factor in factors.items():
+        module.mha[f"linear_{name}"].weight *= factor
+    backend, arguments = configured(backend, allows_tf32=True), pairs(35, 32, dtype=torch.float32)
+    result = run(module, arguments, backend=backend)
+    nodes = result.explanation.compilation.planned.graph.nodes
+    assert [x.result.dtype for x in nodes if isinstance(x.op, OnlineAttention)] == [FP16]
+    exact = module.double()(*(x.double() for x in arguments))
+    assert (result.outputs[0].cpu() - exact).norm() < 1e-3 * exact.norm()

@@ -17,7 +17,7 @@ from host_ir.unroll import Call, Step, Transfer, Window
 
 @dataclass(frozen=True)
 class Interval:
-    """In seconds. A step that takes no time starts and stops where the compute stream stands."""
+    """In seconds. A wait lasts as long as the compute stream idles."""
 
     step: Step
     start: float
@@ -38,7 +38,7 @@ def project(steps: Sequence[Step], topology: cost.Topology) -> Iterator[Interval
                 traffic = topology.traffic_time(step.bytes_sent, step.collective.group, on_rings)
                 stop = communication = ends[step.event] = start + cost.LATENCY + traffic
             case Wait(event):
-                start = stop = compute = max(compute, ends.pop(event))
+                stop = compute = max(compute, ends.pop(event))
         yield Interval(step, start / cost.PICOSECONDS, stop / cost.PICOSECONDS)
 
 

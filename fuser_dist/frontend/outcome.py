@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 
 from fuser_dist.frontend.capture import Capture, capture, stand_in
 from fuser_dist.frontend.interpreter import interpret, runtime_floats
-from fuser_dist.frontend.results import Result, arrange
+from fuser_dist.frontend.results import Result, View, arrange
 from fuser_dist.frontend.stretch import Stretch
 from fuser_dist.frontend.trace import NotCaptured, Trace, pytree
 
@@ -32,21 +32,34 @@ class Outcome:
     def is_plain(self) -> bool:
         """Whether the stretch's outputs are just the graph's."""
         first, count = len(self.tensors), len(self.leaves)
-        is_flat = self.structure == pytree.tree_structure(self.leaves)
-        return is_flat and self.leaves == tuple(map(Result, range(first, first + count)))
+        return self._is_flat and self.leaves == tuple(map(Result, range(first, first + count)))
 
     def results_from(
         self, arguments: Sequence[Any], outputs: Sequence[torch.Tensor]
     ) -> tuple[Any, list[tuple[torch.Tensor, torch.Tensor]]]:
         """The stretch's outputs, and each copy that stands for a view, with its base."""
         known = [*(arguments[place] for place in self.tensors), *outputs]
-        results = [leaf for leaf in self.leaves if isinstance(leaf, Result)]
-        for each in results:
-            if each.view and each.place >= len(self.tensors):
-                known[each.place] = each.view.laid_out(known[each.place])
+        for place, view in self._views_of_outputs:
+            known[place] = view.laid_out(known[place])
         leaves = [leaf.among(known) if isinstance(leaf, Result) else leaf for leaf in self.leaves]
-        copies = [(known[x.place], known[x.copy_of]) for x in results if x.copy_of is not None]
+        copies = [(known[place], known[base]) for place, base in self._copies]
+        if self._is_flat:
+            return tuple(leaves), copies
         return pytree.tree_unflatten(leaves, self.structure), copies
+
+    @cached_property
+    def _is_flat(self) -> bool:
+        return bool(self.structure == pytree.tree_structure(self.leaves))
+
+    @cached_property
+    def _views_of_outputs(self) -> list[tuple[int, View]]:
+        results = (leaf for leaf in self.leaves if isinstance(leaf, Result))
+        return [(x.place, x.view) for x in results if x.view and x.place >= len(self.tensors)]
+
+    @cached_property
+    def _copies(self) -> list[tuple[int, int]]:
+        results = (leaf for leaf in self.leaves if isinstance(leaf, Result))
+        return [(x.place, x.copy_of) for x in results if x.copy_of is not None]
 
 
 def capture_stretch(

@@ -32,7 +32,7 @@ RINGS_BYTES_PER_SECOND = 200 * 10**9
 """The most that a gather gets of all the NICs of a host."""
 HALF_OPERATIONS_PER_SECOND = 600 * 10**12
 WIDE_OPERATIONS_PER_SECOND = 50 * 10**12
-LOGITS_PER_SECOND = 1700 * 10**9
+LOGITS_PER_SECOND = 3300 * 10**9
 """What is left of attention's measured time after its products."""
 LATENCY = 20 * 10**6
 """Of one collective."""

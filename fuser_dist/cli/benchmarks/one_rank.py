@@ -22,7 +22,8 @@ from fuser_dist.runtime.executable import Executable
 from fuser_dist.runtime.executables import machine_of
 from fuser_dist.runtime.launch import Team, lone_team
 from host_ir import FakeCommunicator
-from host_ir.unroll import Transfer
+from host_ir.program import Wait
+from host_ir.unroll import Call, Transfer
 
 
 def main(workloads: Sequence[Workload], options: argparse.Namespace) -> int:
@@ -71,8 +72,13 @@ def _measure(
     # Kernels are compiled in a first call, which one block is enough for.
     call(blocks=1)
     seconds, peak = measure.seconds_and_peak(call, device, options.milliseconds / 1000)
-    intervals = (each for summary in explanation.passes for each in summary.timeline)
-    traffic = sum(each.stop - each.start for each in intervals if isinstance(each.step, Transfer))
+    intervals = [each for summary in explanation.passes for each in summary.timeline]
+
+    def projected(kind: type) -> float:
+        return workload.blocks * sum(
+            x.stop - x.start for x in intervals if isinstance(x.step, kind)
+        )
+
     return {
         "workload": workload.name,
         "pass": "step" if step else "forward",
@@ -87,7 +93,9 @@ def _measure(
         "argument_bytes": sum(x.nbytes for x in (*tiles, cotangent) if x is not None),
         "tile_bytes": tiles[z].nbytes,
         "bytes_sent": workload.blocks * explanation.bytes_sent,
-        "projected_traffic_seconds": workload.blocks * traffic,
+        "projected_compute_seconds": projected(Call),
+        "projected_traffic_seconds": projected(Transfer),
+        "projected_waiting_seconds": projected(Wait),
     }
 
 
@@ -96,13 +104,17 @@ def _format(workload: Workload, row: dict[str, Any]) -> str:
         return format_tiles(row[key], row["tile_bytes"])
 
     measured = "" if row["peak_memory"] is None else f"{size('peak_memory')}, measured; "
+    timed = format_seconds(row["seconds"])
     each = " a block" * workload.stacked
-    traffic = format_seconds(row["projected_traffic_seconds"])
+    compute, traffic, waiting = (
+        format_seconds(row[f"projected_{name}_seconds"])
+        for name in ("compute", "traffic", "waiting")
+    )
     lines = {
-        "compute": f"{format_seconds(row['seconds'])}, measured on {row['device']}",
+        "compute": f"{timed}, measured on {row['device']}; {compute}, projected",
         "arguments": size("argument_bytes"),
         "peak memory": f"{measured}{size('predicted_peak_memory')}{each}, predicted",
-        "traffic": f"{size('bytes_sent')}, {traffic}, projected",
+        "traffic": f"{size('bytes_sent')}, {traffic}, of which {waiting} is not hidden, projected",
     }
     plans = ", ".join(row["strategies"]) or "local"
     title = f"{workload}, {row['pass']}, one rank of {format_mesh(row['mesh'])} ({plans})"

@@ -112,7 +112,9 @@ def _bound(build: Builder, x: Value) -> Value | None:
     if found := scaled(node, build.producers):
         inner = _bound(build, found[0])
         return inner and build.elementwise("mul", inner, found[1])
-    if node.op not in map(Elementwise, ("add", "mul")) and not isinstance(node.op, Contract):
+    if node.op not in (Elementwise("add"), Elementwise("mul")) and not isinstance(
+        node.op, Contract
+    ):
         return None
     left = _bound(build, node.operands[0]) if node.operands[0].dtype == x.dtype else None
     if not left or not (right := _bound(build, node.operands[1])):

@@ -10,6 +10,7 @@ from typing import Literal
 import torch
 
 from host_ir.communication.reduction import accumulator_dtype, reduce_rows
+from host_ir.operands import borrowed
 from host_ir.program import AllGather, AllReduce, Broadcast, Mesh, Reduce, ReduceScatter
 from host_ir.unroll import Transfer
 
@@ -65,10 +66,13 @@ class Communicator:
         if not destination.is_cuda:
             self._run(transfer, source, destination, staging)
             return lambda: None
+        # Torch would mark tensors that own their memory with `record_stream`, so that it could not
+        # be used again until the GPU had caught up with the host.
+        rows = None if staging is None else borrowed(staging.view(-1)).view_as(staging)
         compute, stream = torch.cuda.current_stream(source.device), _stream(source.device)
         stream.wait_stream(compute)
         with torch.cuda.stream(stream):
-            self._run(transfer, source, destination, staging)
+            self._run(transfer, borrowed(source), borrowed(destination), rows)
         done = stream.record_event()
         return lambda _held=staging: compute.wait_event(done)  # type: ignore[misc]
 

@@ -24,22 +24,25 @@ class FakeCommunicator(Communicator):
     def exchange(
         self, transfer: Transfer, device: torch.device, sends: Messages, receives: Messages
     ) -> None:
-        for tensor in receives.values():
-            _fill(tensor)
+        if receives:
+            _fill(list(receives.values()))
 
     def run_native(self, transfer: Transfer, source: torch.Tensor, result: torch.Tensor) -> None:
-        _fill(result)
+        _fill([result])
 
 
-def _fill(tensor: torch.Tensor) -> None:
+def _fill(tensors: list[torch.Tensor]) -> None:
     """Zeros would flatter a product, which draws less power on them. Integers may be indices,
     though, and only zero is sure to be in range."""
-    if not tensor.dtype.is_floating_point:
-        tensor.zero_()
+    dtype, device = tensors[0].dtype, tensors[0].device
+    if not dtype.is_floating_point:
+        torch._foreach_zero_(tensors)
         return
-    noise = _noise(tensor.dtype, tensor.device)
-    for part in tensor.split(len(noise)):
-        part.copy_(noise[: len(part)])
+    noise = _noise(dtype, device)
+    parts = [
+        part for x in tensors for part in (x.split(len(noise)) if len(x) > len(noise) else [x])
+    ]
+    torch._foreach_copy_(parts, [noise[: len(part)] for part in parts])
 
 
 @cache

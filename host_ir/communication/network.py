@@ -2,9 +2,6 @@
 
 They are built straight on the job's store. `torch.distributed.new_group` would need every rank of
 the job to call it, or else names that differ between ranks that have made different groups.
-
-NCCL is given `borrowed` tensors. Torch would mark its own with `record_stream`, so that freed
-memory could not be used again until the GPU had caught up with the host.
 """
 
 from __future__ import annotations
@@ -20,7 +17,6 @@ import torch
 import torch.distributed as dist
 
 from host_ir.communication.communicator import Communicator, Messages, Transport, copy, is_native
-from host_ir.operands import borrowed
 from host_ir.program import AllGather, AllReduce, Broadcast, Mesh, Reduce, ReduceScatter
 from host_ir.unroll import Transfer
 
@@ -61,23 +57,25 @@ class Network:
         On a GPU the current stream waits, and the caller keeps the tensors until that is over.
         """
         group = self.group(ranks, device)
-        posts: list[tuple[Any, int, torch.Tensor]] = [
-            (group.recv, *message) for message in receives.items()
-        ]
-        posts += [(group.send, *message) for message in sends.items()]
         if device.type == "cpu":
+            posts: list[tuple[Any, int, torch.Tensor]] = [
+                (group.recv, *message) for message in receives.items()
+            ]
+            posts += [(group.send, *message) for message in sends.items()]
             works = [
                 (ranks[peer], self.await_rank(ranks[peer], partial(post, [_raw(tensor)], peer, 0)))
                 for post, peer, tensor in posts
             ]
             for rank, work in works:
                 self.await_rank(rank, partial(work.wait, self._timeout))
-        elif posts:
-            # Outside one NCCL group call, two ranks that both send first would deadlock.
-            group._start_coalescing(device)
-            for post, peer, tensor in posts:
-                post([borrowed(_raw(tensor))], peer, 0)
-            group._end_coalescing(device).wait()
+        elif sends or receives:
+            # This is one NCCL group of sends and receives, which leaves out the empty ones.
+            nothing = torch.empty(0, dtype=torch.uint8, device=device)
+            sent, received = (
+                [_raw(side[peer]) if peer in side else nothing for peer in range(len(ranks))]
+                for side in (sends, receives)
+            )
+            group.alltoall(received, sent, dist.AllToAllOptions()).wait()
 
     def await_rank(self, rank: int, wait: Callable[[], Result]) -> Result:
         """Calls `wait`, which blocks on `rank` and fails if that rank is gone."""
@@ -179,7 +177,6 @@ class NetworkCommunicator(Communicator):
 
     def run_native(self, transfer: Transfer, source: torch.Tensor, result: torch.Tensor) -> None:
         group = self.network.group(self.job_ranks(transfer), source.device)
-        source, result = borrowed(source), borrowed(result)
         if isinstance(transfer.collective, AllGather):
             work = group._allgather_base(_raw(result), _raw(source))
         elif isinstance(transfer.collective, ReduceScatter):

@@ -63,6 +63,7 @@ class Backward:
             started = self._add(lefts, plan.rows - 1, step.previous) if step.previous else []
             self._start(products, 0, step, shared)
             warp.wait(*products, *started)
+            self._staging.release_previous()
             with build.loop("row", plan.rows, unroll=True) as row:
                 self._logits.finish(products[0], row, step, shared)
                 self._differentiate(lefts, products, row, step, d_plane)

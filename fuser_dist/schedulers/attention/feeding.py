@@ -52,24 +52,27 @@ class _Fed(Staging):
         self._owned, self._streamed = owned, streamed
         self._owned_slot = owned.acquire()
         self._owned_stage = self._owned_slot.number
+        self._held = self._build.variable("held", -1)
+
+    def release_previous(self) -> None:
+        if self._plan.lags:
+            with self._build.when(self._held >= 0):
+                self._release(self._streamed, self._streamed.slot(self._held))
+            self._build.assign(self._held, -1)
 
     @contextmanager
     def _tiles(self) -> Iterator[tuple[Expression, Expression]]:
         build, streamed = self._build, self._streamed
         start, stop = self.position.tiles()
-        held = build.variable("held", 0)
         with build.loop("tile", stop, start, self._plan.length) as tile:
             slot = streamed.acquire()
             yield slot.number, tile
             if self._plan.lags:
-                with build.when(tile > start):
-                    self._release(streamed, streamed.slot(held))
-                build.assign(held, slot.number)
+                self.release_previous()
+                build.assign(self._held, slot.number)
             else:
                 self._release(streamed, slot)
-        if self._plan.lags:
-            with build.when(start < stop):
-                self._release(streamed, streamed.slot(held))
+        self.release_previous()
         self._release(self._owned, self._owned_slot)
 
     def _release(self, cursor: Cursor, slot: Slot) -> None:

@@ -62,6 +62,7 @@ class Forward:
                 self._add_values(weights, rows - 1, step.previous, logits)
             else:
                 warp.wait(logits)
+            self._staging.release_previous()
             with build.loop("row", rows, unroll=True) as row:
                 self._logits.finish(logits, row, step, shared)
                 self._weigh_keys(weights, logits, row, step)

@@ -38,6 +38,7 @@ _DOUBT = 24
 """How many more than the estimate ptxas should be free to use."""
 _RESERVED_BYTES = 1024
 """Of a multiprocessor's shared memory, for each block."""
+_MOST_PLANE_BYTES = 36 << 20
 _ENOUGH_WARPS = 8
 """Two for each scheduler, so that one's exponentials run beside the other's products."""
 
@@ -116,8 +117,16 @@ class Plan:
 
     @property
     def outer_axes(self) -> list[int]:
+        """The innermost first."""
         task = self.task
         return [axis for axis in task.batch if axis != task.row_axis and axis not in task.summed]
+
+    @property
+    def has_heads_first(self) -> bool:
+        """Whether neighbouring blocks take a row's heads, which share its lines of memory. That
+        needs the planes of all heads in L2."""
+        planes = (x for x in (*self.task.biases, *self.task.results.values()) if x.is_plane)
+        return sum(x.value.type.nbytes for x in planes) <= _MOST_PLANE_BYTES
 
     @property
     def blocks(self) -> int:

@@ -1,7 +1,7 @@
 """Which part of the work a block has.
 
-Neighbouring blocks differ first in their owned tile, then in their rows, and last in the other
-axes. So those that run together share keys in L2, and the bias of one head.
+Neighbouring blocks differ first in their owned tile, so those that run together share keys in L2.
+Where the biases are large they differ next in their rows, and so share the bias of one head.
 """
 
 from __future__ import annotations
@@ -69,12 +69,14 @@ class Grid:
     def _turns_of(self, block: Expression) -> Iterator[Position]:
         build, plan, task = self.build, self.plan, self.plan.task
         tiles, parts = self._tiles, self._parts
-        extents = [tiles, parts, *(self._divisors[axis] for axis in plan.outer_axes)]
-        tile, part, *outer = self._digits(block, extents)
+        outer = [self._divisors[axis] for axis in plan.outer_axes]
+        place = len(outer[:1]) if plan.has_heads_first else 0
+        tile, *digits = self._digits(block, [tiles, *outer[:place], parts, *outer[place:]])
+        part = digits.pop(place)
         if self.diagonal is not None and not task.owns_keys:
             # The last queries see the most keys, so they start first.
             tile = tiles.value - 1 - tile
-        indices = dict(zip(plan.outer_axes, outer, strict=True))
+        indices = dict(zip(plan.outer_axes, digits, strict=True))
         indices[task.owned] = build.let("first_owned", tile * plan.positions)
         if SLAB in self.extents:
             indices[SLAB] = build.let("slab", part % self.extents[SLAB])

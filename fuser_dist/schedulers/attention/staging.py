@@ -100,6 +100,9 @@ class Staging(ABC):
             with build.loop("offset", end, maximum(start - tile, 0), plan.step) as offset:
                 yield step_at(stage, offset, build.let("first_streamed", tile + offset))
 
+    def release_previous(self) -> None:  # noqa: B027
+        """If the plan lags, the tile before this one has now been used for the last time."""
+
     @abstractmethod
     def _tiles(self) -> AbstractContextManager[tuple[Expression, Expression]]:
         """Each stage as it has arrived, and where its tile starts."""

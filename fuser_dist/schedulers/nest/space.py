@@ -19,7 +19,7 @@ from fuser_dist.schedulers.scheduler import Segment
 
 _SHORTEST_TRANSPOSED = 8
 _SMALL_BYTES = 1 << 18
-LONGEST_STAGED_ROW = 1024
+LONGEST_STAGED_ROW = 512
 _SHORTEST_SKEWED = 512
 """In a shorter row most warps would have a partial vector."""
 

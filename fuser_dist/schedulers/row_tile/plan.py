@@ -158,6 +158,13 @@ class Plan:
         return max(len(stored_in_boxes(sweep)) for sweep in self.sweeps)
 
     @property
+    def starves(self) -> bool:
+        """Whether many boxes of each tile come through so short a ring that it waits for each."""
+        inputs = {x for sweep in self.sweeps for x in loaded_in_boxes(sweep)}
+        boxes = sum(boxes_per_panel(x) * panels_in(x.width) for x in inputs)
+        return self.has_producer and 0 < 4 * self.input_slots <= boxes
+
+    @property
     def boxes(self) -> int:
         staged = sum(panels_in(vector.width) for vector in self.staged) + len(self.outer_sums)
         own = self.input_slots + staged + self.store_depth * self.store_boxes
@@ -257,18 +264,22 @@ class Plan:
 
 
 def choose_plan(program: RowProgram, architecture: Architecture, target: Target) -> Plan:
-    """The first plan that fits, with the shared memory that is left spent on running ahead."""
-    too_large, least_memory = [], []
+    """The first plan that fits and is fed. Spare shared memory is spent on running ahead."""
+    too_large, least_memory, fitting = [], [], []
     for plan in _candidates(program, architecture, target):
         if plan.instructions > _MOST_INSTRUCTIONS:
             continue
         too_large.append(plan)
-        # A third consumer gains less than a spill costs, so it must fit with room to spare.
-        margin = 16 if plan.consumers == 3 else 0
+        # A third consumer gains less than a spill costs, and cp.async takes registers of its own.
+        margin = 16 if plan.consumers == 3 and not plan.has_producer else 0
         if plan.registers + margin <= plan.most_registers:
             least_memory.append(plan.shared_memory)
             if plan.shared_memory <= target.shared_memory:
-                return _deepened(plan, target)
+                fitting.append(_deepened(plan, target))
+                if not fitting[-1].starves:
+                    return fitting[-1]
+    if fitting:
+        return fitting[0]
     if least_memory:
         raise Refused(
             f"it needs {min(least_memory)} bytes of shared memory, of {target.shared_memory}"
@@ -359,10 +370,10 @@ def _deepened(plan: Plan, target: Target) -> Plan:
     """Takes each of these steps, most useful first, for which there is room."""
     wishes = [
         ("weight_slots", 8),
+        ("weight_slots", max(len(opening(*step) + closing(*step)) for step in plan.steps())),
+        ("input_slots", 3),
         ("store_depth", 2 if plan.has_producer else 1),  # Only TMA stores while threads go on.
-        *(("input_slots", slots) for slots in (3, 4)),
-        ("weight_slots", 12),
-        *(("input_slots", slots) for slots in range(5, 9)),
+        *(("input_slots", slots) for slots in range(4, 9)),
         *(("weight_slots", slots) for slots in range(5, 25)),
     ]
     for field, value in wishes:

@@ -10,13 +10,12 @@ import fuser_dist
 from fuser_dist.codegen.targets import imitating, imitation
 from fuser_dist.errors import FuserError
 from fuser_dist.explain import Explanation
-from fuser_dist.ir.ops.contract import MANY_ROWS
+from fuser_dist.ir.ops.contract import HAS_WIDE_RESULTS, MANY_ROWS
 from fuser_dist.kernel.ampere import WaitForCopies
 from fuser_dist.kernel.architectures import BY_NAME
 from fuser_dist.kernel.threads import SyncWarp
 from fuser_dist.kernel.tiles.layout import FRAGMENT, Digit, Layout
 from fuser_dist.lower.kernels import Backend
-from fuser_dist.lower.products import HAS_WIDE_RESULTS
 from fuser_dist.schedulers.row_tile.pipelines import cp_async
 from fuser_dist.schedulers.scheduler import Target
 from tests.architectures import OTHERS, backend_for

@@ -201,7 +201,9 @@ def test_the_update_in_tf32(name, few_rows_are_split):
     backend, dtype = backend_for(name, allows_tf32=True), torch.float32
     module, arguments = update(64, dtype=dtype, hidden=72), pairs(TOKENS - 1, 64, dtype=dtype)
     result = fused(backend, module, arguments, tolerance=TF32_TOLERANCE)
-    assert [kernel.runs_as for kernel in result.explanation.forward.kernels].count("cuBLAS") == 1
+    forward = [kernel.runs_as for kernel in result.explanation.forward.kernels]
+    # The pointwise kernels split the weights.
+    assert [each for each in forward if each not in ("row_tile", "pointwise")] == ["cuBLAS"]
 
 
 @pytest.mark.parametrize("transposed", [False, True])
@@ -214,6 +216,19 @@ def test_floats_are_split(allows_tf32, tolerance, transposed, few_rows_are_split
     assert "row_tile" in result.runs_as() and "cuBLAS" not in result.runs_as()
     exact = x.double() @ weight.double()
     torch.testing.assert_close(result.outputs[0].double().cpu(), exact, rtol=tolerance, atol=0)
+
+
+@pytest.mark.parametrize("allows_tf32", [True, False])
+def test_split_floats_keep_their_infinities(allows_tf32, few_rows_are_split):
+    """Against weights that are whole in bf16, large or infinite. Zero times infinity is NaN."""
+    x, weight = torch.randn(70, 64), torch.randn(64, 64)
+    weight[:, 1], weight[:, 2], weight[5, 3], weight[3, 4] = 1, weight[:, 2] * 1e6, -torch.inf, 0
+    x[0, 3], x[1, 5], x[2, 5], x[3, 0], x[4, 5] = torch.inf, -torch.inf, 2, torch.nan, 0
+    result = run(torch.matmul, [x, weight], backend=backend_for(HOPPER, allows_tf32=allows_tf32))
+    assert "row_tile" in result.runs_as() and "cuBLAS" not in result.runs_as()
+    sizes = weight.where(weight.isfinite(), 0).norm(dim=0)
+    actual, expected = result.outputs[0].cpu() / sizes, x @ weight / sizes
+    torch.testing.assert_close(actual, expected, rtol=0, atol=1e-4, equal_nan=True)
 
 
 def test_rows_of_384_channels(backend, monkeypatch):

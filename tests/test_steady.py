@@ -10,7 +10,7 @@ from torch.distributed.tensor import Shard
 
 import fuser_dist
 from fuser_dist.ir.ops import Contract
-from fuser_dist.lower.products import HAS_WIDE_RESULTS
+from fuser_dist.ir.ops.contract import HAS_WIDE_RESULTS
 from fuser_dist.runtime import calling, prediction
 from fuser_dist.runtime.executable import Executable
 from fuser_dist.runtime.invocation import History
@@ -113,10 +113,11 @@ def test_a_prediction_keeps_no_weight_alive():
 
 
 @pytest.mark.skipif(not HAS_WIDE_RESULTS, reason="this torch has no wide results of bf16")
-def test_a_split_product_takes_the_largest_floats(step):
+def test_a_split_product_takes_the_largest_floats_and_infinities(step):
     call, _ = step
     layer, x = nn.Linear(128, 384, bias=False).to(DEVICE), torch.randn(TOKENS, 128, device=DEVICE)
     x[3, 5] = torch.finfo(x.dtype).min
+    x[4, 0], x[5, 7] = torch.inf, -torch.inf
     result, graphs = call(lambda x, _: layer(x), x, layer.weight)
     assert products(graphs[-1])[0].operands[0].dtype == torch.bfloat16
     torch.testing.assert_close(result, layer(x))

@@ -181,7 +181,7 @@ def _plan_lines(node: Node, plan: Plan) -> Iterator[str]:
 
 def _note(kernel: Kernel) -> KernelNote:
     if isinstance(kernel, ProductKernel):
-        return KernelNote(kernel.name, "cuBLAS", ("product",), kernel.reason)
+        return KernelNote(kernel.name, "cuBLAS", ("product",), kernel.choice.reason)
     assert isinstance(kernel, SegmentKernel)
     nodes = [node for node in kernel.graph.nodes if not isinstance(node.op, Rearrange)]
     ops = tuple("product" if isinstance(n.op, Contract) else str(n.op).split("[")[0] for n in nodes)

@@ -12,7 +12,9 @@ import torch
 from fuser_dist.ir.dtypes import HALVES
 from fuser_dist.ir.graph import Node
 from fuser_dist.ir.ops import AddProduct, Contract
+from fuser_dist.ir.ops.contract import HAS_WIDE_RESULTS
 from fuser_dist.lower.views import ALIGNMENT, fresh, has_room, merged, proper
+from fuser_dist.schedulers import Choice
 from host_ir import Operands
 from host_ir.integers import is_multiple
 from host_ir.program import View
@@ -24,10 +26,15 @@ class Matrices:
 
     node: Node
 
-    def groups(self, index: int) -> list[list[int]]:
-        """`index` counts the two operands and then the result."""
+    @property
+    def op(self) -> Contract:
         op = self.node.op.product if isinstance(self.node.op, AddProduct) else self.node.op
         assert isinstance(op, Contract)
+        return op
+
+    def groups(self, index: int) -> list[list[int]]:
+        """`index` counts the two operands and then the result."""
+        op = self.op
         batch = [label for label in op.result if label in op.left and label in op.right]
         rows = [label for label in op.result if label not in op.right]
         columns = [label for label in op.result if label not in op.left]
@@ -43,10 +50,8 @@ class Matrices:
     def is_heavy(self) -> bool:
         """Whether copies of its matrices cost less than cuBLAS loses on unaligned extents."""
         left, right = self.node.operands[:2]
-        _, rows, terms = (math.prod(left.shape[dim] for dim in dims) for dims in self.groups(0))
-        columns = math.prod(right.shape[dim] for dim in self.groups(1)[2])
-        is_half = left.dtype in HALVES
-        return is_half and min(rows, terms, columns) >= 256 and rows * terms * columns >= 1 << 32
+        sides = self.op.sides(left.shape, right.shape)
+        return left.dtype in HALVES and min(sides) >= 256 and math.prod(sides) >= 1 << 32
 
     def planes(self, index: int) -> View:
         """The layout that suits cuBLAS: whole matrices one after another, with aligned extents.
@@ -129,17 +134,14 @@ def alignment(*views: View) -> Alignment:
     return Alignment(frozenset(unaligned - tight), frozenset(unaligned & tight))
 
 
-HAS_WIDE_RESULTS = "dtype_out" in torch.ops.aten.bmm.overloads()
-"""From torch 2.8, and only on a GPU, half matrices can give a float32 product."""
-
-
 @dataclass(frozen=True, eq=False)
 class ProductKernel:
     """A third input is added to the product: one row for all, or the result's own contents."""
 
     name: str
     node: Node
-    reason: str
+    choice: Choice
+    """Why no scheduler took it."""
     padded: frozenset[int]
     """The dimensions that run on into their padding."""
     gpu: bool

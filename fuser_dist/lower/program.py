@@ -17,6 +17,7 @@ from fuser_dist.lower.kernels import Backend, Run, SegmentKernel
 from fuser_dist.lower.layouts import in_order, left_to_aten, propose
 from fuser_dist.lower.messages import communicate, part, wire_order
 from fuser_dist.lower.products import Matrices, ProductKernel, alignment
+from fuser_dist.schedulers import Choice
 from fuser_dist.schedulers.scheduler import Segment
 from fuser_dist.segment.fused import Fused
 from fuser_dist.sharding.reshard import Kind, Reshard
@@ -87,7 +88,7 @@ class _Lowering:
             self._planes = {}
         match node.op:
             case Fused(_, choice) if inner and isinstance(inner.op, Contract | AddProduct):
-                return self._product(inner, choice.reason, planes)
+                return self._product(inner, choice, planes)
             case Fused(graph):
                 return self._segment(graph)
             case Concat(dim):
@@ -151,7 +152,7 @@ class _Lowering:
         return view
 
     def _product(
-        self, node: Node, reason: str, copied: Mapping[tuple[Value, Axis | None], View]
+        self, node: Node, choice: Choice, copied: Mapping[tuple[Value, Axis | None], View]
     ) -> list[Instruction]:
         """The two gradients of a product follow each other, and share a copy of the cotangent."""
         matrices, result = Matrices(node), node.result
@@ -194,7 +195,7 @@ class _Lowering:
                 bias = product
             inputs.append(bias)
         gpu = self._backend.generated is not None
-        kernel = ProductKernel(f"cublas_{result.name}", node, reason, padded, gpu)
+        kernel = ProductKernel(f"cublas_{result.name}", node, choice, padded, gpu)
         return [*copies, Launch(kernel, tuple(inputs), (product,))]
 
     def _reshard(self, step: Reshard, operand: Value, result: Value) -> list[Instruction]:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import takewhile
 
 from fuser_dist.schedulers.attention import NO_ATTENTION, TiledAttention
 from fuser_dist.schedulers.nest import Columns, Normalization, Pointwise, Transpose
@@ -24,23 +24,26 @@ SCHEDULERS: tuple[Scheduler, ...] = (
 
 @dataclass(frozen=True)
 class Choice:
+    segment: Segment
+    target: Target
     scheduler: Scheduler | None
     """None leaves the segment to ATen."""
-    refusals: Mapping[str, str]
-    """Why each scheduler that was passed over refused, by its name."""
 
     @property
     def reason(self) -> str:
-        """Why the scheduler that came nearest refused: that for attention or products, if any."""
-        whys = [why for why in self.refusals.values() if why not in (NO_ATTENTION, NO_PRODUCT)]
-        return whys[0] if whys else ""
+        """Why the scheduler that came nearest refused: that for attention or products, if any.
+
+        It names the segment's values, so like segments do not share it.
+        """
+        passed_over = takewhile(lambda each: each is not self.scheduler, SCHEDULERS)
+        refusals = (each.refusal(self.segment, self.target) for each in passed_over)
+        return next((why for why in refusals if why and why not in (NO_ATTENTION, NO_PRODUCT)), "")
+
+
+def choose(segment: Segment, target: Target) -> Choice:
+    return Choice(segment, target, _first_to_accept(segment, target))
 
 
 @lru_cache(1024)
-def choose(segment: Segment, target: Target) -> Choice:
-    refusals: dict[str, str] = {}
-    for scheduler in SCHEDULERS:
-        if (refusal := scheduler.refusal(segment, target)) is None:
-            return Choice(scheduler, refusals)
-        refusals[scheduler.name] = refusal
-    return Choice(None, refusals)
+def _first_to_accept(segment: Segment, target: Target) -> Scheduler | None:
+    return next((each for each in SCHEDULERS if each.refusal(segment, target) is None), None)

@@ -6,7 +6,6 @@ other large product has its parts stored, and is one product for cuBLAS.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from functools import reduce
 
@@ -15,9 +14,8 @@ import torch
 from fuser_dist.ir.builder import Builder
 from fuser_dist.ir.graph import Graph, Node, Value
 from fuser_dist.ir.ops import Contract, Elementwise
-from fuser_dist.ir.ops.contract import MANY_ROWS
+from fuser_dist.ir.ops.contract import HAS_WIDE_RESULTS, MANY_ROWS, Sides
 from fuser_dist.kernel.architectures import ARCHITECTURES
-from fuser_dist.lower.products import HAS_WIDE_RESULTS
 from fuser_dist.schedulers import choose
 from fuser_dist.schedulers.scheduler import Segment, Target
 from fuser_dist.segment.inlining import unviewed
@@ -102,9 +100,11 @@ class _Splitter:
             ]
         else:
             whole = Builder()
-            parts = whole.finish(splitting.parts_of(whole, whole.input(x.name, x.type)))
+            parts = splitting.parts_of(whole, whole.input(x.name, x.type), self._pairs)
             self._parts[x] = self.build.adopt(
-                parts, [x], lambda value: sharding if value.ndim else _replicated(value)
+                whole.finish(parts),
+                [x],
+                lambda value: sharding if value.ndim else _replicated(value),
             )
         return self._parts[x]
 
@@ -118,21 +118,14 @@ def _is_of_floats(node: Node) -> bool:
     return is_product and not loop_of(node)
 
 
-def _sides(node: Node) -> tuple[list[int], list[int], list[int]]:
-    """The extents of the rows, the columns and the terms."""
-    op, (left, right) = node.op, node.operands
-    assert isinstance(op, Contract)
-    extents = dict(zip(op.left + op.right, left.shape + right.shape, strict=True))
-    rows, columns, terms = (
-        [n for label, n in extents.items() if label not in lacking]
-        for lacking in (op.right, op.left, op.result)
-    )
-    return rows, columns, terms
+def _sides(node: Node) -> Sides:
+    assert isinstance(node.op, Contract)
+    return node.op.sides(*(x.shape for x in node.operands))
 
 
 def _suits_row_tiles(node: Node, target: Target) -> bool:
     """Few rows would not pay for splitting the weight. A weight's gradient has them as terms."""
-    rows, columns, terms = map(math.prod, _sides(node))
+    rows, columns, terms = _sides(node)
     if max(rows, columns) < max(MANY_ROWS, terms):
         return False
     if not target.allows_tf32 and (terms > splitting.SHORTEST_RUN or not has_quick_halves(target)):
@@ -144,10 +137,11 @@ def _suits_row_tiles(node: Node, target: Target) -> bool:
 
 
 def _is_large(node: Node) -> bool:
-    sides = _sides(node)
+    assert isinstance(node.op, Contract)
+    sides, summed = _sides(node), set(node.op.left) - set(node.op.result)
     is_whole = not any(sharding_of(x).axes for x in node.operands)
-    if not is_whole or len(sides[2]) != 1 or min(map(math.prod, sides)) < _LEAST_SIDE:
+    if not is_whole or len(summed) != 1 or min(sides) < _LEAST_SIDE:
         return False
-    runs = splitting.runs_for(sides[2][0])
+    runs = splitting.runs_for(sides.terms)
     stored = 3 * sum(x.type.nbytes for x in node.operands) + runs * node.result.type.nbytes
     return runs <= _MOST_RUNS and stored <= _MOST_STORED

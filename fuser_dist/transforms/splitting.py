@@ -22,6 +22,7 @@ import torch
 from fuser_dist.ir.builder import Builder
 from fuser_dist.ir.graph import Value
 from fuser_dist.ir.ops import Contract
+from fuser_dist.ir.term import Term
 
 _HIGH, _MIDDLE, _LOW = range(3)
 FLOAT32_PAIRS = (
@@ -40,15 +41,22 @@ _RUN_FOR_ROOT = 10
 """A run of this many terms, times the root of all, errs as cuBLAS's best float32 kernels do."""
 
 
-def parts_of(build: Builder, x: Value) -> list[Value]:
-    """High, middle and low. The first is clamped, as the largest floats would round to infinity."""
-    largest = torch.finfo(torch.bfloat16).max
-    clamped = build.elementwise("minimum", build.elementwise("maximum", x, -largest), largest)
-    parts, rest = [build.cast(clamped, torch.bfloat16)], x
-    for _ in (_MIDDLE, _LOW):
-        rest = build.elementwise("sub", rest, build.cast(parts[-1], torch.float32))
-        parts.append(build.cast(rest, torch.bfloat16))
-    return parts
+def parts_of(build: Builder, x: Value, pairs: Sequence[tuple[int, int]]) -> list[Value]:
+    """Those that `pairs` multiply, from the high one down.
+
+    An infinity goes into the last part, which meets only high parts: any other may be zero or of
+    either sign, and would make a NaN of it. Its high part is a small number of its sign.
+    """
+    whole, largest = Term(build, x), torch.finfo(torch.bfloat16).max
+    is_infinite = whole.apply("abs").apply("eq", math.inf)
+    # The largest floats would round to infinity.
+    clamped = whole.apply("maximum", -largest).apply("minimum", largest)
+    parts = [is_infinite.where(clamped * 2.0**-126, clamped).to(torch.bfloat16)]
+    rest = whole - parts[-1].to(torch.float32)
+    if (_LOW, _HIGH) in pairs:
+        parts.append(is_infinite.where(0.0, rest).to(torch.bfloat16))
+        rest -= parts[-1].to(torch.float32)
+    return [part.value for part in (*parts, rest.to(torch.bfloat16))]
 
 
 def runs_for(terms: int) -> int:
@@ -79,5 +87,5 @@ def sum_of_runs(build: Builder, runs: Value) -> Value:
 def _laid_in_runs(build: Builder, x: Value, dim: int, runs: int, order: Sequence[int]) -> Value:
     """With `dim` as runs and their terms. A run has its terms of each part in turn."""
     shape = (*x.shape[:dim], runs, x.shape[dim] // runs, *x.shape[dim + 1 :])
-    parts = parts_of(build, build.reshape(x, shape))
+    parts = parts_of(build, build.reshape(x, shape), FLOAT32_PAIRS)
     return build.concat([parts[part] for part in order], dim + 1)

@@ -96,12 +96,12 @@ def test_backward_drops_what_forward_dropped(ranks):
 
 def test_sharded_heads_send_nothing_and_a_sharded_sequence_is_gathered():
     tensors, mesh = tensors_for(*["f1x4x6x8"] * 4), DeviceMesh(range(2))
-    for dim, collectives in ((1, []), (2, ["AllGather"])):
+    for dim, collectives in ((1, []), (2, ["AllGather"] * 4)):
         fd = define(step(is_causal=True), tensors)
         for view in fd.fusion.inputs():
             shard(view, mesh, mesh_x=dim)
         run = on_ranks(fd, tensors, (2,))
-        assert run.collectives[:1] == collectives
+        assert run.collectives == collectives
         assert_step(
             run.outputs, lambda *x: F.scaled_dot_product_attention(*x, is_causal=True), *tensors
         )

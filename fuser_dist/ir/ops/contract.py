@@ -7,7 +7,7 @@ import string
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 import torch
 
@@ -23,6 +23,16 @@ if TYPE_CHECKING:
 
 MANY_ROWS = 1 << 14
 """Enough to give each multiprocessor a few tiles."""
+HAS_WIDE_RESULTS = "dtype_out" in torch.ops.aten.bmm.overloads()
+"""From torch 2.8, and only on a GPU, cuBLAS gives a float32 product of half matrices."""
+
+
+class Sides(NamedTuple):
+    """Of each matrix product in a contraction."""
+
+    rows: int
+    columns: int
+    terms: int
 
 
 @dataclass(frozen=True)
@@ -71,6 +81,14 @@ class Contract(Op):
     def work(self, shapes: Sequence[Shape]) -> Work:
         extents = dict(zip(self.left + self.right, shapes[0] + shapes[1], strict=True))
         return Work(math.prod(extents.values()))
+
+    def sides(self, left: Shape, right: Shape) -> Sides:
+        extents = dict(zip(self.left + self.right, left + right, strict=True))
+
+        def side(lacking: tuple[int, ...]) -> int:
+            return math.prod(n for label, n in extents.items() if label not in lacking)
+
+        return Sides(side(self.right), side(self.left), side(self.result))
 
     @staticmethod
     def weight_size(node: Node) -> int:

@@ -35,6 +35,7 @@ class Mma(ABC):
 
     instructions: ClassVar[int]
     """About how many one `start` takes."""
+    has_outer_products: ClassVar[bool] = False
 
     def __init__(self, build: KernelBuilder, lanes: Lanes) -> None:
         self._build, self._lanes = build, lanes
@@ -60,6 +61,10 @@ class Mma(ABC):
     @abstractmethod
     def start(self, sums: Buffer, a: Factor, b: Matrix, adds: bool) -> None:
         """`sums = a @ b`, or `+=`."""
+
+    def start_outer(self, sums: Buffer, dtype: torch.dtype, a: Box, b: Box, panels: int) -> None:
+        """`sums += a.T @ b`, where `b` is the first of so many boxes. Lines are the terms."""
+        raise NotImplementedError
 
     @abstractmethod
     def commit(self) -> None: ...

@@ -26,6 +26,7 @@ _BOX, _TERMS, _TRANSPOSED_TERMS = BOX // 16, 2, 128
 
 class WarpgroupMma(Mma):
     instructions = 12
+    has_outer_products = True
 
     def __init__(self, build: KernelBuilder, lanes: Lanes) -> None:
         super().__init__(build, lanes)
@@ -57,7 +58,6 @@ class WarpgroupMma(Mma):
             build.do(Wgmma(b.dtype, LINES, False, b.transposed, sums, left, right, accumulate))
 
     def start_outer(self, sums: Buffer, dtype: torch.dtype, a: Box, b: Box, panels: int) -> None:
-        """`sums += a.T @ b`, where `b` is the first of so many boxes. Lines are the terms."""
         build, columns = self._build, LINES if panels % 2 else 2 * LINES
         with (
             build.loop("first", panels * LINES, step=columns, unroll=True) as first,

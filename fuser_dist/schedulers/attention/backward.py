@@ -14,7 +14,7 @@ from collections.abc import Mapping
 import torch
 
 from fuser_dist.ir.ops.attention_scores import Part
-from fuser_dist.kernel.expressions import Expression, Operand, lift, select
+from fuser_dist.kernel.expressions import Expression, Operand, select
 from fuser_dist.kernel.threads import ShuffleXor
 from fuser_dist.kernel.tiles.layout import half_of
 from fuser_dist.kernel.tiles.strips import Strips, fill
@@ -72,7 +72,7 @@ class Backward:
                     build.comment("Start the next row's logits.")
                     self._start(products, (row + 1) % plan.rows, step, shared)
                     warp.wait(*products, *started)
-                with build.otherwise(), build.when(step.is_last if step.previous else lift(True)):
+                with build.otherwise(), build.when(step.adds_last_row):
                     warp.wait(*self._add(lefts, row, step))
             if plane and d_plane:
                 build.comment("Add the rows' share of the bias's gradient.")

@@ -52,7 +52,8 @@ class _Fed(Staging):
         self._owned, self._streamed = owned, streamed
         self._owned_slot = owned.acquire()
         self._owned_stage = self._owned_slot.number
-        self._held = self._build.variable("held", -1)
+        if self._plan.lags:
+            self._held = self._build.variable("held", -1)
 
     def release_previous(self) -> None:
         if self._plan.lags:

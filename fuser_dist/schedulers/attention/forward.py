@@ -70,7 +70,7 @@ class Forward:
                     build.comment("Start the next row's logits.")
                     self._logits.start(logits, (row + 1) % rows, step, shared)
                     self._add_values(weights, row, step, logits)
-                with build.otherwise(), build.when(step.is_last if step.previous else lift(True)):
+                with build.otherwise(), build.when(step.adds_last_row):
                     self._add_values(weights, row, step)
         with build.loop("row", rows, unroll=True) as row:
             self._store(row)
@@ -87,9 +87,10 @@ class Forward:
         build.comment("Weigh the keys.")
         with build.when(step.is_first):
             self._raise_peaks(logits, row)
-            # What a plan that lags has added so far is of no step.
-            with warp.elements(self._output.across) as place:
-                build.assign(self._output[row].element(*place), 0.0)
+            if self._plan.lags:
+                build.comment("What has been added so far is of no step.")
+                with warp.elements(self._output.across) as place:
+                    build.assign(self._output[row].element(*place), 0.0)
         sums = build.registers("sums", torch.float32, 2 * self._own)
         self._weigh(weights, sums, self._powers(logits, row, task.precision.dtype in HALVES))
         # A NaN is not small: it may be what is left of an infinity that was split in two.

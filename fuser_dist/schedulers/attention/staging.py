@@ -31,6 +31,11 @@ class Step:
     previous: Step | None = None
     """If the plan `lags`. The first has one of its own tile."""
 
+    @property
+    def adds_last_row(self) -> Expression:
+        """A plan that lags leaves its last row's products to the next step, if there is one."""
+        return self.is_last if self.previous else lift(True)
+
 
 class Sheets:
     def __init__(self, build: KernelBuilder, plan: Plan) -> None:
@@ -76,7 +81,8 @@ class Staging(ABC):
         first = self.position.first + self._grid.team_offset
         start, stop = self.position.seen(first, plan.team * plan.warp_positions, plan.step)
         stop = build.let("team_stop", select(first < self._grid.extents[task.owned], stop, 0))
-        last_stage, last_offset = (build.variable(f"last_{x}", 0) for x in ("stage", "offset"))
+        if plan.lags:
+            last_stage, last_offset = (build.variable(f"last_{x}", 0) for x in ("stage", "offset"))
 
         def step_at(stage: Expression, offset: Expression, first: Expression) -> Step:
             step = Step(stage, offset, first, equal(first, start), first + plan.step >= stop)

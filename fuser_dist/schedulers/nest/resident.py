@@ -8,12 +8,13 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
+from fuser_dist.kernel.tiles.layout import WARP
 from fuser_dist.schedulers.nest.domain import Domain
 from fuser_dist.schedulers.nest.space import Space
 from fuser_dist.schedulers.nest.tiling import Tiling, positions, power_of_two, row_groups
 from fuser_dist.schedulers.scheduler import Refused, Target
 
-_WARP, _SCHEDULERS, _REGISTERS = 32, 4, 512
+_SCHEDULERS, _REGISTERS = 4, 512
 """Each of a multiprocessor's schedulers has this many registers for each lane."""
 _FEWEST_THREADS, _MOST_THREADS = 128, 512
 _MOST_RESIDENT_THREADS = 1024
@@ -68,7 +69,7 @@ def with_column_sums(space: Space, tiling: Tiling, target: Target) -> Tiling:
 def _in_steps(tiling: Tiling, count: int, steps: int) -> Tiling:
     """A team is a part of a warp, or whole warps."""
     threads = -(-count // steps)
-    threads = power_of_two(threads) if threads < _WARP else -(-threads // _WARP) * _WARP
+    threads = power_of_two(threads) if threads < WARP else -(-threads // WARP) * WARP
     teams = max(_FEWEST_THREADS // threads, 1)
     return Tiling(tiling.width, tiling.outer, tiling.inner, teams, threads, -(-count // threads))
 
@@ -91,4 +92,4 @@ def _resident(domain: Domain, threads: int, elements: int, is_packed: bool) -> i
     # The compiler keeps one more value of each element from one pass to the next.
     registers = _OTHER_REGISTERS + elements * (sum(loaded) + sum(sums) + max(sums)) // 4
     warps = _SCHEDULERS * (_REGISTERS // registers) if registers < _REGISTERS // 2 else 0
-    return min(warps * _WARP, _MOST_RESIDENT_THREADS) // threads
+    return min(warps * WARP, _MOST_RESIDENT_THREADS) // threads

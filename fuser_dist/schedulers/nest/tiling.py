@@ -9,11 +9,12 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
+from fuser_dist.kernel.tiles.layout import WARP
 from fuser_dist.schedulers.access import Access
 from fuser_dist.schedulers.nest.space import Space
 from fuser_dist.schedulers.scheduler import Target
 
-_WARP, _THREADS = 32, 256
+_THREADS = 256
 _MOST_THREADS = 512
 _HELD_BYTES = 256
 """The most that a thread keeps in registers from one pass to the next."""
@@ -116,7 +117,7 @@ def choose(space: Space, target: Target) -> Tiling:
 
 def _row_threads(count: int, step_bytes: int) -> int:
     """For a row of so many positions. A short one stays within a warp, which needs no barrier."""
-    if 16 < count <= 4 * _WARP and 4 * step_bytes <= _HELD_BYTES:
+    if 16 < count <= 4 * WARP and 4 * step_bytes <= _HELD_BYTES:
         return power_of_two(-(-count // 4))
     return min(power_of_two(-(-count // (2 if count <= 512 else 4))), _MOST_THREADS)
 

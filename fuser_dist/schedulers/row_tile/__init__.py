@@ -20,7 +20,6 @@ from fuser_dist.ir.graph import Graph, Value
 from fuser_dist.ir.ops import Contract
 from fuser_dist.kernel.architectures import ARCHITECTURES, name_of
 from fuser_dist.kernel.schedule import Schedule
-from fuser_dist.kernel.tiles.warpgroup_mma import WarpgroupMma
 from fuser_dist.schedulers.row_tile.emit import emit
 from fuser_dist.schedulers.row_tile.geometry import Geometry, contiguous_dim
 from fuser_dist.schedulers.row_tile.lifting import lift
@@ -63,6 +62,6 @@ def _plan(graph: Graph, target: Target) -> Plan:
         raise Refused(f"there are no row tiles for {name_of(target.capability)}")
     program = lift(graph)
     has_outer_sums = any(isinstance(result, OuterSum) for result in program.results)
-    if has_outer_sums and architecture.mma is not WarpgroupMma:
+    if has_outer_sums and not architecture.mma.has_outer_products:
         raise Refused("without wgmma, cuBLAS is faster for a weight's gradient")
     return choose_plan(program, architecture, target)

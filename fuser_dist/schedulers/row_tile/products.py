@@ -10,7 +10,6 @@ from fuser_dist.kernel.expressions import Buffer
 from fuser_dist.kernel.tiles.box import Box
 from fuser_dist.kernel.tiles.lanes import Lanes
 from fuser_dist.kernel.tiles.mma import Factor, Matrix
-from fuser_dist.kernel.tiles.warpgroup_mma import WarpgroupMma
 from fuser_dist.schedulers.row_tile.frame import Frame
 from fuser_dist.schedulers.row_tile.pipelines.pipeline import Pipeline
 from fuser_dist.schedulers.row_tile.plan import Multiplication
@@ -60,7 +59,6 @@ class TensorCores:
         self, sums: Buffer, dtype: torch.dtype, panel: Box, other: Box, panels: int
     ) -> None:
         """Starts `sums += panel.T @ other`, which has so many `panels`. Rows are the terms."""
-        assert isinstance(self.mma, WarpgroupMma)
         self.mma.begin([sums])
         self.mma.start_outer(sums, dtype, panel, other, panels)
         self.mma.commit()

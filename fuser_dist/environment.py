@@ -30,7 +30,7 @@ def dump_directory() -> Path | None:
 
 
 def cache_directory() -> Path:
-    """Where compiled kernels are kept. It may not exist yet, or be writable."""
+    """Where plans and kernels are kept. It may not exist yet, or be writable."""
     if directory := os.environ.get("FUSER_CACHE_DIR"):
         return Path(directory)
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "fuser_dist"

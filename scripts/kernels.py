@@ -6,6 +6,7 @@ one from after it. Each pass's launches and bytes are printed.
 
 import argparse
 import contextlib
+import os
 from pathlib import Path
 from unittest import mock
 
@@ -38,6 +39,7 @@ def cuda_of(workload: Workload, step: bool) -> tuple[str, Counts]:
 
     with (
         mock.patch.object(executables, "dump", record),
+        mock.patch.dict(os.environ, FUSER_DUMP="cuda"),
         torch.set_grad_enabled(step),
         contextlib.suppress(Compiled),
     ):

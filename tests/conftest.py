@@ -5,7 +5,9 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from fuser_dist.runtime import executables
+from fuser_dist import cache
+from fuser_dist.codegen import generated
+from fuser_dist.runtime import executable, executables
 
 settings.register_profile(
     "seeded",
@@ -55,6 +57,24 @@ def seed():
     torch.manual_seed(0)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def plans_are_not_kept():
+    """Tests patch the compiler, which its digest would not show. What they run still goes through
+    the text that would have been kept."""
+
+    def through_text(given, make):
+        made = make()
+        try:
+            return cache.plain.loads(cache.plain.dumps(made))
+        except cache.plain.NotPlain:
+            return made
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(executable, "remembered", through_text)
+        patch.setattr(generated, "remembered", through_text)
+        yield
+
+
 @pytest.fixture
 def slow(request):
     if not request.config.getoption("--all"):
@@ -65,7 +85,7 @@ def slow(request):
 def compilations(monkeypatch):
     """A list that grows with each graph that is compiled from now on."""
     torch.compiler.reset()
-    made, fit = [], executables.fit
+    made, fit = [], executable.fit
     monkeypatch.setattr(executables, "_shared", type(executables._shared)())
-    monkeypatch.setattr(executables, "fit", lambda *given: made.append(1) or fit(*given))
+    monkeypatch.setattr(executable, "fit", lambda *given: made.append(1) or fit(*given))
     return made

@@ -1,17 +1,14 @@
-"""NVRTC compiles every kind of kernel to a cubin, which needs no GPU; and the cache of cubins."""
+"""NVRTC compiles every kind of kernel to a cubin, which needs no GPU."""
 
-import os
 import re
 import sys
-import time
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
 import torch
 
 from fuser_dist.alphafold import Transition, TriangleMultiplication
-from fuser_dist.codegen import cache, nvrtc
+from fuser_dist.codegen import nvrtc
 from fuser_dist.codegen.targets import imitation
 from fuser_dist.explain.dump import kernels
 from fuser_dist.kernel import packages
@@ -116,82 +113,3 @@ def test_a_missing_extra_names_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", None)
     with pytest.raises(ImportError, match=r"pip install 'fuser-dist\[cuda1[23]\]'"):
         packages.cuda_package("cupy")
-
-
-@pytest.fixture
-def folder(tmp_path, monkeypatch):
-    monkeypatch.setenv("FUSER_CACHE_DIR", str(tmp_path))
-    return tmp_path / f"kernels-{os.getuid()}"
-
-
-def entries(folder):
-    return [path for path in folder.iterdir() if path.is_file()]
-
-
-def test_the_cache_is_private_and_survives_damage(folder):
-    assert (
-        cache.cached("key", lambda: b"first") == b"first" == cache.cached("key", lambda: b"second")
-    )
-    assert folder.stat().st_mode & 0o077 == 0
-    (entry,) = entries(folder)
-    entry.write_bytes(entry.read_bytes()[:-1])
-    assert cache.cached("key", lambda: b"third") == b"third"
-
-
-def test_a_cache_that_others_can_write_is_not_read(folder):
-    cache.cached("key", lambda: b"planted")
-    folder.chmod(0o777)
-    with pytest.warns(UserWarning, match="not private"):
-        assert cache.cached("key", lambda: b"own") == b"own"
-
-
-def test_a_cache_that_cannot_be_made_only_costs_time(folder, monkeypatch):
-    monkeypatch.setenv("FUSER_CACHE_DIR", "/proc/self/nowhere")
-    with pytest.warns(UserWarning, match="FUSER_CACHE_DIR"):
-        assert cache.cached("key", lambda: b"made") == b"made"
-
-
-def test_concurrent_writers_keep_it_whole_and_bounded(folder, monkeypatch):
-    monkeypatch.setattr(cache, "LIMIT", 50_000)
-
-    def use(number):
-        content = bytes([number % 20]) * 5000
-        return cache.cached(str(number % 20), lambda: content) == content
-
-    with ThreadPoolExecutor(8) as pool:
-        assert all(pool.map(use, range(200)))
-    assert sum(entry.stat().st_size for entry in entries(folder)) <= 50_000
-
-
-@pytest.mark.filterwarnings("error")
-def test_a_draft_that_another_rank_trims_is_no_fault(folder, monkeypatch):
-    rename = os.replace
-
-    def trim_then_rename(draft, entry):
-        os.unlink(draft)
-        rename(draft, entry)
-
-    monkeypatch.setattr(os, "replace", trim_then_rename)
-    assert cache.cached("key", lambda: b"cubin") == b"cubin"
-
-
-@pytest.mark.parametrize(("patience", "compilations"), [(60, 1), (0.01, 4)])
-def test_ranks_wait_for_the_one_that_compiles(folder, monkeypatch, patience, compilations):
-    monkeypatch.setattr(cache, "_PATIENCE", patience)
-    made = []
-
-    def make():
-        made.append(time.sleep(1))
-        return b"cubin"
-
-    with ThreadPoolExecutor(4) as pool:
-        assert set(pool.map(cache.cached, ["key"] * 4, [make] * 4)) == {b"cubin"}
-    assert len(made) == compilations
-
-
-def test_another_compiler_gets_another_entry(folder, monkeypatch):
-    source = 'extern "C" __global__ void nothing() {}'
-    nvrtc.cubin(source, (8, 0))
-    monkeypatch.setattr(nvrtc, "compiler_version", lambda: (99, 0))
-    nvrtc.cubin(source, (8, 0))
-    assert len(entries(folder)) == 2

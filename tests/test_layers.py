@@ -10,8 +10,8 @@ from tests.docs import ROOT
 # Each may import from those before it.
 LAYERS = re.findall(
     r"\w+",
-    """host_ir errors environment ir frontend transforms sharding cut kernel schedulers segment
-    codegen lower problem pipeline explain runtime nvfuser __init__ alphafold cli""",
+    """host_ir errors environment cache ir frontend transforms sharding cut kernel schedulers
+    segment codegen lower problem pipeline explain runtime nvfuser __init__ alphafold cli""",
 )
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path

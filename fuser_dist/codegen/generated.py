@@ -9,8 +9,8 @@ from functools import cached_property, reduce
 
 import torch
 
-from fuser_dist.codegen.cuda import format_cuda
-from fuser_dist.codegen.launch import Launch
+from fuser_dist.cache import remembered
+from fuser_dist.codegen.launch import Launch, Launchable
 from fuser_dist.codegen.nvrtc import cubin_soon
 from fuser_dist.kernel.schedule import Schedule
 from fuser_dist.schedulers.scheduler import Placement, Scheduler, Segment, Target
@@ -37,15 +37,20 @@ class GeneratedKernel:
 
     @cached_property
     def schedule(self) -> Schedule:
-        return self._schedule(self.segment)
+        return self.scheduler.schedule(self._with_copies, self.target)
 
     @cached_property
+    def launchable(self) -> Launchable:
+        given = self.segment, self.scheduler.name, self.target
+        return remembered(given, lambda: Launchable.of(self.schedule))
+
+    @property
     def source(self) -> str:
-        return format_cuda(self.schedule.kernel)
+        return self.launchable.source
 
     @property
     def workspace(self) -> int:
-        return self.schedule.workspace
+        return self.launchable.workspace
 
     def __call__(self, operands: Operands) -> None:
         addresses, alignments = operands.addresses, self._planned
@@ -60,20 +65,25 @@ class GeneratedKernel:
         capability = torch.cuda.get_device_capability() if target.is_imitated else target.capability
         cubin_soon(self.source, capability)
 
-    def bind(self, schedule: Schedule, device: torch.device) -> Bound:
-        return Launch(schedule, device)
+    def bind(self, device: torch.device) -> Bound:
+        return Launch(self.launchable, device)
+
+    @property
+    def _with_copies(self) -> Segment:
+        segment = self.segment
+        copies = {x: Placement.contiguous(x.shape) for x in self.scheduler.misplaced(segment)}
+        return replace(segment, placements={**segment.placements, **copies})
 
     def _bind_for(self, alignments: tuple[int, ...], device: torch.device) -> Bound:
         given = {
             value: replace(self.segment.placements[value], alignment=alignment)
             for value, alignment in zip(self._values, alignments, strict=True)
         }
-        segment = replace(self.segment, placements=given)
-        if not self.scheduler.misplaced(segment):
-            is_planned = alignments == self._planned
-            return self.bind(self.schedule if is_planned else self._schedule(segment), device)
+        segment, kernel = replace(self.segment, placements=given), self
+        if alignments != self._planned:
+            kernel = type(self)(segment, self.scheduler, self.target)
+        bound = kernel.bind(device)
         slots = [self._values.index(value) for value in self.scheduler.misplaced(segment)]
-        bound = self.bind(self._schedule(segment), device)
 
         def on_copies(operands: Operands) -> None:
             tensors = operands.tensors()
@@ -81,9 +91,4 @@ class GeneratedKernel:
                 tensors[slot] = tensors[slot].clone(memory_format=torch.contiguous_format)
             bound(Operands.of(tensors))
 
-        return on_copies
-
-    def _schedule(self, segment: Segment) -> Schedule:
-        copies = {x: Placement.contiguous(x.shape) for x in self.scheduler.misplaced(segment)}
-        segment = replace(segment, placements={**segment.placements, **copies})
-        return self.scheduler.schedule(segment, self.target)
+        return on_copies if slots else bound

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any
 
@@ -14,7 +15,15 @@ from fuser_dist.codegen.cuda import format_cuda
 from fuser_dist.codegen.nvrtc import cubin_soon
 from fuser_dist.ir.dtypes import format_dtype
 from fuser_dist.kernel.packages import cuda_package
-from fuser_dist.kernel.schedule import Encoded, Scalar, Schedule, Semaphores, Tensor, Workspace
+from fuser_dist.kernel.schedule import (
+    Argument,
+    Encoded,
+    Scalar,
+    Schedule,
+    Semaphores,
+    Tensor,
+    Workspace,
+)
 from host_ir import Operands
 
 # Torch's allocator hands a training loop the same few addresses again and again.
@@ -23,14 +32,44 @@ _SLOT = 128
 """The bytes for each argument: those of the largest, a tensor map."""
 
 
+@dataclass(frozen=True)
+class Launchable:
+    """A schedule as plain data, with its kernel as CUDA source."""
+
+    name: str
+    source: str
+    grid: tuple[int, ...]
+    threads: int
+    shared_memory: int
+    arguments: tuple[Argument, ...]
+    cooperative: bool
+
+    @staticmethod
+    def of(schedule: Schedule) -> Launchable:
+        kernel = schedule.kernel
+        return Launchable(
+            kernel.name,
+            format_cuda(kernel),
+            schedule.grid,
+            kernel.threads,
+            kernel.shared_memory,
+            schedule.arguments,
+            schedule.cooperative,
+        )
+
+    @property
+    def workspace(self) -> int:
+        return sum(each.nbytes for each in self.arguments if isinstance(each, Workspace))
+
+
 class Launch:
     """The arguments stay packed as the driver reads them, and a call only fills in addresses."""
 
-    def __init__(self, schedule: Schedule, device: torch.device) -> None:
-        kernel, cuda = schedule.kernel, cuda_package("cupy.cuda")
+    def __init__(self, kernel: Launchable, device: torch.device) -> None:
+        cuda = cuda_package("cupy.cuda")
         self._device, self._set_device = device, cuda.runtime.setDevice
-        self._function = _load(format_cuda(kernel), kernel.name, kernel.shared_memory, device)
-        self._bytes = memoryview(numpy.zeros(_SLOT * len(schedule.arguments), numpy.uint8).data)
+        self._function = _load(kernel.source, kernel.name, kernel.shared_memory, device)
+        self._bytes = memoryview(numpy.zeros(_SLOT * len(kernel.arguments), numpy.uint8).data)
         self._words = self._bytes.cast("Q")
         self._filling = threading.Lock()
         self._tensors: list[tuple[int, int]] = []
@@ -38,7 +77,7 @@ class Launch:
         self._scratch: list[tuple[int, Workspace | Semaphores]] = []
         self._semaphores: dict[tuple[int, int], torch.Tensor] = {}
         starts = numpy.arange(0, len(self._bytes), _SLOT)
-        for start, argument in zip(starts.tolist(), schedule.arguments, strict=True):
+        for start, argument in zip(starts.tolist(), kernel.arguments, strict=True):
             match argument:
                 case Tensor(position):
                     self._tensors.append((start // 8, position))
@@ -52,10 +91,10 @@ class Launch:
                     self._scratch.append((start // 8, argument))
         self._pointers = starts + numpy.asarray(self._bytes).ctypes.data
         driver, pointers = cuda.driver, self._pointers.ctypes.data
-        launch = driver.launchCooperativeKernel if schedule.cooperative else driver.launchKernel
-        shape = *(*schedule.grid, 1, 1)[:3], kernel.threads, 1, 1, kernel.shared_memory
+        launch = driver.launchCooperativeKernel if kernel.cooperative else driver.launchKernel
+        shape = *(*kernel.grid, 1, 1)[:3], kernel.threads, 1, 1, kernel.shared_memory
         self._launch = partial(launch, self._function.ptr, *shape)
-        self._parameters = (pointers,) if schedule.cooperative else (pointers, 0)
+        self._parameters = (pointers,) if kernel.cooperative else (pointers, 0)
 
     def __call__(self, operands: Operands) -> None:
         # Torch's public functions for the device and the stream take as long as the launch.

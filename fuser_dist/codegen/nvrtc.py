@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import lru_cache
 from typing import Any
 
-from fuser_dist.codegen.cache import cached
+from fuser_dist.cache.disk import cached
 from fuser_dist.errors import FuserError
 from fuser_dist.kernel.packages import cuda_package
 from fuser_dist.kernel.primitive import headers

@@ -57,7 +57,7 @@ def kernels(compilation: Compilation) -> Iterator[GeneratedKernel]:
     steps = (step for each in compilation.passes for step in unroll(each.program, 0))
     for kernel in dict.fromkeys(step.kernel for step in steps if isinstance(step, Call)):
         if isinstance(kernel, SegmentKernel) and (scheduler := kernel.choice.scheduler):
-            yield GeneratedKernel(kernel.largest, scheduler, kernel.backend.target)
+            yield GeneratedKernel(kernel.largest, scheduler, kernel.choice.target)
 
 
 def _format_shardings(compilation: Compilation) -> str:

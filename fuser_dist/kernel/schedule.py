@@ -63,10 +63,6 @@ class Schedule:
     cooperative: bool = False
     """Whether blocks wait for each other, so that all of them must run at once."""
 
-    @property
-    def workspace(self) -> int:
-        return sum(each.nbytes for each in self.arguments if isinstance(each, Workspace))
-
     def __str__(self) -> str:
         kernel = self.kernel
         values = [

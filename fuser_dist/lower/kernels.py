@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 from fuser_dist.codegen import GeneratedKernel
 from fuser_dist.ir.graph import Graph, Value
@@ -31,6 +32,30 @@ class Backend:
         return self.generated is not None and not self.target.deterministic
 
 
+class Prepared(NamedTuple):
+    run: Run
+    workspace: int
+
+
+@dataclass(frozen=True, eq=False)
+class Preparer:
+    """Of one program's segments, many of which are alike."""
+
+    backend: Backend
+    _prepared: dict[Segment, Prepared] = field(default_factory=dict, init=False)
+
+    def prepare(self, segment: Segment) -> Prepared:
+        if segment not in self._prepared:
+            target, generated = self.backend.target, self.backend.generated
+            run: GeneratedKernel | Blocks
+            if generated and (scheduler := choose(segment, target).scheduler):
+                run = generated(segment, scheduler, target)
+            else:
+                run = Blocks(segment.graph)
+            self._prepared[segment] = Prepared(run, run.workspace)
+        return self._prepared[segment]
+
+
 @dataclass(frozen=True, eq=False)
 class SegmentKernel:
     """Its arguments are those of its extents, strides and origins that differ between ranks."""
@@ -40,10 +65,8 @@ class SegmentKernel:
     strides: Mapping[Value, Sequence[Int]]
     origins: Mapping[Value, Sequence[Int]]
     """Where tiles start, for the ops that see global positions."""
-    backend: Backend
-    prepared: dict[Segment, tuple[Run, int]]
-    """Shared by a program's kernels, many of which are alike."""
-    _bound: dict[tuple[int, ...], tuple[Run, int]] = field(default_factory=dict)
+    preparer: Preparer
+    _by_arguments: dict[tuple[int, ...], Prepared] = field(default_factory=dict, init=False)
 
     @cached_property
     def arguments(self) -> tuple[Int, ...]:
@@ -63,7 +86,7 @@ class SegmentKernel:
 
     @cached_property
     def choice(self) -> Choice:
-        return choose(self.largest, self.backend.target)
+        return choose(self.largest, self.preparer.backend.target)
 
     @cached_property
     def name(self) -> str:
@@ -71,34 +94,24 @@ class SegmentKernel:
         return f"{kind}_{self.graph.outputs[0].name}"
 
     def bind(self, arguments: Sequence[int]) -> Run:
-        run, _ = self._prepared(tuple(arguments))
+        run = self._prepared(tuple(arguments)).run
         if isinstance(run, GeneratedKernel):
             run.start_compiling()
         return run
 
     def workspace(self, arguments: Sequence[int]) -> int:
         """That of the largest tile, which stands for all."""
-        return self._prepared(self._usual)[1]
+        return self._prepared(self._usual).workspace
 
     def is_replayable(self, arguments: Sequence[int]) -> bool:
         """Some of ATen's ops wait for the device, and draw numbers or raise errors on the host."""
-        return isinstance(self._prepared(tuple(arguments))[0], GeneratedKernel)
+        return isinstance(self._prepared(tuple(arguments)).run, GeneratedKernel)
 
-    def _prepared(self, arguments: tuple[int, ...]) -> tuple[Run, int]:
-        if arguments not in self._bound:
+    def _prepared(self, arguments: tuple[int, ...]) -> Prepared:
+        if arguments not in self._by_arguments:
             segment = self.largest if arguments == self._usual else self._segment(arguments)
-            if segment not in self.prepared:
-                self.prepared[segment] = self._prepare(segment)
-            self._bound[arguments] = self.prepared[segment]
-        return self._bound[arguments]
-
-    def _prepare(self, segment: Segment) -> tuple[Run, int]:
-        target, generated = self.backend.target, self.backend.generated
-        if generated and (scheduler := choose(segment, target).scheduler):
-            kernel = generated(segment, scheduler, target)
-            return kernel, kernel.workspace
-        blocks = Blocks(segment.graph)
-        return blocks, blocks.workspace
+            self._by_arguments[arguments] = self.preparer.prepare(segment)
+        return self._by_arguments[arguments]
 
     def _segment(self, arguments: Sequence[int]) -> Segment:
         known = dict(zip(self.arguments, arguments, strict=True))

@@ -13,12 +13,11 @@ from fuser_dist.ir.ops.online_attention import OnlineGradient
 from fuser_dist.ir.ops.reduce import COMBINERS, identity
 from fuser_dist.ir.term import Scalar
 from fuser_dist.lower import views
-from fuser_dist.lower.kernels import Backend, Run, SegmentKernel
+from fuser_dist.lower.kernels import Backend, Preparer, SegmentKernel
 from fuser_dist.lower.layouts import in_order, left_to_aten, propose
 from fuser_dist.lower.messages import communicate, part, wire_order
 from fuser_dist.lower.products import Matrices, ProductKernel, alignment
 from fuser_dist.schedulers import Choice
-from fuser_dist.schedulers.scheduler import Segment
 from fuser_dist.segment.fused import Fused
 from fuser_dist.sharding.reshard import Kind, Reshard
 from fuser_dist.sharding.sharding import Axis, span_of
@@ -77,7 +76,7 @@ class _Lowering:
     ) -> None:
         self.views = arguments
         self._mesh, self._backend, self._proposals = mesh, backend, proposals
-        self._prepared: dict[Segment, tuple[Run, int]] = {}
+        self._preparer = Preparer(backend)
         self._planes: dict[tuple[Value, Axis | None], View] = {}
         """The copies that the last step made for cuBLAS, by their value and their loop."""
 
@@ -266,5 +265,5 @@ class _Lowering:
     ) -> Launch:
         placed = zip(graph.inputs + graph.outputs, [*inputs, *outputs], strict=True)
         strides = {x: view.strides for x, view in placed}
-        kernel = SegmentKernel(graph, shapes, strides, origins, self._backend, self._prepared)
+        kernel = SegmentKernel(graph, shapes, strides, origins, self._preparer)
         return Launch(kernel, tuple(inputs), tuple(outputs), kernel.arguments)

@@ -98,7 +98,7 @@ class FusionExecutorCache:
         replayed, executable, mesh = self._latest
         if mesh is None:
             return []
-        shardings = [*replayed.shardings, *executable.compilation.sharded.outputs]
+        shardings = [*replayed.shardings, *executable.blueprint.outputs]
         found = []
         for output in replayed.outputs:
             placements = to_placements(shardings[output.result.place], mesh.grid)

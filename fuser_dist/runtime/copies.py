@@ -94,7 +94,7 @@ def take_first(tile: torch.Tensor, axes: Collection[int], team: Team) -> None:
         group.broadcast(tile.data.view(-1).view(torch.uint8), 0).wait()
 
 
-def spread_by_atomics(planned: Graph, mesh: Mesh) -> list[tuple[int, ...]]:
+def spread_by_atomics(planned: Graph, mesh: Mesh) -> tuple[tuple[int, ...], ...]:
     """For each output, the axes along which a GPU's atomics can make its copies differ."""
     spread: dict[Value, frozenset[int]] = dict.fromkeys(planned.inputs, frozenset())
     for node in planned.nodes:
@@ -102,7 +102,7 @@ def spread_by_atomics(planned: Graph, mesh: Mesh) -> list[tuple[int, ...]]:
         if isinstance(node.op, Accumulate) and is_inexact(node.result.dtype):
             axes = axes.union(copied_along(sharding_of(node.result), mesh))
         spread.update(dict.fromkeys(node.results, axes))
-    return [
+    return tuple(
         tuple(axis for axis in copied_along(sharding_of(x), mesh) if axis in spread[x])
         for x in planned.outputs
-    ]
+    )

@@ -14,12 +14,16 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 
+from fuser_dist.cache import remembered
 from fuser_dist.errors import FuserError, Unsupported
 from fuser_dist.ir.printer import format_node
 from fuser_dist.pipeline import Compilation
+from fuser_dist.problem import Machine, Problem
 from fuser_dist.runtime import prediction, tile_memory
+from fuser_dist.runtime.blueprint import backward_of, blueprint_of
 from fuser_dist.runtime.chained import chains_among, linked
-from fuser_dist.runtime.copies import Copies, spread_by_atomics, take_first
+from fuser_dist.runtime.copies import Copies, take_first
+from fuser_dist.runtime.fitting import fit
 from fuser_dist.runtime.launch import Team
 from fuser_dist.sharding.local_shards import dtensors_among
 from fuser_dist.sharding.placements import to_placements
@@ -54,58 +58,63 @@ class _Tiled:
 
 class _Backward(NamedTuple):
     evaluator: Evaluator
-    kept: list[int]
+    kept: Sequence[int]
     """Which of the joint graph's gradients it returns."""
     copies: Copies | None
 
 
 class Executable:
     def __init__(
-        self, compilation: Compilation, team: Team, mesh: DeviceMesh | None, tiled: Sequence[bool]
+        self,
+        problem: Problem,
+        machine: Machine,
+        team: Team,
+        mesh: DeviceMesh | None,
+        tiled: Sequence[bool],
     ) -> None:
         """`tiled` says which inputs are DTensors. With a `mesh`, all results are."""
-        self.compilation, self.team = compilation, team
-        self.peak_memory = compilation.peak_memory
-        sharded = compilation.sharded
-        problem, self._joint = sharded.problem, sharded.joint
+        self.problem, self.machine, self.team = problem, machine, team
+        blueprint = remembered((problem, machine), lambda: blueprint_of(self.compilation))
+        self.blueprint, self.peak_memory = blueprint, blueprint.peak_memory
 
         def wrapper(sharding: Sharding, is_tiled: bool) -> _Tiled | None:
             if mesh is None or not is_tiled:
                 return None
             whole = torch.empty(sharding.shape, device="meta")
-            return _Tiled(mesh, to_placements(sharding, sharded.machine.mesh), whole)
+            return _Tiled(mesh, to_placements(sharding, machine.mesh), whole)
 
-        outputs = [bool(x.axes) or not problem.tiling for x in sharded.outputs[: problem.returned]]
+        returned = blueprint.outputs[: problem.returned]
+        outputs = [bool(sharding.axes) or not problem.tiling for sharding in returned]
         if problem.has_local_shards:
             dtensors = dtensors_among(problem.graph, tiled)
             outputs = [x in dtensors for x in problem.graph.outputs[: problem.returned]]
         outputs += [tiled[index] for index in problem.mutated]
         self._inputs = list(map(wrapper, problem.shardings, tiled))
-        self._outputs = list(map(wrapper, sharded.outputs, outputs))
+        self._outputs = list(map(wrapper, blueprint.outputs, outputs))
         self._tiled = [index for index, is_tiled in enumerate(tiled) if is_tiled]
-        self._chains = chains_among(problem.graph, self._joint.differentiable)
-        self._forward = Evaluator(compilation.forward.program, team.communicator, team.device)
+        self._chains = chains_among(problem.graph, blueprint.differentiable)
+        self._forward = Evaluator(blueprint.forward, team.communicator, team.device)
         self._backwards: dict[tuple[bool, ...], _Backward] = {}
         self._shapes = self._forward.shapes
         self._copies = self._copies_of_inputs() if len(team.ranks) > 1 else None
         self._copies_of_data: dict[tuple[int, ...], Copies] = {}
         """By the places of the weights, which they leave out."""
-        self._spread: dict[int, tuple[int, ...]] = {}
-        """By place among the outputs and then the gradients: see `spread_by_atomics`."""
-        if self._copies and sharded.machine.backend.uses_atomics:
-            spread = spread_by_atomics(compilation.planned.graph, sharded.machine.mesh)
-            wrappers = self._outputs + [self._inputs[index] for index in self._joint.gradients]
-            self._spread = {
-                place: axes
-                for place, axes in enumerate(spread)
-                if axes and self._is_shared(wrappers[place])
-            }
+        wrappers = self._outputs + [self._inputs[index] for index in blueprint.gradients]
+        self._spread = {
+            place: axes
+            for place, axes in enumerate(blueprint.spread)
+            if axes and self._copies and self._is_shared(wrappers[place])
+        }
+
+    @cached_property
+    def compilation(self) -> Compilation:
+        """With a blueprint from the disk, only `explain` and an unusual backward call need it."""
+        return fit(self.problem, self.machine)
 
     @cached_property
     def description(self) -> str:
         """All on which ranks must agree, the likeliest differences first."""
-        sharded = self.compilation.sharded
-        problem = sharded.problem
+        problem, machine = self.problem, self.machine
         inputs = enumerate(zip(problem.graph.inputs, problem.shardings, strict=True))
         return "\n".join(
             [
@@ -114,10 +123,10 @@ class Executable:
                     for index, (x, sharding) in inputs
                 ),
                 f"strategy={problem.strategy}, memory_limit={problem.memory_limit}",
-                f"the mesh {sharded.machine.mesh.shape} over {sharded.machine.transport}",
+                f"the mesh {machine.mesh.shape} over {machine.transport}",
                 *map(format_node, problem.graph.nodes),
                 f"the results {problem.graph.outputs}",
-                f"{sharded.machine.backend.target}, scratch={self.compilation.scratch}",
+                f"{machine.backend.target}, scratch={self.blueprint.scratch}",
             ]
         )
 
@@ -128,7 +137,7 @@ class Executable:
     def agree(self, given: Sequence[torch.Tensor | float]) -> None:
         """Raises on every rank unless all are here, with the same floats and tiles that fit."""
         floats = misfits = ""
-        inputs = self.compilation.sharded.problem.graph.inputs
+        inputs = self.problem.graph.inputs
         for value, x, shape in zip(inputs, given, self._shapes, strict=False):
             if isinstance(x, float):
                 floats += f"{value.name} = {x!r}\n"
@@ -145,7 +154,7 @@ class Executable:
             raise FuserError(f"every rank has {misfits.strip()}")
 
     def __call__(self, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
-        if self._joint.gradients:
+        if self.blueprint.gradients:
             results: Sequence[torch.Tensor] = _Step.apply(self, *tensors)
             return linked(results, self._chains) if self._chains else results
         if not torch.is_grad_enabled():
@@ -168,13 +177,13 @@ class Executable:
             self._unify(results, range(len(self._outputs)))
         known = tiles + results
         outputs = map(_wrap, self._outputs, results)
-        return tuple(outputs), [known[index] for index in self.compilation.saved]
+        return tuple(outputs), [known[index] for index in self.blueprint.saved]
 
     def backward(
         self, saved: list[torch.Tensor], cotangents: Sequence[torch.Tensor | None]
     ) -> list[torch.Tensor | None]:
         """Each input's gradient. Empties `saved`, so that each can be freed at its last use."""
-        present = tuple(cotangents[index] is not None for index in self._joint.differentiable)
+        present = tuple(cotangents[index] is not None for index in self.blueprint.differentiable)
         digest = self.digest ^ hash(present) % (1 << 62) if self._copies else 0
         self.team.agree(
             digest, lambda: f"a backward call with gradients for {present}\n{self.description}"
@@ -182,7 +191,7 @@ class Executable:
         if present not in self._backwards:
             self._backwards[present] = self._prepare_backward(present, digest)
         evaluator, kept, copies = self._backwards[present]
-        for index in self._joint.differentiable:
+        for index in self.blueprint.differentiable:
             if (cotangent := cotangents[index]) is not None:
                 tiled = self._outputs[index]
                 saved.append(tiled.unwrap(cotangent) if tiled else cotangent)
@@ -195,13 +204,13 @@ class Executable:
             self._unify(tiles, [len(self._outputs) + place for place in kept])
         gradients: list[torch.Tensor | None] = [None] * len(self._inputs)
         for place, tile in zip(kept, tiles, strict=True):
-            index = self._joint.gradients[place]
+            index = self.blueprint.gradients[place]
             gradients[index] = _wrap(self._inputs[index], tile)
         return gradients
 
     def _is_shared(self, tiled: _Tiled | None) -> bool:
         """Whether the ranks' copies of an argument or a result are meant to be the same."""
-        return tiled is not None or not self.compilation.sharded.problem.has_local_shards
+        return tiled is not None or not self.problem.has_local_shards
 
     def _copies_to_check(self, of_all: Copies, tensors: Sequence[torch.Tensor]) -> Copies:
         under_way = prediction.current.get()
@@ -213,7 +222,7 @@ class Executable:
         return self._copies_of_data[weights]
 
     def _copies_of_inputs(self, but: tuple[int, ...] = ()) -> Copies:
-        problem = self.compilation.sharded.problem
+        problem = self.problem
         graph = problem.graph
         read = set(graph.cone(graph.outputs + graph.assertions).inputs)
         read.difference_update(graph.inputs[index] for index in but)
@@ -223,19 +232,20 @@ class Executable:
         return Copies(self.team, program, [x.name for x in graph.inputs], shardings)
 
     def _prepare_backward(self, present: tuple[bool, ...], digest: int) -> _Backward:
-        lowered, is_kept = self.compilation.backward(present)
-        evaluator = Evaluator(lowered.program, self.team.communicator, self.team.device)
-        kept = list(itertools.compress(range(len(is_kept)), is_kept))
+        backward = self.blueprint.backward
+        if backward is None or not all(present):
+            backward = backward_of(self.compilation, present)
+        evaluator = Evaluator(backward.program, self.team.communicator, self.team.device)
         if not self._copies:
-            return _Backward(evaluator, kept, None)
-        outputs = list(itertools.compress(self._joint.differentiable, present))
-        saved = len(self.compilation.saved)
+            return _Backward(evaluator, backward.kept, None)
+        outputs = list(itertools.compress(self.blueprint.differentiable, present))
+        saved = len(self.blueprint.saved)
         names = [""] * saved + [f"the gradient of result {index}" for index in outputs]
         shardings: list[Sharding | None] = [None] * saved
         for index in outputs:
             is_shared = self._is_shared(self._outputs[index])
-            shardings.append(self.compilation.sharded.outputs[index] if is_shared else None)
-        return _Backward(evaluator, kept, Copies(self.team, digest, names, shardings))
+            shardings.append(self.blueprint.outputs[index] if is_shared else None)
+        return _Backward(evaluator, backward.kept, Copies(self.team, digest, names, shardings))
 
     def _unify(self, tiles: list[torch.Tensor], places: Sequence[int]) -> None:
         for index, place in enumerate(places):
@@ -261,7 +271,7 @@ class _Step(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, executable: Executable, *tensors: torch.Tensor) -> Any:
         outputs, saved = executable.forward(tensors)
-        differentiable = executable.compilation.sharded.joint.differentiable
+        differentiable = executable.blueprint.differentiable
         ctx.executable = executable
         ctx.save_for_backward(*saved)
         ctx.set_materialize_grads(False)

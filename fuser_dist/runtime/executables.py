@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+import warnings
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 
 from torch.distributed.device_mesh import DeviceMesh
 
+from fuser_dist import environment
 from fuser_dist.codegen import GeneratedKernel, configured
+from fuser_dist.errors import GatherWarning
 from fuser_dist.explain.dump import dump
 from fuser_dist.lower.kernels import Backend
 from fuser_dist.problem import Machine, Problem
 from fuser_dist.runtime.executable import Executable
-from fuser_dist.runtime.fitting import fit
 from fuser_dist.runtime.launch import Team
-from fuser_dist.runtime.long_tensors import warn_of_wholes
 
 MOST_COMPILATIONS = 64
 
@@ -34,10 +35,11 @@ def executable_for(
     """`tiled` says which inputs are DTensors."""
     key = key_of(problem), team, mesh, tuple(tiled), configured(team.target)
     if (executable := _shared.pop(key, None)) is None:
-        compilation = fit(problem, machine_of(team))
-        dump(compilation, team.ranks[team.communicator.rank])
-        warn_of_wholes(compilation)
-        executable = Executable(compilation, team, mesh, tiled)
+        executable = Executable(problem, machine_of(team), team, mesh, tiled)
+        if environment.dumps():
+            dump(executable.compilation, team.ranks[team.communicator.rank])
+        if warning := executable.blueprint.warning:
+            warnings.warn(warning, GatherWarning, stacklevel=1)
     _shared[key] = executable
     if len(_shared) > MOST_COMPILATIONS:
         _shared.popitem(last=False)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Hashable, Iterable
 from functools import lru_cache
 from typing import Any
@@ -11,7 +10,6 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from fuser_dist.errors import GatherWarning
 from fuser_dist.explain.units import format_bytes
 from fuser_dist.frontend.trace import pytree
 from fuser_dist.pipeline import Compilation
@@ -48,14 +46,14 @@ def gives_quadratic(
     return _gives_quadratic(function, tuple(map(_described, leaves)), _Structure(structure), least)
 
 
-def warn_of_wholes(compilation: Compilation) -> None:
+def warning_of_wholes(compilation: Compilation) -> str | None:
     """Of the largest quadratic value that a rank holds whole, if no tile is as large.
 
     A small one, such as attention's bias, is gathered as a matter of course.
     """
     tiling, machine = compilation.sharded.problem.tiling, compilation.sharded.machine
     if not tiling or machine.mesh.size == 1:
-        return
+        return None
     made = (node for node in compilation.forward.segments.nodes if not is_view(node))
     wholes = [
         (x.type.nbytes, str(x.type), node.source)
@@ -65,9 +63,9 @@ def warn_of_wholes(compilation: Compilation) -> None:
     ]
     size, type, source = max(wholes, key=lambda each: each[0], default=(0, "", None))
     tiles = (x for x in compilation.forward.segments.values if sharding_of(x).axes)
-    if size >= max([LARGEST_WEIGHT, *(x.type.nbytes for x in tiles)]):
-        message = f"every rank holds the whole of a {type}, {format_bytes(size)}, at {source}"
-        warnings.warn(message, GatherWarning, stacklevel=1)
+    if size < max([LARGEST_WEIGHT, *(x.type.nbytes for x in tiles)]):
+        return None
+    return f"every rank holds the whole of a {type}, {format_bytes(size)}, at {source}"
 
 
 class _Blank(tuple[torch.Size, torch.dtype]):

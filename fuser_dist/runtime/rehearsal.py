@@ -44,7 +44,7 @@ class Rehearsal(Invocation):
         self.note(executable)
         if is_last:
             self.leaves_graph()
-        if executable.compilation.sharded.problem.mutated or len(executable.team.ranks) > 1:
+        if executable.problem.mutated or len(executable.team.ranks) > 1:
             raise Stop
 
     def runs_in_torch(self, why: Break, only_reads: bool) -> None:

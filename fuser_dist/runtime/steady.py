@@ -99,7 +99,7 @@ def _compiled(
         long_dims=chosen(problem.long_dims),
     )
     executable = executable_for(once, team, mesh, chosen(tiled))
-    shardings = tuple(executable.compilation.sharded.outputs)
+    shardings = executable.blueprint.outputs
     step = replace(
         problem,
         graph=hoisted.step,

@@ -3,7 +3,7 @@ import torch
 
 from fuser_dist.cli.benchmarks import floor, peers, reference
 from fuser_dist.cli.benchmarks.workloads import WORKLOADS
-from fuser_dist.runtime import executables
+from fuser_dist.runtime import executable
 from tests.cli.command import command
 
 BENCH = "bench --tokens 9 --channels 8 --dtype fp32 --milliseconds 1 --json --peers eager"
@@ -36,13 +36,13 @@ def test_a_sample_finds_a_wrong_gradient(direction, monkeypatch):
 
 
 def test_an_architecture_is_imitated_and_named(monkeypatch):
-    targets, fit = [], executables.fit
+    targets, fit = [], executable.fit
 
     def noting(problem, machine):
         targets.append(machine.backend.target)
         return fit(problem, machine)
 
-    monkeypatch.setattr(executables, "fit", noting)
+    monkeypatch.setattr(executable, "fit", noting)
     outcome = command(BENCH, "--passes", "forward", "--imitate", "sm_86")
     assert outcome.report["imitates"] == "sm_86" and "imitate sm_86" in outcome.stderr
     assert outcome.report["results"][1]["error"] < 1e-5

@@ -27,8 +27,8 @@ class SimulatedKernel(GeneratedKernel):
     def start_compiling(self):
         """g++ builds it in the first call."""
 
-    def bind(self, schedule, device):
-        inputs = len(self.segment.graph.inputs)
+    def bind(self, device):
+        schedule, inputs = self.schedule, len(self.segment.graph.inputs)
         return lambda given: simulate(schedule, given.tensors()[:inputs], given.tensors()[inputs:])
 
 

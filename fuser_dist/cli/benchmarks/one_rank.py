@@ -17,7 +17,6 @@ from fuser_dist.cli.benchmarks.workloads import Workload
 from fuser_dist.explain import Explanation
 from fuser_dist.explain.units import format_fields, format_mesh, format_seconds, format_tiles
 from fuser_dist.problem import H100_MEMORY, cluster
-from fuser_dist.runtime import fitting
 from fuser_dist.runtime.executable import Executable
 from fuser_dist.runtime.executables import machine_of
 from fuser_dist.runtime.launch import Team, lone_team
@@ -46,8 +45,8 @@ def _measure(
     team = Team(FakeCommunicator(topology.mesh), device, min(lone_team(device).memory, H100_MEMORY))
     machine = replace(machine_of(team), topology=topology)
     problem, wholes = planning.pose(workload, machine, step, options)
-    explanation = Explanation(fitting.fit(problem, machine))
-    executable = Executable(explanation.compilation, team, None, [False] * len(wholes))
+    executable = Executable(problem, machine, team, None, [False] * len(wholes))
+    explanation = Explanation(executable.compilation)
     tiles = [
         (
             torch.randn(each.largest_tile, dtype=x.dtype, device=device)

@@ -1,7 +1,7 @@
-"""Compiled kernels on disk, shared by a user's ranks and runs.
+"""Bytes on disk, shared by a user's ranks and runs.
 
-An entry is a checksum and a cubin. It appears by an atomic rename, and one that is damaged counts
-as missing. The cache only ever saves time: where it cannot be used, kernels are compiled again.
+An entry is a checksum and its content. It appears by an atomic rename, and one that is damaged
+counts as missing. The cache only ever saves time: where it cannot be used, all is compiled again.
 """
 
 from __future__ import annotations
@@ -19,27 +19,32 @@ from filelock import FileLock
 
 from fuser_dist import environment
 
-LIMIT = 128 * 2**20
+LIMIT = 256 * 2**20
 """The most bytes kept. The entries that were used longest ago go first."""
 
 _CHECKSUM = hashlib.sha256().digest_size
 _PATIENCE = 60
 """The seconds for which a rank waits for another that is making the same entry."""
 
+_room: dict[Path, int] = {}
+"""The bytes that may be written to a directory before it is trimmed, which lists all of it."""
+
 
 def cached(key: str, make: Callable[[], bytes]) -> bytes:
     """What `make` returns, which must depend on nothing but `key`."""
-    directory = environment.cache_directory() / f"kernels-{os.getuid()}"
-    entry = directory / hashlib.sha256(key.encode()).hexdigest()
+    entry = _entry(key)
     with ExitStack() as turn:
         # All ranks want a kernel at the same moment, and one can compile it for the rest.
         with suppress(OSError, NotImplementedError):
-            _require_private(directory)
-            turn.enter_context(FileLock(directory / "locks" / entry.name[:3], _PATIENCE))
-        return _read_or_make(entry, make)
+            _require_private(entry.parent)
+            turn.enter_context(FileLock(entry.parent / "locks" / entry.name[:3], _PATIENCE))
+        if (content := read(key)) is None:
+            write(key, content := make())
+        return content
 
 
-def _read_or_make(entry: Path, make: Callable[[], bytes]) -> bytes:
+def read(key: str) -> bytes | None:
+    entry = _entry(key)
     with suppress(OSError):
         _require_private(entry.parent)
         stored = entry.read_bytes()
@@ -47,16 +52,24 @@ def _read_or_make(entry: Path, make: Callable[[], bytes]) -> bytes:
             with suppress(OSError):
                 entry.touch()
             return stored[_CHECKSUM:]
-    content = make()
+    return None
+
+
+def write(key: str, content: bytes) -> None:
+    entry = _entry(key)
     try:
         _publish(entry, hashlib.sha256(content).digest() + content)
     except OSError as error:
         warnings.warn(
-            f"compiled kernels cannot be kept in {entry.parent} ({error.strerror}), so every "
+            f"plans and kernels cannot be kept in {entry.parent} ({error.strerror}), so every "
             "run compiles them again. Set FUSER_CACHE_DIR to a directory of your own.",
             stacklevel=1,
         )
-    return content
+
+
+def _entry(key: str) -> Path:
+    directory = environment.cache_directory() / f"kernels-{os.getuid()}"
+    return directory / hashlib.sha256(key.encode()).hexdigest()
 
 
 def _require_private(directory: Path) -> None:
@@ -73,10 +86,13 @@ def _publish(entry: Path, content: bytes) -> None:
         draft.write(content)
     with suppress(FileNotFoundError):  # Another rank may have trimmed the draft.
         os.replace(draft.name, entry)
-    _trim(entry.parent)
+    _room[entry.parent] = _room.get(entry.parent, 0) - len(content)
+    if _room[entry.parent] < 0:
+        _room[entry.parent] = LIMIT // 32
+        _trim(entry.parent, LIMIT - LIMIT // 4)
 
 
-def _trim(directory: Path) -> None:
+def _trim(directory: Path, most: int) -> None:
     """Drafts that a killed writer left behind age out like entries."""
     files = []
     for file in filter(os.DirEntry.is_file, os.scandir(directory)):
@@ -85,5 +101,5 @@ def _trim(directory: Path) -> None:
     kept = 0
     for _, size, path in sorted(files, reverse=True):
         kept += size
-        if kept > LIMIT:
+        if kept > most:
             Path(path).unlink(missing_ok=True)

@@ -11,7 +11,7 @@ from torch import fx
 
 from fuser_dist.frontend.draws import Draw
 from fuser_dist.frontend.importer import Importer
-from fuser_dist.frontend.trace import Trace
+from fuser_dist.frontend.trace import Trace, fake_results_forgotten
 from fuser_dist.ir.graph import Graph
 
 
@@ -49,10 +49,11 @@ def capture(
 ) -> Capture:
     """`call` is given fakes for `tensors`. It uses `stand_in` for each of the floats."""
     trace = Trace(device)
-    module = trace.record(lambda fakes: call(trace, fakes), tensors)
     floats = {stand_in(index): name for index, name in enumerate(float_names)}
     importer = Importer(trace, floats, draws_by_torch)
-    graph = importer.translate(module, names)
+    with fake_results_forgotten():
+        module = trace.record(lambda fakes: call(trace, fakes), tensors)
+        graph = importer.translate(module, names)
     return Capture(
         graph,
         tuple(importer.constants),

@@ -9,12 +9,13 @@ from unittest import mock
 
 import torch
 from torch import nn
-from torch._subclasses import FakeTensorMode, fake_tensor
+from torch._subclasses import fake_tensor
 
 from fuser_dist.frontend.cached_calls import caches_honoured
 from fuser_dist.frontend.numbers import numbers_as_in_python
 from fuser_dist.frontend.parallel_styles import follows_dtensors_rules
 from fuser_dist.frontend.placing import redistribution_as_placing
+from fuser_dist.frontend.trace import fake_results_forgotten
 from fuser_dist.frontend.wholes import dtensors_to_the_mode
 
 _SETTINGS = {
@@ -71,6 +72,7 @@ def our_settings() -> Iterator[None]:
         patch(variables.optimizer.OptimizerVariable, "_set_capturable", lambda *_: None),
         # To learn that ours is not among its backends, Dynamo would import them all.
         patch(torch._dynamo.convert_frame, "_is_registered_backend", lambda _: False, create=True),
+        fake_results_forgotten(),
         caches_honoured(),
         numbers_as_in_python(),
         _segments_counted_from_the_front(),
@@ -82,14 +84,11 @@ def our_settings() -> Iterator[None]:
         patch(variables.tensor.log, "disabled", True),
         patch(torch._dynamo.utils, "warn_once", lambda *_, **__: None),
     ):
-        _is_converting, cached = True, len(FakeTensorMode.cache)
+        _is_converting = True
         try:
             yield
         finally:
             _is_converting = False
-            # Torch would keep these fake results for every shape, for good.
-            while len(FakeTensorMode.cache) > cached:
-                FakeTensorMode.cache.popitem()
 
 
 def _segments_counted_from_the_front() -> AbstractContextManager[Any]:

@@ -110,6 +110,19 @@ class Trace:
             return make_fx(recorded, pre_dispatch=True)(*fakes)
 
 
+@contextmanager
+def fake_results_forgotten() -> Iterator[None]:
+    """Torch caches them, so that like layers are traced faster. But it would keep them for
+    every shape, for good."""
+    cache = fake_tensor.FakeTensorMode.cache
+    earlier = len(cache)
+    try:
+        yield
+    finally:
+        while len(cache) > earlier:
+            cache.popitem()
+
+
 def is_fake(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, fake_tensor.FakeTensor)
 
@@ -250,10 +263,7 @@ def _blank(like: torch.Tensor, device: torch.device, is_leaf: bool) -> torch.Ten
 
 
 def _fake_mode() -> fake_tensor.FakeTensorMode:
-    """Torch's cache of fake results would keep entries for every shape, for good."""
-    mode = fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)
-    mode.cache_enabled = False
-    return mode
+    return fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)
 
 
 @contextmanager

@@ -146,9 +146,10 @@ class Executable:
                     f"a tile of {value.name} of shape {list(own)}, where its share of "
                     f"{list(value.shape)} is {list(shape)}: split it as torch.chunk does\n"
                 )
-        digest = self.digest ^ digest_of(misfits + floats) if misfits or floats else self.digest
         self.team.agree(
-            digest, lambda: f"{misfits or 'tiles that fit'}\n{floats}{self.description}"
+            self.digest ^ digest_of(misfits) if misfits else self.digest,
+            lambda: f"{misfits or 'tiles that fit'}\n{floats}{self.description}",
+            details=digest_of(floats) if floats else 0,
         )
         if misfits:
             raise FuserError(f"every rank has {misfits.strip()}")

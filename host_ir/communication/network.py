@@ -7,11 +7,12 @@ the job to call it, or else names that differ between ranks that have made diffe
 from __future__ import annotations
 
 import hashlib
+import threading
 import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -34,11 +35,12 @@ class RankLost(ConnectionError):
 class Network:
     """One rank's connections. Ranks are numbered as in the job, whatever the mesh."""
 
+    waits: ClassVar[dict[int, tuple[float, int]]] = {}
+    """By thread: since what monotonic time, and on which rank, it is blocked or has failed."""
+
     def __init__(self, store: dist.Store, rank: int, timeout: float) -> None:
         self.rank = rank
         self.timeout = timeout
-        self.waiting: tuple[int, float] | None = None
-        """The rank that this one is blocked on, or has lost, and since what monotonic time."""
         self._store = store
         self._timeout = timedelta(seconds=timeout)
         self._groups: dict[tuple[tuple[int, ...], torch.device], dist.ProcessGroup] = {}
@@ -79,12 +81,13 @@ class Network:
 
     def await_rank(self, rank: int, wait: Callable[[], Result]) -> Result:
         """Calls `wait`, which blocks on `rank` and fails if that rank is gone."""
-        self.waiting = rank, (since := time.monotonic())
+        thread, since = threading.get_ident(), time.monotonic()
+        self.waits[thread] = since, rank
         try:
             result = wait()
         except RuntimeError as error:
             raise RankLost(rank, time.monotonic() - since > 0.9 * self.timeout) from error
-        self.waiting = None
+        del self.waits[thread]
         return result
 
     def share(self, name: str, text: str, ranks: Sequence[int]) -> list[str]:

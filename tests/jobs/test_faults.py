@@ -70,6 +70,8 @@ def is_running(process_id):
         ("torchrun", "leaves", 1, "rank 1 left"),
         ("mpirun", "differs", 1, "different copies of factor"),
         ("torchrun", "differs", 0, "different copies of factor"),
+        ("mpirun", "leaves late", 1, "rank 1 left"),
+        ("torchrun", "strays late", 1, r"(?s)ranks disagree.*rank 0 has.*sum.*rank 1 has.*max"),
     ],
 )
 def test_one_ranks_fault_ends_the_job(launcher, fault, culprit, report):
@@ -79,8 +81,10 @@ def test_one_ranks_fault_ends_the_job(launcher, fault, culprit, report):
     assert errors.count("fuser_dist: rank") <= 1, errors
 
 
-def test_a_stall_is_blamed_on_the_rank_that_stalled():
-    with job("mpirun", "stalls", culprit=2, ranks=4, FUSER_TIMEOUT="15") as (process, ids):
+@pytest.mark.sampled(every=2)
+@pytest.mark.parametrize("fault", ["stalls late", "stalls"])
+def test_a_stall_is_blamed_on_the_rank_that_stalled(fault):
+    with job("mpirun", fault, culprit=2, ranks=4, FUSER_TIMEOUT="15") as (process, ids):
         errors = assert_ended(process, ids)
     assert re.findall(r"fuser_dist: rank \d \w+", errors) == ["fuser_dist: rank 2 stalled"], errors
 

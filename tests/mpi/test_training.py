@@ -6,11 +6,14 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from mpi4py import MPI
 from torch import nn
 from torch.distributed.tensor import DTensor, Partial
 from torch.utils.checkpoint import checkpoint
 
 import fuser_dist
+from fuser_dist.runtime.launch import inspector
+from fuser_dist.runtime.launch.agreement import Habits
 from tests.mpi.tiles import assert_tiles_near, check, tile
 from tests.ranks import DEVICE, TILES, R, S, assert_near, pairs, randomized
 from tests.test_triangle import update
@@ -146,3 +149,27 @@ def test_a_large_shift_does_not_deadlock(meshes, ranks):
     assert torch.equal(
         rolled.to_local(), tile(x.roll(1, 0), meshes((ranks,)), rolled.placements).to_local()
     )
+
+
+def test_a_warm_call_waits_for_no_other_rank(meshes, monkeypatch):
+    """The second rank makes its call only when the first has returned from its own."""
+    monkeypatch.setitem(inspector.LAGS, DEVICE.type, 2)
+    mesh, rank = meshes((2,)), dist.get_rank()
+    whole = torch.randn(4, 3, device=DEVICE)
+    x, scale = tile(whole, mesh, [S(0)]), fuser_dist.compile(lambda x, factor: x * factor)
+    for turn in range(8):
+        scale(x, turn + 0.5)
+    if rank == 1:
+        MPI.COMM_WORLD.recv(source=0)
+    result = scale(x, 0.25)
+    if rank == 0:
+        MPI.COMM_WORLD.send(None, dest=1)
+    assert_tiles_near(result, whole / 4)
+
+
+def test_a_loop_of_stacks_is_foreseen():
+    habits, step = Habits(), [1, *[2] * 48, 3, 1, 4, *[5] * 48, 6]
+    for program in step * 3:
+        habits.foresaw(program)
+    assert all(map(habits.foresaw, step))
+    assert not habits.foresaw(7)

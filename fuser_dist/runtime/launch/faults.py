@@ -87,12 +87,12 @@ def _is_first(network: Network, store: dist.Store, error: BaseException) -> bool
 
 
 def _post_waits(network: Network, store: dist.Store) -> None:
-    """Tells whom this rank has long been waiting for, so that blame can pass on to that one."""
+    """Tells whom this rank has waited for longest, so that blame can pass on to that one."""
     posted = ""
     with suppress(RuntimeError):
         while True:
             time.sleep(min(network.timeout / 8, 10))
-            rank, since = network.waiting or ("", 0)
+            since, rank = min(Network.waits.copy().values(), default=(0, ""))
             awaited = str(rank) if time.monotonic() - since > network.timeout / 8 else ""
             if awaited != posted:
                 store.set(f"waits/{network.rank}", posted := awaited)

@@ -48,7 +48,7 @@ class Inspector:
         """For each program that has run, the tensors whose copies have differed in last bits."""
         self._ranks, self._rank, self._device = ranks, rank, device
         self._grid = np.arange(mesh.size).reshape(mesh.shape)
-        self._network = side_network()
+        self._network = side_network("copies")
         self._network.group(ranks, _CPU)
         self._pending: deque[tuple[Inspection, Future[list[float]]]] = deque()
         atexit.register(self._take_last_verdicts)

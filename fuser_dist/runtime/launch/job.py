@@ -67,9 +67,9 @@ def network() -> Network:
 
 
 @cache
-def side_network() -> Network:
+def side_network(purpose: str) -> Network:
     """For another thread."""
-    return _connect("fuser_dist_side")[0]
+    return _connect(f"fuser_dist_{purpose}")[0]
 
 
 def _connect(name: str) -> tuple[Network, dist.Store]:

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cache, cached_property
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
 from fuser_dist.codegen import current_target
-from fuser_dist.errors import FuserError, RanksDisagree
+from fuser_dist.errors import FuserError
 from fuser_dist.problem import mesh_of
-from fuser_dist.runtime.launch.inspector import Inspector
+from fuser_dist.runtime.launch.agreement import agreement_among
+from fuser_dist.runtime.launch.inspector import LAGS, Inspector
 from fuser_dist.runtime.launch.job import network
-from fuser_dist.runtime.launch.maxima import maxima
 from fuser_dist.runtime.launch.seats import (
     Seat,
     common_target,
@@ -40,7 +39,6 @@ class Team:
     ranks: tuple[int, ...] = (0,)
     seats: tuple[Seat, ...] = ()
     """Empty for a rank that runs alone."""
-    _quarrels: itertools.count[int] = field(default_factory=itertools.count)
 
     @cached_property
     def target(self) -> Target:
@@ -58,20 +56,10 @@ class Team:
     def inspector(self) -> Inspector:
         return Inspector(self.communicator.mesh, self.ranks, self.communicator.rank, self.device)
 
-    def agree(self, digest: int, describe: Callable[[], str]) -> None:
-        """Raises on every rank unless all give one `digest`.
-
-        The digests travel between hosts' CPUs, so no device is waited for.
-        """
-        if len(self.ranks) == 1:
-            return
-        signed = torch.tensor([digest, -digest], device=_CPU)
-        highest, lowest = maxima(network(), self.ranks, signed).tolist()
-        if highest != -lowest:
-            name = f"quarrel/{hash(self.ranks)}/{self.device.type}/{next(self._quarrels)}"
-            raise RanksDisagree(
-                _difference(self.ranks, network().share(name, describe(), self.ranks))
-            )
+    def agree(self, program: int, describe: Callable[[], str], details: int = 0) -> None:
+        """See `Agreement.reach`."""
+        if len(self.ranks) > 1:
+            agreement_among(self.ranks).reach(program, details, describe, LAGS[self.device.type])
 
 
 @cache
@@ -120,12 +108,3 @@ def symmetric_refusal(seats: Sequence[Seat]) -> str | None:
     if len({seat.index for seat in seats}) < len({seat.device for seat in seats}):
         return "each rank to see all the GPUs: give srun --gpus-per-node, not --gpus-per-task"
     return None
-
-
-def _difference(ranks: Sequence[int], descriptions: Sequence[str]) -> str:
-    """The first lines in which the first rank and another differ."""
-    other = next((i for i, text in enumerate(descriptions) if text != descriptions[0]), -1)
-    sides = descriptions[0].splitlines(), descriptions[other].splitlines()
-    pairs = [(a, b) for a, b in itertools.zip_longest(*sides, fillvalue="nothing more") if a != b]
-    lines = [f"  rank {ranks[0]} has {a}\n  rank {ranks[other]} has {b}" for a, b in pairs[:3]]
-    return "\n".join(["the ranks disagree:", *lines])

@@ -160,3 +160,15 @@ def _assigned(x, i, m):
 sample("in_place", _in_place, X, ROW)
 sample("no_grad", _without_gradient, X)
 sample("assigned", _assigned, X, "i2", "b5x7")
+
+IMAGES = "f2x4x4x6"
+sample("shuffles", lambda x: (F.pixel_shuffle(x, 2), F.pixel_unshuffle(x, 2)), IMAGES)
+sample("channel_shuffle", lambda x: F.channel_shuffle(x, 2), IMAGES)
+sample("upsample", lambda x: F.interpolate(x, scale_factor=(2, 4)).relu(), IMAGES)
+sample("average_pool", lambda x: (F.avg_pool2d(x, (2, 3)), F.avg_pool2d(x, 3)), IMAGES)
+sample("instance_norm", lambda x, w, b: F.instance_norm(x, weight=w, bias=b), IMAGES, "f4", "f4")
+sample("celu", lambda x: F.celu(x, 0.5), X)
+sample("kl_div", lambda x, y: F.kl_div(x, (y - 0.3).relu().detach(), reduction="sum"), X, "p5x7")
+sample("xlogy", torch.xlogy, X, "p7")
+sample("cross", torch.linalg.cross, "f5x4x3", "f5x1x3")
+sample("pairwise_distance", F.pairwise_distance, X, ROW)

@@ -29,6 +29,7 @@ COUNTS = {
     "adaptive_norm": (2, 757),
     "geglu": (10, 2760),
     "normed_rotary": (2, 338),
+    "pixel_shuffle": (2, 336),
     "fd_rms_norm_backward": (1, 403),
     "fd_rotary": (1, 136),
 }
@@ -168,6 +169,7 @@ ODD_ROWS = {
     "several rows in a sum": (lambda x, y: x - x.amax((0, 2), True) * y, (3, 2, 517), (), BF16),
     "one long row": (lambda x, y: (x * y).var(), (70_001,), (), torch.float32),
     "a long softmax": (lambda x, y: (x * y).logsumexp(-1), (3, 30_011), (), torch.float32),
+    "a shift": (lambda x, y: F.pad(x, (0, 0, 1, -1)) * y + x, (2, 4, 515), (515,), BF16),
     "positions": (lambda x, y: x.argmax(-1) + y, (9, 513), (), torch.float32),
 }
 

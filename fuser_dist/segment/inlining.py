@@ -10,6 +10,7 @@ kernel reads whichever part an element comes from.
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable
+from itertools import pairwise
 from typing import NamedTuple
 
 from fuser_dist.ir.graph import Graph, Node, Value
@@ -55,7 +56,7 @@ def inlining(graph: Graph, fusible: Collection[Node]) -> Inlining:
         copies = isinstance(node.op, Concat) and any(_is_copied(graph, x) for x in node.operands)
         if node in gathers:
             found.computed.add(node)
-        elif node.result in unstored and (is_computed or copies):
+        elif node.result in unstored and (is_computed or copies or _merges_apart(graph, node)):
             found.inlined.add(node)
         elif node in splits and is_computed:
             found.computed.add(node)
@@ -90,6 +91,22 @@ def _is_copied(graph: Graph, part: Value) -> bool:
     if isinstance(maker.op, Reshape | Concat) or maker.op == Elementwise("copy"):
         return all(_is_copied(graph, x) for x in maker.operands)
     return False
+
+
+def _merges_apart(graph: Graph, node: Node) -> bool:
+    """Whether it merges dimensions that a permutation has brought together, which takes a copy."""
+    maker = graph.producers.get(node.operands[0])
+    if not isinstance(node.op, Reshape) or not maker or not isinstance(maker.op, Rearrange):
+        return False
+    # A slice of the merged dimension would need it in memory after all.
+    if not all(isinstance(user.op, Elementwise) for user in graph.users[node.result]):
+        return False
+    sources = maker.op.dims
+    merges = (merged for merged, _ in runs(maker.result.shape, node.result.shape))
+    orders = ([sources[dim] for dim in merged] for merged in merges)
+    return any(
+        first is None or second != first + 1 for each in orders for first, second in pairwise(each)
+    )
 
 
 def _is_shuffled(graph: Graph, node: Node) -> bool:

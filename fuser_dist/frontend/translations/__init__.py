@@ -4,6 +4,7 @@ from fuser_dist.frontend.translations import (  # noqa: F401
     arithmetic,
     bands,
     generators,
+    images,
     indexing,
     layers,
     products,

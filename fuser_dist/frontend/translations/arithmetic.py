@@ -13,6 +13,7 @@ from fuser_dist.frontend.call import Call
 from fuser_dist.frontend.translations.table import translates
 from fuser_dist.ir.builder import rounded
 from fuser_dist.ir.dtypes import widened
+from fuser_dist.ir.graph import Value
 from fuser_dist.ir.ops.elementwise import COMPARISONS, TABLE
 from fuser_dist.ir.term import Scalar, Term
 
@@ -109,7 +110,12 @@ translates("rsub")(lambda call, a, b, alpha: _scaled("sub", call, b, a, alpha))
 
 @translates("div")
 def divide(call: Call, a: Operand, b: Operand, rounding_mode: str | None = None) -> Term:
-    return _row(f"{rounding_mode}_divide" if rounding_mode else "div", call, a, b)
+    if rounding_mode:
+        return _row(f"{rounding_mode}_divide", call, a, b)
+    if call.results[0].is_cuda and isinstance(b, int | float) and b:
+        # As torch does on a GPU, where a division takes ten times as long.
+        return _row("mul", call, call.tensor(a, call.dtype), 1 / b)
+    return _row("div", call, a, b)
 
 
 @translates("pow")
@@ -223,7 +229,30 @@ def _softplus(x: Term, beta: float, threshold: float) -> Term:
     return linear.where(x, linear.where(0, x * beta).apply("exp").apply("log1p") / beta)
 
 
-@_formula("elu")
-def _elu(x: Term, alpha: float, scale: float, input_scale: float) -> Term:
+def _exponential_unit(x: Term, alpha: float, scale: float, input_scale: float) -> Term:
     negative = ((x > 0).where(0, x) * input_scale).apply("expm1") * alpha
     return (x > 0).where(x, negative) * scale
+
+
+_formula("elu")(_exponential_unit)
+_formula("celu")(lambda x, alpha: _exponential_unit(x, alpha, 1, 1 / alpha))
+_formula("frac")(lambda x: x - x.apply("trunc"))
+
+
+@_formula("xlogy.Tensor")
+def _xlogy(x: Term, y: Term) -> Term:
+    """Zero wherever x is, unless y is NaN. There x has a slope only if y is positive."""
+    has_no_logarithm = (y <= 0) | y.apply("eq", math.inf)
+    return x * (x.apply("eq", 0) & has_no_logarithm).where(1, y).apply("log")
+
+
+@translates("linalg_cross")
+def cross(call: Call, a: Term, b: Term, dim: int) -> Value:
+    build, dim = call.build, dim % a.ndim
+
+    def part(x: Term, index: int) -> Term:
+        return call.term(build.slice(x.value, dim, index, index + 1)).to(widened(x.dtype))
+
+    pairs = (1, 2), (2, 0), (0, 1)
+    parts = (part(a, i) * part(b, j) - part(a, j) * part(b, i) for i, j in pairs)
+    return build.concat([each.value for each in parts], dim)

@@ -122,6 +122,24 @@ def group_norm(
     return _affine(y, *spread)
 
 
+@translates("instance_norm")
+def instance_norm(
+    call: Call,
+    x: Term,
+    weight: Term | None,
+    bias: Term | None,
+    running_mean: Term | None,
+    running_variance: Term | None,
+    use_input_stats: bool,
+    momentum: float,
+    eps: float,
+    _: bool,
+) -> Term | None:
+    if running_mean or running_variance or not use_input_stats or 0 in x.shape:
+        return None
+    return group_norm(call, x, x.shape[1], weight, bias, eps, False)
+
+
 @translates("batch_norm")
 def batch_norm(
     call: Call,

@@ -128,6 +128,11 @@ def vector_norm(call: Call, x: Term, order: float, dims: Dims, _: bool) -> Value
     return None
 
 
+@translates("norm.ScalarOpt_dim")
+def norm(call: Call, x: Term, order: float | None, dims: Dims, keepdim: bool) -> Value | None:
+    return vector_norm(call, x, 2 if order is None else order, dims, keepdim)
+
+
 @translates("logsumexp")
 def logsumexp(call: Call, x: Term, dims: Dims, _: bool) -> Value:
     dims, x = listed(x, dims), x.to(widened(call.dtype))

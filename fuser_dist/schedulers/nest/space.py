@@ -106,14 +106,16 @@ class Space:
     @cached_property
     def skew(self) -> Skew | None:
         """For long rows of an odd length, if all large tensors that move along them lie alike.
-        Small ones, such as a bias, come from the cache an element at a time."""
+        Small ones, such as a bias, come from the cache an element at a time. So do shifted rows."""
         along = self.along
         if along is None or self.across is not None or self.domain.summed:
             return None
         is_inner = not self.reduced or along in self.reduced
         if not is_inner or self.extents[along] < _SHORTEST_SKEWED:
             return None
-        if any(each.indexed or each.ranges or each.groups for each in self.accesses):
+        if any(each.indexed or each.groups for each in self.accesses):
+            return None
+        if any(along in span.strides for each in self.accesses for span in each.ranges):
             return None
         moving = [each for each in self.accesses if each.tensor and along in each.strides]
         if not moving:
@@ -124,7 +126,9 @@ class Space:
         large = [x for x in moving if not is_lenient or 16 * self.size(x) > self.size(lead)]
         width = min(16 // min(each.tensor.dtype.itemsize for each in large if each.tensor), 8)
         skew, half = Skew(lead, along, width), width // 2
-        if half < 2 or not all(map(skew.fits, large)):
+        misfits = [x for x in large if not skew.fits(x)]
+        is_shift = is_lenient and all(x.ranges for x in misfits) and 3 * len(misfits) <= len(large)
+        if half < 2 or (misfits and not is_shift):
             return None
         is_whole = not self.reduced or self.extents[along] % half == 0
         return None if is_whole and lead.is_vector(along, half) else skew

@@ -21,6 +21,8 @@ _HELD_BYTES = 256
 _MOST_STEPS = 8
 _MOST_ROW_STEPS = 12
 """Where more steps save reading a row again."""
+_MANY_COLUMNS = 1 << 17
+"""Enough to fill a GPU with a thread for each."""
 _SMALL_TILE_BYTES, _TILE_BYTES = 32 * 1024, 96 * 1024
 
 
@@ -99,9 +101,7 @@ def choose(space: Space, target: Target) -> Tiling:
     if space.along in reduced:
         threads = _row_threads(count, step_bytes)
     else:
-        threads = min(
-            power_of_two(count), _THREADS // min(power_of_two(positions(space, kept, width)), 32)
-        )
+        threads = _column_threads(count, positions(space, kept, width), step_bytes)
     tiling = Tiling(
         width, kept, reduced, max(_THREADS // threads, 1), threads, -(-count // threads)
     )
@@ -110,9 +110,11 @@ def choose(space: Space, target: Target) -> Tiling:
     most = _MOST_ROW_STEPS if is_read_again and not space.skew else _MOST_STEPS
     if tiling.steps <= min(max(_HELD_BYTES // step_bytes, 1), most):
         return tiling
-    return _split(
-        space, replace(tiling, steps=max(min(64 // step_bytes, 4), 1), is_held=False), target
-    )
+    return _split(space, replace(tiling, steps=_steps_in_flight(step_bytes), is_held=False), target)
+
+
+def _steps_in_flight(step_bytes: int) -> int:
+    return max(min(64 // step_bytes, 4), 1)
 
 
 def _row_threads(count: int, step_bytes: int) -> int:
@@ -120,6 +122,12 @@ def _row_threads(count: int, step_bytes: int) -> int:
     if 16 < count <= 4 * WARP and 4 * step_bytes <= _HELD_BYTES:
         return power_of_two(-(-count // 4))
     return min(power_of_two(-(-count // (2 if count <= 512 else 4))), _MOST_THREADS)
+
+
+def _column_threads(count: int, columns: int, step_bytes: int) -> int:
+    """Down a column of so many positions. Many short ones need few threads to merge their sums."""
+    steps = _steps_in_flight(step_bytes) if columns >= _MANY_COLUMNS else 1
+    return min(power_of_two(-(-count // steps)), _THREADS // min(power_of_two(columns), WARP))
 
 
 def _width(space: Space) -> int:

@@ -1,0 +1,76 @@
+"""Ops on images that are reshapes at heart. Their other forms are left to ATen."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from fuser_dist.frontend.call import Call
+from fuser_dist.frontend.translations.table import translates
+from fuser_dist.ir.dtypes import widened
+from fuser_dist.ir.graph import Value
+from fuser_dist.ir.term import Term
+
+
+def _shuffled(call: Call, x: Term, parts: Sequence[int], order: Sequence[int]) -> Value:
+    """With its last three dimensions split into `parts`, which are joined in another `order`."""
+    build, batch = call.build, x.ndim - 3
+    split = build.reshape(x.value, (*x.shape[:batch], *parts))
+    moved = build.rearrange(split, [*range(batch), *(batch + part for part in order)])
+    return build.reshape(moved, call.shape)
+
+
+@translates("pixel_shuffle", computes=False)
+def pixel_shuffle(call: Call, x: Term, factor: int) -> Value:
+    parts = call.shape[-3], factor, factor, *x.shape[-2:]
+    return _shuffled(call, x, parts, (0, 3, 1, 4, 2))
+
+
+@translates("pixel_unshuffle", computes=False)
+def pixel_unshuffle(call: Call, x: Term, factor: int) -> Value:
+    parts = x.shape[-3], call.shape[-2], factor, call.shape[-1], factor
+    return _shuffled(call, x, parts, (0, 2, 4, 1, 3))
+
+
+@translates("channel_shuffle", computes=False)
+def channel_shuffle(call: Call, x: Term, groups: int) -> Value | None:
+    if x.ndim != 4:
+        return None
+    return _shuffled(call, x, (groups, x.shape[1] // groups, *x.shape[2:]), (1, 0, 2, 3))
+
+
+@translates("upsample_nearest2d.default")
+def upsample_nearest(call: Call, x: Term, _: Sequence[int], *scales: float | None) -> Value | None:
+    """By powers of two. ATen finds the source pixel in float32, which only they keep exact."""
+    *batch, height, width = x.shape
+    down, across = call.shape[-2] // height, call.shape[-1] // width
+    if call.shape[-2:] != (down * height, across * width):
+        return None
+    factors = zip((down, across), scales, strict=True)
+    if any(factor.bit_count() != 1 or scale not in (None, factor) for factor, scale in factors):
+        return None
+    build = call.build
+    copies = build.unsqueeze(x.value, [x.ndim - 1, x.ndim + 1])
+    return build.reshape(build.broadcast(copies, (*batch, height, down, width, across)), call.shape)
+
+
+@translates("avg_pool2d")
+def average_pool(
+    call: Call,
+    x: Term,
+    window: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    ceil_mode: bool,
+    count_include_pad: bool,
+    divisor: int | None,
+) -> Term | None:
+    """Of windows that cover the image once."""
+    (*batch, rows, columns), down, across = call.shape, window[0], window[-1]
+    is_apart = not stride or (stride[0], stride[-1]) == (down, across)
+    covers = x.shape[-2:] == (rows * down, columns * across)
+    if not is_apart or not covers or any(padding) or not x.dtype.is_floating_point:
+        return None
+    build, wide = call.build, x.to(widened(x.dtype))
+    windows = build.reshape(wide.value, (*batch, rows, down, columns, across))
+    total = call.term(build.reduce("sum", windows, [x.ndim - 1, x.ndim + 1]))
+    return total / (divisor or down * across)

@@ -41,12 +41,14 @@ def step(monkeypatch):
     mesh, ran, forward = fuser_dist.init_mesh(), [], Executable.forward
 
     def noted(self, tensors):
-        ran.append(self.compilation.sharded.problem.graph)
+        ran.append(self.problem.graph)
         return forward(self, tensors)
 
-    def call(module, x, *steady, **options):
+    def call(module, x, *steady, starts_early=False, **options):
         ran.clear()
         prediction.current.get().expect(steady)
+        if starts_early:
+            prediction.current.get().head_start.begin_step([x])
         chosen = Options(in_parts=True, mesh=mesh, tiling=Tiling(TOKENS, True), **options)
         return calling.call(module, (x, *steady), {}, chosen, History()), ran.copy()
 
@@ -80,6 +82,41 @@ def test_conditioning_is_found_again_only_when_it_changes(step, in_bfloat16):
     assert [runs(), runs()] == [2, 1]
     z = fuser_dist.shard(2 * whole + 1, mesh, [Shard(1)])
     assert [runs(), runs()] == [2, 1]
+
+
+@pytest.mark.parametrize("change", ["hook", "weight", "new weight", "conditioning", "samples"])
+def test_a_step_that_starts_early_follows_every_change(step, change, monkeypatch):
+    call, mesh = step
+    module, samples = randomized(Denoiser(32), torch.float32).to(DEVICE), 1
+    z = fuser_dist.shard(torch.randn(1, TOKENS, TOKENS, 8, device=DEVICE), mesh, [Shard(1)])
+    early, enter = [], calling.call
+
+    def noted(*arguments):
+        early.append(prediction.current.get().head_start._started is not None)
+        return enter(*arguments)
+
+    def runs():
+        x = torch.randn(samples, TOKENS, 32, device=DEVICE)
+        with monkeypatch.context() as patch:
+            patch.setattr(calling, "call", noted)
+            result, graphs = call(module, x, z, starts_early=True)
+        assert_near(result, module(x, z.full_tensor()), 1e-5)
+        return len(graphs)
+
+    assert [runs() for _ in range(4)] == [2, 1, 1, 1]
+    assert early == [False, False, True, True]
+    match change:
+        case "hook":
+            module.heads[0].register_forward_hook(lambda _, given, result: result * 2)
+        case "weight":
+            module.heads[0].weight.mul_(2)
+        case "new weight":
+            module.heads[0].weight = nn.Parameter(module.heads[0].weight * 2)
+        case "conditioning":
+            z = fuser_dist.shard(z.full_tensor() * 2 + 1, mesh, [Shard(1)])
+        case "samples":
+            samples = 2
+    assert [runs() for _ in range(4)][-1] == 1 and early[-1]
 
 
 def test_nothing_is_kept_without_room(step):

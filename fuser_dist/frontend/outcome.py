@@ -36,13 +36,13 @@ class Outcome:
 
     def results_from(
         self, arguments: Sequence[Any], outputs: Sequence[torch.Tensor]
-    ) -> tuple[Any, list[tuple[torch.Tensor, torch.Tensor]]]:
-        """The stretch's outputs, and each copy that stands for a view, with its base."""
+    ) -> tuple[Any, list[tuple[torch.Tensor, torch.Tensor, View | None]]]:
+        """The stretch's outputs, and each copy of a view with its base and that view."""
         known = [*(arguments[place] for place in self.tensors), *outputs]
         for place, view in self._views_of_outputs:
             known[place] = view.laid_out(known[place])
         leaves = [leaf.among(known) if isinstance(leaf, Result) else leaf for leaf in self.leaves]
-        copies = [(known[place], known[base]) for place, base in self._copies]
+        copies = [(known[place], known[base], view) for place, base, view in self._copies]
         if self._is_flat:
             return tuple(leaves), copies
         return pytree.tree_unflatten(leaves, self.structure), copies
@@ -57,9 +57,9 @@ class Outcome:
         return [(x.place, x.view) for x in results if x.view and x.place >= len(self.tensors)]
 
     @cached_property
-    def _copies(self) -> list[tuple[int, int]]:
+    def _copies(self) -> list[tuple[int, int, View | None]]:
         results = (leaf for leaf in self.leaves if isinstance(leaf, Result))
-        return [(x.place, x.copy_of) for x in results if x.copy_of is not None]
+        return [(x.place, *x.copy_of) for x in results if x.copy_of is not None]
 
 
 def capture_stretch(

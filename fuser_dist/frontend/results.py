@@ -40,8 +40,8 @@ class Result:
 
     place: int
     view: View | None = None
-    copy_of: int | None = None
-    """The place of a tensor with which it shares memory in eager, but does not here."""
+    copy_of: tuple[int, View | None] | None = None
+    """The place of a tensor of which it is a view in eager, but is not here, and that view."""
 
     def among(self, known: Sequence[torch.Tensor]) -> torch.Tensor:
         return self.view.of(known[self.place]) if self.view else known[self.place]
@@ -68,11 +68,10 @@ def arrange(
         if base is result:
             return Result(place_of(result))
         place = place_of(base)
-        if not is_tiled(place, result) and _is_plain_view(result, base):
-            offset = int(result.storage_offset() - base.storage_offset())
-            shape, detached = tuple(result.shape), not result.requires_grad
-            return Result(place, View(shape, result.stride(), offset, base.stride(), detached))
-        return Result(place_of(result), copy_of=place)
+        view = _view(result, base) if _is_plain_view(result, base) else None
+        if view and not is_tiled(place, result):
+            return Result(place, view)
+        return Result(place_of(result), copy_of=(place, view))
 
     found = list(map(locate, results))
     return known[len(arguments) :], found
@@ -89,6 +88,12 @@ def _base_of(
         return result
     bases = [x if x._base is None else x._base for x in sharers]
     return max(bases, key=lambda x: (x.nbytes, x.requires_grad))
+
+
+def _view(result: torch.Tensor, base: torch.Tensor) -> View:
+    offset = int(result.storage_offset() - base.storage_offset())
+    shape, detached = tuple(result.shape), not result.requires_grad
+    return View(shape, result.stride(), offset, base.stride(), detached)
 
 
 def _is_plain_view(view: torch.Tensor, base: torch.Tensor) -> bool:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import re
-import weakref
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,11 +16,14 @@ from torch.distributed.tensor import DTensor
 from fuser_dist.errors import FuserError, Unsupported
 from fuser_dist.frontend.outcome import capture_stretch
 from fuser_dist.frontend.placing import meshes_named
+from fuser_dist.frontend.sources import users_line_of
 from fuser_dist.frontend.stretch import Stretch
 from fuser_dist.runtime import prediction, tile_memory
+from fuser_dist.runtime.by_torch import share_write
 from fuser_dist.runtime.copies import take_first
 from fuser_dist.runtime.executable import Executable, random_key
 from fuser_dist.runtime.executables import executable_for, key_of
+from fuser_dist.runtime.head_start import Outputs
 from fuser_dist.runtime.invocation import Invocation
 from fuser_dist.runtime.launch import Team, lone_team, team_of
 from fuser_dist.runtime.signature import common_device, common_mesh
@@ -39,6 +42,8 @@ class Bound:
         outcome = capture_stretch(stretch, arguments, names, device, bool(mesh), in_parts)
         self.outcome = outcome
         capture = outcome.capture
+        writers = filter(capture.writers.__contains__, stretch.nodes)
+        self._writers_line = next(map(users_line_of, writers), None)
         self._executable: Any = None
         self._steady: Steady | None = None
         if not capture.graph.outputs:
@@ -83,33 +88,38 @@ class Bound:
             step, tiled = self._steady.step, [*tiled, *self._steady.tiled]
         self._executable = executable_for(step, team, mesh, tiled)
 
-    def writes_shared_memory(self, arguments: Sequence[Any]) -> bool:
+    def writes_shared_memory(self, arguments: Sequence[Any], invocation: Invocation) -> bool:
         """A graph's inputs are values of their own: a write to one would not show in another."""
-        spans = [_addresses(arguments[place]) for place in self.outcome.tensors]
+        tensors = [arguments[place] for place in self.outcome.tensors]
+        written = [index for index in self.outcome.capture.mutated if index < len(tensors)]
+        copies = (x for i in written for x, _ in invocation.tiled_views.sharing(tensors[i])[1:])
+        if not set(map(id, copies)).isdisjoint(map(id, tensors)):
+            return True
+        spans = list(map(_addresses, tensors))
         return any(
             max(spans[index].start, other.start) < min(spans[index].stop, other.stop)
-            for index in self.outcome.capture.mutated
-            if index < len(spans)
+            for index in written
             for other in spans[:index] + spans[index + 1 :]
         )
 
     def __call__(self, arguments: Sequence[Any], invocation: Invocation, is_last: bool) -> Any:
         outcome = self.outcome
-        outputs: Sequence[torch.Tensor] = ()
+        outputs: Outputs = ()
         if self._executable:
             invocation.runs_graph(self._executable, is_last)
         known = self._with_constants(arguments) if outcome.capture.constants else arguments
-        if self._executable:
-            if invocation.options.tiling:
-                tile_memory.make_ready(arguments, self._executable.peak_memory)
-            outputs = self._run(self._executable, known, invocation)
-            if invocation.options.tiling:
-                tile_memory.note(outputs)
+        if self._steady and (under_way := prediction.current.get()):
+            invocation.note(self._steady.executable)
+            run = partial(self._run_beside_tiles, invocation)
+            outputs = under_way.head_start.outputs_of(run, known)
+        elif self._executable:
+            outputs = self._run_beside_tiles(invocation, known)
         invocation.made = list(map(id, outputs))
         if outcome.is_plain:
             return outputs
         results, copies = outcome.results_from(arguments, outputs)
-        invocation.copies += [(weakref.ref(copy), weakref.ref(base)) for copy, base in copies]
+        for copy in copies:
+            invocation.tiled_views.note(*copy)
         return results
 
     def _with_constants(self, arguments: Sequence[Any]) -> list[Any]:
@@ -120,9 +130,16 @@ class Bound:
             known[len(arguments) + index] = draw()
         return known
 
-    def _run(
-        self, executable: Executable, known: Sequence[Any], invocation: Invocation
-    ) -> Sequence[torch.Tensor]:
+    def _run_beside_tiles(self, invocation: Invocation, known: Sequence[Any]) -> Outputs:
+        """Within a model, whose other tiles may have to make room."""
+        if not invocation.options.tiling:
+            return self._run(self._executable, known, invocation)
+        tile_memory.make_ready(known, self._executable.peak_memory)
+        outputs = self._run(self._executable, known, invocation)
+        tile_memory.note(outputs)
+        return outputs
+
+    def _run(self, executable: Executable, known: Sequence[Any], invocation: Invocation) -> Outputs:
         capture, problem, team = self.outcome.capture, self._problem, executable.team
         given = [known[place] for place in self._used]
         if len(team.ranks) > 1:
@@ -135,7 +152,6 @@ class Bound:
         for index in self._converted:
             inputs[index] = _converted(inputs[index], team.device)
         if self._steady:
-            invocation.note(self._steady.executable)
             inputs += self._steady.results(
                 inputs, prediction.current.get() or prediction.Prediction()
             )
@@ -143,11 +159,10 @@ class Bound:
             inputs.append(random_key(team.device))
         if not problem.mutated:
             return executable(inputs)
-        for index in problem.mutated:
-            _refuse_lost_write(given[index], problem.graph.inputs[index].name, invocation)
         outputs = executable(inputs)
         for index, contents in zip(problem.mutated, outputs[problem.returned :], strict=True):
             _write_back(given[index], contents)
+            share_write(given[index], self._writers_line, invocation)
         return outputs[: problem.returned]
 
 
@@ -230,17 +245,6 @@ def _write_back(target: torch.Tensor, contents: torch.Tensor) -> None:
     is_leaf = target.is_leaf and target.requires_grad
     with torch.set_grad_enabled(torch.is_grad_enabled() and not is_leaf):
         target.copy_(contents)
-
-
-def _refuse_lost_write(target: torch.Tensor, name: str, invocation: Invocation) -> None:
-    for references in invocation.copies:
-        copy, base = (each() for each in references)
-        if copy is not None and base is not None and (target is copy or target is base):
-            raise Unsupported(
-                f"{name} is updated in place, but it shares memory with another tiled tensor "
-                "across a graph break, and that one would not change. Clone the view, or update it "
-                "before the break; explain shows where that is."
-            )
 
 
 def _addresses(tensor: torch.Tensor) -> range:

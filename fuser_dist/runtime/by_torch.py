@@ -16,9 +16,10 @@ from fuser_dist.explain.units import format_bytes
 from fuser_dist.frontend.dynamo import Break
 from fuser_dist.frontend.trace import pytree
 from fuser_dist.frontend.wholes import ON_THE_OBJECT
-from fuser_dist.ir.graph import TensorType
+from fuser_dist.ir.graph import Source, TensorType
 from fuser_dist.runtime.invocation import Invocation
 from fuser_dist.runtime.signature import common_mesh
+from fuser_dist.runtime.tiled_views import share_write_
 
 LARGE = 1 << 20
 """The bytes from which gathering a tiled tensor is worth a warning."""
@@ -29,6 +30,36 @@ _UPDATES |= {"iand", "ior", "ixor", "ilshift", "irshift"}
 
 
 def run_by_torch(
+    function: Callable[..., Any],
+    name: str,
+    arguments: Sequence[Any],
+    keywords: Mapping[str, Any],
+    why: Break,
+    invocation: Invocation,
+) -> Any:
+    result = _run_on_wholes(function, name, arguments, keywords, why, invocation)
+    for target in _written(name, arguments, keywords) if name not in ON_THE_OBJECT else ():
+        share_write(target, why.source, invocation)
+    return result
+
+
+def share_write(target: torch.Tensor, source: Source | None, invocation: Invocation) -> None:
+    """With the tensors that share its memory in eager, but are copies here."""
+    if not (sharing := invocation.tiled_views.sharing(target)):
+        return
+    (_, *others), aliases = zip(*sharing, strict=True)
+    is_trained = torch.is_grad_enabled() and any(x.requires_grad for x in (target, *others))
+    if is_trained or any(None in alias.views for alias in aliases):
+        raise Unsupported(
+            f"a tensor is updated in place at {source}, but it shares memory with another tiled "
+            "tensor across a graph break, and that one would not follow. Clone the view, or update "
+            "it before the break; explain shows where that is."
+        )
+    why = Break("torch copies a write", "a view of a tiled tensor has outlived its graph", source)
+    _run_on_wholes(share_write_, "share_write_", (others, target, *aliases), {}, why, invocation)
+
+
+def _run_on_wholes(
     function: Callable[..., Any],
     name: str,
     arguments: Sequence[Any],

@@ -120,7 +120,7 @@ class Piece:
         if (
             isinstance(plan, Bound)
             and plan.outcome.capture.mutated
-            and plan.writes_shared_memory(arguments)
+            and plan.writes_shared_memory(arguments, invocation)
         ):
             if self._writes_apart is None:
                 reason = "it writes to a tensor that shares memory with another"

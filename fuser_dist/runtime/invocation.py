@@ -16,6 +16,7 @@ from fuser_dist.frontend.dynamo import Break, Conversion
 from fuser_dist.frontend.trace import pytree
 from fuser_dist.runtime.executable import Executable
 from fuser_dist.runtime.signature import common_mesh, named_tensors
+from fuser_dist.runtime.tiled_views import TiledViews
 from fuser_dist.runtime.tracing import Options
 
 _CONTAINERS = (tuple, list, dict)
@@ -53,8 +54,7 @@ class Invocation:
         """Raised again when the call ends, in case the user's code has caught it."""
         self.made: Sequence[int] = ()
         """The ids of the last graph's outputs, whose memory is new."""
-        self.copies: list[tuple[Any, Any]] = []
-        """Weak references to each copy that stands for a view of a tiled tensor, and its base."""
+        self.tiled_views = TiledViews()
 
     def find_mesh(self) -> None:
         if tiled := [x for x in self.leaves if isinstance(x, DTensor)]:

@@ -15,6 +15,8 @@ from weakref import WeakValueDictionary
 import torch
 from torch import nn
 
+from fuser_dist.runtime.head_start import HeadStart
+
 
 class Prediction:
     def __init__(self) -> None:
@@ -22,10 +24,16 @@ class Prediction:
         """What has been hoisted out of the running loop, with the inputs that it was made from."""
         self.expected: WeakValueDictionary[int, torch.Tensor] = WeakValueDictionary()
         """By id, the tensors that the running part is expected to get in each of its calls."""
+        self.head_start = HeadStart()
         self._compared: WeakValueDictionary[int, torch.Tensor] = WeakValueDictionary()
 
     def expect(self, values: Iterable[object]) -> None:
         self.expected.update((id(x), x) for x in values if isinstance(x, torch.Tensor))
+
+    def leave_loop(self) -> None:
+        self.expected.clear()
+        self.steady.clear()
+        self.head_start = HeadStart()
 
     def has_compared(self, tensors: Sequence[torch.Tensor]) -> bool:
         """All the weights among these. If it has not, the caller is about to."""

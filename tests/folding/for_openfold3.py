@@ -21,7 +21,7 @@ SHALLOW = {
 }
 
 
-def prepare(folder, length=11, rows=5, architecture=SHALLOW):
+def prepare(folder, length=11, rows=5, architecture=SHALLOW, is_cyclic=False):
     """The command, without its folder for outputs; that option; and its variables."""
     kernels = {"use_triton_triangle_kernels": False, "use_deepspeed_evo_attention": False}
     custom = {"architecture": architecture, "settings": {"memory": {"eval": kernels}}}
@@ -38,7 +38,7 @@ def prepare(folder, length=11, rows=5, architecture=SHALLOW):
     msa = write_msa(folder / "colabfold_main.a3m", first := sequence(length), rows)
     protein = {"molecule_type": "protein", "sequence": first, "main_msa_file_paths": [str(msa)]}
     ligand = {"molecule_type": "ligand", "chain_ids": ["C"], "smiles": LIGAND}
-    query = {"chains": [protein | {"chain_ids": ["A", "B"]}, ligand]}
+    query = {"chains": [protein | {"chain_ids": ["A", "B"], "cyclic": is_cyclic}, ligand]}
     (folder / "query.json").write_text(json.dumps({"queries": {"complex": query}}))
     command = "run_openfold predict --query-json query.json --runner-yaml runner.yml"
     command += " --inference-ckpt-path weights.pt --use-msa-server false --use-templates false"

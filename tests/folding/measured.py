@@ -1,8 +1,7 @@
-"""`fuser-dist`, but that the first rank of `fold` prints the memory that a prediction adds."""
+"""`fuser-dist`, but that each rank of `fold` prints the memory that a prediction adds."""
 
+import os
 import sys
-
-import torch
 
 from fuser_dist.alphafold.folding import ranks
 from fuser_dist.cli.main import main
@@ -12,10 +11,9 @@ call = ranks._Rank._call
 
 
 def measured(*arguments):
-    if torch.distributed.get_rank():
-        return call(*arguments)
     results = []
-    print(f"added {measured_peak(lambda: results.append(call(*arguments)))} bytes")
+    peak = measured_peak(lambda: results.append(call(*arguments)))
+    os.write(2, f"added {peak} bytes\n".encode())
     return results[0]
 
 

@@ -73,7 +73,9 @@ def test_a_rank_of_four_adds_a_quarter_of_the_memory(slow, models, name):
     def added(ranks):
         words = *TORCHRUN, f"--nproc-per-node={ranks}", "-m", "tests.folding.measured", "fold"
         _, printed = models(name, length=160, rows=64)(*words)
-        return int(re.search(r"added (\d+) bytes", printed)[1])
+        peaks = re.findall(r"added (\d+) bytes", printed)
+        assert len(peaks) == ranks
+        return max(map(int, peaks))
 
     assert added(4) <= 0.35 * added(1)
 
@@ -82,6 +84,11 @@ def test_a_rank_of_four_adds_a_quarter_of_the_memory(slow, models, name):
 @pytest.mark.parametrize("name", ["openfold3", "protenix"])
 def test_the_other_models(slow, models, name, mesh):
     assert_folds_alike(models(name), sys.executable, *FOLD, "--mesh", mesh)
+
+
+def test_a_cyclic_chain(slow, models):
+    """OpenFold3 writes its offsets through views, in a loop over the chains."""
+    assert_folds_alike(models("openfold3", is_cyclic=True), sys.executable, *FOLD, "--mesh", "1x2")
 
 
 @pytest.mark.gpu

@@ -48,16 +48,62 @@ def test_a_tiled_result_may_be_stored(meshes):
     assert_tiles_near(caches[0]["sum"], caches[1]["sum"])
 
 
-def test_a_write_that_a_tiled_view_would_miss_is_refused(meshes):
-    def function(x):
-        y = x * 2
-        rows = y[1:]
-        if y.abs().sum() > 0:
-            rows += 1
-        return y
+def writes_a_view(x):
+    y = x * 2
+    rows = y[1:]
+    if y.abs().sum() > 0:
+        rows += 1
+    return y
 
+
+def writes_a_base(x):
+    y = x * 2
+    column = y.T[1]
+    if y.abs().sum() > 0:
+        y.neg_()
+    return column + 1
+
+
+def writes_one_of_two_views(x):
+    first, second = (x * 2).unfold(0, 3, 1).unbind()
+    if first.abs().sum() > 0:
+        first[:, 1:][x[0] > 0] = 7
+    return second * 1
+
+
+def writes_views_of_views(x):
+    """As OpenFold3 does for cyclic chains."""
+    y = x.clone()
+    flat = y.reshape(-1, 2, 3)
+    for sample in range(2):
+        for index in torch.unique((x[0] > 0).long()):
+            flat[sample][index[None, None], index[None, None]] = 5.0 + sample
+    return flat.reshape(x.shape), y
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        writes_a_view,
+        writes_a_base,
+        writes_one_of_two_views,
+        writes_views_of_views,
+    ],
+)
+def test_a_write_reaches_the_views_of_a_tiled_tensor(meshes, function):
+    compiled, leaves = fuser_dist.compile(function), torch.utils._pytree.tree_leaves
+    for _ in range(2):
+        x = torch.randn(4, 3)
+        x[0, :2] = torch.tensor([1, -1])
+        results = compiled(tile(x, meshes((2,)), [S(0)]))
+        for actual, expected in zip(leaves(results), leaves(function(x)), strict=True):
+            assert_tiles_near(actual, expected)
+
+
+def test_such_a_write_is_refused_in_training(meshes):
+    x = tile(torch.ones(4, 3), meshes((2,)), [S(0)]).requires_grad_()
     with pytest.raises(fuser_dist.Unsupported, match="shares memory with another tiled"):
-        fuser_dist.compile(function)(tile(torch.ones(4, 3), meshes((2,)), [S(0)]))
+        fuser_dist.compile(writes_a_view)(x)
 
 
 def test_floats_that_differ_between_ranks(meshes):

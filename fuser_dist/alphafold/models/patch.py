@@ -192,12 +192,13 @@ class Patch:
     ) -> None:
         """A denoiser gets the same arguments in every step, but for its noise and its time."""
         if not self._divides:
-            under_way.expected.clear()
-            under_way.steady.clear()
-        elif not under_way.expected:
-            named = [*zip(self._parameters, arguments, strict=False), *keywords.items()]
+            under_way.leave_loop()
+            return
+        named = [*zip(self._parameters, arguments, strict=False), *keywords.items()]
+        if not under_way.expected:
             steady = [x for name, x in named if name not in self._family.noisy]
             under_way.expect(pytree.tree_leaves(steady))
+        under_way.head_start.begin_step([x for name, x in named if name in self._family.noisy])
 
     def _call_in_bfloat16(
         self, arguments: list[Any], keywords: dict[str, Any], options: Options

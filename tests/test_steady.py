@@ -119,6 +119,29 @@ def test_a_step_that_starts_early_follows_every_change(step, change, monkeypatch
     assert [runs() for _ in range(4)][-1] == 1 and early[-1]
 
 
+@pytest.mark.parametrize("writes", [False, True])
+def test_conditioning_stays_steady_across_breaks(step, writes):
+    """As OpenFold3's does, which makes its pairs anew in every step."""
+    call, mesh = step
+    module = randomized(Denoiser(32), torch.float32).to(DEVICE)
+    whole, mix = torch.randn(1, TOKENS, TOKENS, 8, device=DEVICE), nn.Linear(8, 8).to(DEVICE)
+    z, mask = fuser_dist.shard(whole, mesh, [Shard(1)]), torch.zeros(TOKENS, device=DEVICE)
+
+    def mixed(z, mask):
+        z = mix(z).sin()
+        return z * 2 if mask.any() else z
+
+    def denoise(x, z, mask):
+        z = mixed(mixed(z, mask), mask)
+        return module(x, z.add_(x.mean()) if writes else z)
+
+    for _ in range(4):
+        x = torch.randn(1, TOKENS, 32, device=DEVICE)
+        result, graphs = call(denoise, x, z, mask)
+        assert_near(result, denoise(x, whole, mask), 1e-5)
+    assert writes or sum(len(products(graph)) for graph in graphs) == 1
+
+
 def test_nothing_is_kept_without_room(step):
     call, _ = step
     layer, x = nn.Linear(512, 512).to(DEVICE), torch.randn(TOKENS, 512, device=DEVICE)

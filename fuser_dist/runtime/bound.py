@@ -83,7 +83,7 @@ class Bound:
         step = self._problem
         under_way, is_pure = prediction.current.get(), not (step.mutated or capture.random)
         if mesh and under_way and under_way.expected and is_pure:
-            self._steady = steady_part(step, used, under_way.expected, team, mesh)
+            self._steady = steady_part(step, used, under_way, team, mesh)
         if self._steady:
             step, tiled = self._steady.step, [*tiled, *self._steady.tiled]
         self._executable = executable_for(step, team, mesh, tiled)
@@ -152,9 +152,7 @@ class Bound:
         for index in self._converted:
             inputs[index] = _converted(inputs[index], team.device)
         if self._steady:
-            inputs += self._steady.results(
-                inputs, prediction.current.get() or prediction.Prediction()
-            )
+            return self._steady.run(executable, inputs)
         if capture.random:
             inputs.append(random_key(team.device))
         if not problem.mutated:

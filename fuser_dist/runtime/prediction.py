@@ -7,9 +7,10 @@ in each of 200 denoising steps.
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
@@ -20,8 +21,8 @@ from fuser_dist.runtime.head_start import HeadStart
 
 class Prediction:
     def __init__(self) -> None:
-        self.steady: dict[Hashable, tuple[object, object, list[torch.Tensor]]] = {}
-        """What has been hoisted out of the running loop, with the inputs that it was made from."""
+        self.steady: dict[Any, dict[Any, Any]] = {}
+        """What `steady` has hoisted out of the running loop: by graph, and then by its inputs."""
         self.expected: WeakValueDictionary[int, torch.Tensor] = WeakValueDictionary()
         """By id, the tensors that the running part is expected to get in each of its calls."""
         self.head_start = HeadStart()
@@ -29,6 +30,9 @@ class Prediction:
 
     def expect(self, values: Iterable[object]) -> None:
         self.expected.update((id(x), x) for x in values if isinstance(x, torch.Tensor))
+
+    def is_expected(self, tensor: torch.Tensor) -> bool:
+        return isinstance(tensor, nn.Parameter) or id(tensor) in self.expected
 
     def leave_loop(self) -> None:
         self.expected.clear()

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Container, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from fuser_dist.problem import Machine, Problem
+from fuser_dist.runtime import prediction
 from fuser_dist.runtime.executable import Executable
 from fuser_dist.runtime.executables import executable_for, machine_of
 from fuser_dist.runtime.launch import Team
@@ -26,6 +28,22 @@ from fuser_dist.transforms.tiling import long_dims_in
 
 _versions = operator.attrgetter("_version")
 
+_MOST_USES = 4
+"""Of one graph in a step, each with steady inputs of its own."""
+
+
+@dataclass(frozen=True)
+class _Kept:
+    given: Sequence[torch.Tensor]
+    """It holds them, so that no others get their ids."""
+    results: Sequence[torch.Tensor]
+    weights: Sequence[torch.Tensor]
+    """The results that the step reads. As weights, they are compared between the ranks once."""
+    versions: list[int]
+
+    def is_current(self) -> bool:
+        return self.versions == list(map(_versions, chain(self.given, self.results)))
+
 
 @dataclass(frozen=True, eq=False)
 class Steady:
@@ -34,47 +52,71 @@ class Steady:
     """Of its inputs among the step's."""
     step: Problem
     tiled: Sequence[bool]
-    """Which of its results are DTensors."""
+    """Of the results that the step reads, which are DTensors."""
+    passed: Mapping[int, int]
+    """See `Hoisted`."""
+    nbytes: int
+    """Of a rank's share of the results."""
 
-    def results(self, inputs: Sequence[torch.Tensor], prediction: Prediction) -> list[torch.Tensor]:
-        """They are found again whenever an input is another tensor, or has been written to."""
-        given = [inputs[place] for place in self.places]
-        state = [*map(id, given), *map(_versions, given)]
-        if self not in prediction.steady or prediction.steady[self][0] != state:
-            prediction.steady.pop(self, None)
-            # As weights, they are compared between the ranks only once.
-            results: list[torch.Tensor] = [
-                x if isinstance(x, DTensor) else nn.Parameter(x, requires_grad=False)
-                for x in self.executable(given)
-            ]
-            prediction.steady[self] = state, given, results
-        return prediction.steady[self][2]
+    def run(self, step: Executable, inputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+        """A steady output is the same tensor in every step, so it is steady in later graphs too."""
+        under_way = prediction.current.get() or Prediction()
+        kept = self._kept([inputs[place] for place in self.places], under_way)
+        outputs = list(step([*inputs, *kept.weights]))
+        for place, index in self.passed.items():
+            outputs.insert(place, kept.results[index])
+        return outputs
+
+    def _kept(self, given: Sequence[torch.Tensor], under_way: Prediction) -> _Kept:
+        """It is found again if an input is another tensor, or any tensor has been written to."""
+        uses: dict[tuple[int, ...], _Kept] = under_way.steady.setdefault(self, {})
+        key = tuple(map(id, given))
+        if key in uses and uses[key].is_current():
+            return uses[key]
+        is_steady = key not in uses and all(map(under_way.is_expected, given))
+        if len(uses) == _MOST_USES or not is_steady:
+            uses.clear()
+        results = self.executable(given)
+        if is_steady:
+            under_way.expect(results[index] for index in self.passed.values())
+        read = results[: len(self.tiled)]
+        weights = [x if isinstance(x, DTensor) else nn.Parameter(x, False) for x in read]
+        uses[key] = _Kept(given, results, weights, list(map(_versions, chain(given, results))))
+        return uses[key]
 
 
 def steady_part(
-    problem: Problem, inputs: Sequence[Any], ids: Container[int], team: Team, mesh: DeviceMesh
+    problem: Problem, inputs: Sequence[Any], under_way: Prediction, team: Team, mesh: DeviceMesh
 ) -> Steady | None:
-    """`ids` are those of the steady tensors beside the weights. Without room for all that is made
-    from them, only the weights count, and without room for that, nothing is hoisted."""
+    """Without room for all that is made from the expected tensors and the weights, only the weights
+    count, and without room for that, nothing is hoisted."""
     counted = [x for x in inputs if isinstance(x, torch.Tensor) and not x.is_inference()]
     weights = {id(x) for x in counted if isinstance(x, nn.Parameter)}
     machine, graph = machine_of(team), recognize_attention(simplify(problem.graph))
     splits = splits_for_cublas(machine.backend.target)
-    for steady in (weights | {id(x) for x in counted if id(x) in ids}, weights):
+    earlier = sum(steady.nbytes * len(uses) for steady, uses in under_way.steady.items())
+    for steady in ({id(x) for x in counted if under_way.is_expected(x)}, weights):
         places = {place for place, x in enumerate(inputs) if id(x) in steady}
         hoisted = hoist(rewrite_steady_products(graph, places, splits), places)
-        if hoisted.once.outputs and _has_room(problem, hoisted, machine):
-            return _compiled(problem, hoisted, [isinstance(x, DTensor) for x in inputs], team, mesh)
+        if not hoisted.once.outputs:
+            continue
+        nbytes = _bytes_of(problem, hoisted, machine)
+        if _has_room(problem, earlier + nbytes, machine):
+            tiled = [isinstance(x, DTensor) for x in inputs]
+            return _compiled(problem, hoisted, nbytes, tiled, team, mesh)
     return None
 
 
-def _has_room(problem: Problem, hoisted: Hoisted, machine: Machine) -> bool:
-    """With half of a rank's room to spare."""
+def _bytes_of(problem: Problem, hoisted: Hoisted, machine: Machine) -> int:
     pairs = zip(hoisted.once.outputs, _long_dims(problem, hoisted), strict=True)
-    kept = sum(x.type.nbytes // (machine.mesh.size if len(long) > 1 else 1) for x, long in pairs)
+    return sum(x.type.nbytes // (machine.mesh.size if len(long) > 1 else 1) for x, long in pairs)
+
+
+def _has_room(problem: Problem, nbytes: int, machine: Machine) -> bool:
+    """With half of a rank's room to spare."""
     if problem.memory_limit is not None:
-        return 2 * kept <= problem.memory_limit
-    return 2 * (kept + problem.held + problem.idle) <= machine.room
+        return 2 * nbytes <= problem.memory_limit
+    return 2 * (nbytes + problem.held + problem.idle) <= machine.room
 
 
 def _long_dims(problem: Problem, hoisted: Hoisted) -> list[tuple[int, ...]]:
@@ -84,7 +126,12 @@ def _long_dims(problem: Problem, hoisted: Hoisted) -> list[tuple[int, ...]]:
 
 
 def _compiled(
-    problem: Problem, hoisted: Hoisted, tiled: Sequence[bool], team: Team, mesh: DeviceMesh
+    problem: Problem,
+    hoisted: Hoisted,
+    nbytes: int,
+    tiled: Sequence[bool],
+    team: Team,
+    mesh: DeviceMesh,
 ) -> Steady:
     places = list(map(hoisted.step.inputs.index, hoisted.once.inputs))
 
@@ -99,12 +146,14 @@ def _compiled(
         long_dims=chosen(problem.long_dims),
     )
     executable = executable_for(once, team, mesh, chosen(tiled))
-    shardings = executable.blueprint.outputs
+    read = len(hoisted.step.inputs) - len(problem.graph.inputs)
+    shardings = executable.blueprint.outputs[:read]
     step = replace(
         problem,
         graph=hoisted.step,
         shardings=problem.shardings + shardings,
         strides=problem.strides + (None,) * len(shardings),
-        long_dims=(*problem.long_dims, *_long_dims(problem, hoisted)),
+        long_dims=(*problem.long_dims, *_long_dims(problem, hoisted)[:read]),
     )
-    return Steady(executable, places, step, [bool(each.axes) for each in shardings])
+    are_tiled = [bool(each.axes) for each in shardings]
+    return Steady(executable, places, step, are_tiled, hoisted.passed, nbytes)

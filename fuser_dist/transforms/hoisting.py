@@ -8,7 +8,7 @@ the weights and the conditioning:
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 from fuser_dist.ir.builder import Builder
@@ -28,7 +28,9 @@ class Hoisted:
     once: Graph
     """It takes some of the steady inputs."""
     step: Graph
-    """It takes all the inputs, and then the results of `once`."""
+    """It takes all the inputs, and then the first results of `once`. It has no steady outputs."""
+    passed: Mapping[int, int]
+    """For each steady output by its place, which result of `once` it is."""
 
 
 def steady_values(graph: Graph, places: Iterable[int]) -> set[Value]:
@@ -48,11 +50,18 @@ def hoist(graph: Graph, places: Collection[int]) -> Hoisted:
     varying = (
         node for node in graph.nodes if node.results[0] not in steady or node.op.is_assertion
     )
-    read = [*(x for node in varying for x in node.operands), *graph.outputs]
+    read = [x for node in varying for x in node.operands]
     stored = dict.fromkeys(_worth_storing(graph, x) for x in read if x in steady)
     kept = [x for x in stored if x in graph.producers and x not in constants]
-    step = graph.cone(graph.outputs + graph.assertions, given=kept)
-    return Hoisted(graph.cone(kept), Graph((*graph.inputs, *kept), step.nodes, graph.outputs))
+    outputs = tuple(x for x in graph.outputs if x not in steady)
+    nodes = graph.cone(outputs + graph.assertions, given=kept).nodes
+    results, passed = kept.copy(), dict[int, int]()
+    for place, x in enumerate(graph.outputs):
+        if x in steady:
+            is_kept = x in kept and kept.index(x) not in passed.values()
+            passed[place] = kept.index(x) if is_kept else len(results)
+            results += [] if is_kept else [x]
+    return Hoisted(graph.cone(results), Graph((*graph.inputs, *kept), nodes, outputs), passed)
 
 
 def _worth_storing(graph: Graph, x: Value) -> Value:

@@ -9,6 +9,7 @@ from torch import nn
 
 import fuser_dist
 from fuser_dist.alphafold import parallelize
+from fuser_dist.frontend import dynamo
 from tests.models.zoo import BOLTZ, MODELS, compare
 from tests.ranks import assert_near, randomized
 
@@ -20,12 +21,14 @@ def test_blocks_without_a_single_track(name, training):
 
 
 @torch.no_grad()
-def test_like_blocks_share_one_compilation(compilations):
-    model = MODELS["boltz stack"]
+@pytest.mark.parametrize("name", ["boltz stack", "openfold3 stack", "protenix stack"])
+def test_like_blocks_share_one_trace_and_one_compilation(compilations, monkeypatch, name):
+    model, traced, trace = MODELS[name], [], dynamo.Callback._trace
+    monkeypatch.setattr(dynamo.Callback, "_trace", lambda *x: traced.append(1) or trace(*x))
     stack = model.make(4).eval()
     assert "tiled: the model, 2 blocks" in str(parallelize(stack, None))
     stack(*model.inputs(4, 5))
-    assert len(compilations) == 1
+    assert len(traced) == len(compilations) == 1
 
 
 class LoRA(nn.Module):
@@ -85,8 +88,9 @@ def test_a_subclass_and_another_models_layer():
 
 
 @torch.no_grad()
-def test_a_patched_model_can_be_copied_saved_and_patched_again():
-    model = MODELS["boltz pairs"]
+@pytest.mark.parametrize("name", ["boltz pairs", "protenix stack"])
+def test_a_patched_model_can_be_copied_saved_and_patched_again(name):
+    model = MODELS[name]
     stack, inputs = model.make(4).eval(), model.inputs(4, 5)
     expected = stack(*inputs)
     for _ in range(2):
@@ -95,9 +99,10 @@ def test_a_patched_model_can_be_copied_saved_and_patched_again():
     torch.save(stack, saved := io.BytesIO())
     saved.seek(0)
     copies = [copy.deepcopy(stack), torch.load(saved, weights_only=False)]
-    nn.init.zeros_(stack.layers[0].transition_z.fc3.weight)
+    for weight in stack.parameters():
+        nn.init.zeros_(weight)
     for each in copies:
-        assert_near(each(*inputs), expected, 1e-4)
+        torch.testing.assert_close(each(*inputs), expected, rtol=1e-4, atol=1e-4)
 
 
 @torch.no_grad()

@@ -11,14 +11,13 @@ import itertools
 import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
-import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from fuser_dist.alphafold.models.families import Family, family_of, is_among
+from fuser_dist.alphafold.models.overrides import AsInTraining, TorchsLayerNorm, override
 from fuser_dist.alphafold.models.patch import Answer, FunctionPatch, Patch, Shared
 from fuser_dist.errors import Unsupported
 from fuser_dist.frontend import dynamo
@@ -130,7 +129,7 @@ def _is_container(module: nn.Module) -> bool:
 def _patch(module: nn.Module, family: Family, shared: Shared, is_traced: bool) -> None:
     for inner in module.modules():
         if is_among(inner, family.unchunked):
-            vars(inner).setdefault("forward", partial(_as_in_training, inner))
+            override(inner, AsInTraining)
     divides = is_among(module, family.denoisers)
     vars(module)["forward"] = Patch(module, "forward", family, shared, is_traced, divides)
     owners, names = (module.modules(), family.methods) if is_traced else ([module], family.steps)
@@ -142,7 +141,7 @@ def _patch(module: nn.Module, family: Family, shared: Shared, is_traced: bool) -
             vars(module)[name] = Answer(value)
     for norm in module.modules():
         if is_among(norm, family.norms):
-            vars(norm)["forward"] = partial(_layer_norm, norm)
+            override(norm, TorchsLayerNorm)
     for scope, name in _globals(family.flags):
         scope[name] = False
     for scope, name in _globals(family.looping):
@@ -157,22 +156,6 @@ def _globals(paths: Iterable[str]) -> Iterator[tuple[dict[str, Any], str]]:
     for module, _, name in (path.rpartition(".") for path in paths):
         if hasattr(sys.modules.get(module), name):
             yield vars(sys.modules[module]), name
-
-
-def _as_in_training(module: nn.Module, /, *arguments: Any, **keywords: Any) -> Any:
-    """Its children stay as they are."""
-    was_training, module.training = module.training, True
-    try:
-        return type(module).forward(module, *arguments, **keywords)
-    finally:
-        module.training = was_training
-
-
-def _layer_norm(norm: Any, x: torch.Tensor) -> torch.Tensor:
-    """In float32, whatever the dtypes of the weights and of `x`."""
-    weight, bias = (each if each is None else each.float() for each in (norm.weight, norm.bias))
-    normalized = nn.functional.layer_norm(x.float(), norm.normalized_shape, weight, bias, norm.eps)
-    return normalized.to(x.dtype)
 
 
 def _parent(name: str, generations: int) -> str:

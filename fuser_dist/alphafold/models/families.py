@@ -71,7 +71,9 @@ FAMILIES = {
         answers={"_do_inference_offload": False},
     ),
     "protenix": Family(
-        blocks=("PairformerBlock", "MSABlock"),
+        # Each cycle has a new number of MSA rows. The pair stack of an `MSABlock` is a block of its
+        # own, so that only the layers that see those rows are compiled again.
+        blocks=("PairformerBlock",),
         loops=(),
         denoisers=("DiffusionModule",),
         noisy=("x_noisy", "t_hat_noise_level"),

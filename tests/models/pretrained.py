@@ -1,7 +1,9 @@
 """Pretrained language models from the hub, unmodified."""
 
 import copy
+from unittest import mock
 
+import torch.nn.functional as F
 import transformers
 from torch.distributed.tensor import DTensor
 
@@ -35,7 +37,15 @@ def step(model, batch):
 
 
 def expected_of(model, batch):
-    return step(copy.deepcopy(model), batch)
+    """With the loss in float64. On some CPUs torch's float32 sum over a vocabulary is off by 1e-5,
+    and GPT-2's gradients then by 2e-3."""
+    cross_entropy = F.cross_entropy
+
+    def in_float64(logits, *arguments, **keywords):
+        return cross_entropy(logits.double(), *arguments, **keywords)
+
+    with mock.patch.object(F, "cross_entropy", in_float64):
+        return step(copy.deepcopy(model), batch)
 
 
 def assert_same(actual, expected):

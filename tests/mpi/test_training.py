@@ -155,7 +155,7 @@ def test_a_warm_call_waits_for_no_other_rank(meshes, monkeypatch):
     """The second rank makes its call only when the first has returned from its own."""
     monkeypatch.setitem(inspector.LAGS, DEVICE.type, 2)
     mesh, rank = meshes((2,)), dist.get_rank()
-    whole = torch.randn(4, 3, device=DEVICE)
+    whole = torch.randn(4, 3)
     x, scale = tile(whole, mesh, [S(0)]), fuser_dist.compile(lambda x, factor: x * factor)
     for turn in range(8):
         scale(x, turn + 0.5)

@@ -13,8 +13,10 @@ import torch.nn.functional as F
 import fuser_dist
 from fuser_dist import alphafold
 from fuser_dist.codegen import current_target
+from fuser_dist.codegen.targets import imitating
 from fuser_dist.explain.dump import kernels
 from fuser_dist.ir.ops.online_attention import OnlineAttention
+from fuser_dist.kernel.architectures import BY_NAME
 from fuser_dist.pipeline import Compilation, shard
 from fuser_dist.schedulers import attention as scheduler
 from fuser_dist.schedulers.attention.plan import Plan
@@ -326,6 +328,31 @@ def test_offsets_past_32_bits(backend):
     query, key, value = heads((2, 1), 20, 24, 16, trained=False)
     bias = randn(20, 24, trained=False)
     generated(backend, biased, [spread(query, 0), spread(key, 2), value, spread(bias, 0)])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("imitated", [None, "sm_86"])
+def test_a_step_on_over_two_billion_elements(slow, imitated):
+    if torch.cuda.mem_get_info()[0] < 50 << 30:
+        pytest.skip("needs 50 GB")
+    with DEVICE:
+        whole = [torch.randn(2**16 + 70, 4, 256, 32, dtype=BF16) for _ in range(3)]
+        bias, cotangent = torch.randn(1, 4, 256, 256, dtype=BF16), torch.zeros_like(whole[0])
+    cotangent[-2:].normal_()
+
+    def step(function, *given):
+        leaves = [x.requires_grad_() for x in given]
+        out = function(*leaves)
+        gradients = torch.autograd.grad(out, leaves, cotangent[-len(out) :].to(out.dtype))
+        return [x.detach()[-2:].cpu() for x in (out, *gradients)]
+
+    expected = step(biased, *(x[-2:].double() for x in (*whole, bias)))
+    with imitating(BY_NAME.get(imitated)):
+        compiled = fuser_dist.compile(biased)
+        actual = step(compiled, *whole, bias)
+        assert "attention_attention" in str(compiled.explain(*whole, bias))
+    for ours, theirs in zip(actual, expected, strict=True):
+        assert_near(ours, theirs)
 
 
 @pytest.mark.sampled(every=2)

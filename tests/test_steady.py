@@ -142,6 +142,25 @@ def test_conditioning_stays_steady_across_breaks(step, writes):
     assert writes or sum(len(products(graph)) for graph in graphs) == 1
 
 
+@pytest.mark.parametrize("warms_up", [False, True])
+def test_conditioning_that_is_written_in_inference_mode(step, warms_up):
+    call, _ = step
+    module = randomized(Denoiser(32), torch.float32).to(DEVICE)
+    x, scale = torch.randn(1, TOKENS, 32, device=DEVICE), torch.randn(8, device=DEVICE)
+    z = torch.randn(1, 1, TOKENS, 8, device=DEVICE)
+
+    def denoise(x, scale):
+        return module(x, z * scale.exp())
+
+    if warms_up:
+        call(denoise, x, scale)
+    with torch.inference_mode():
+        scale = scale.clone()
+        for _ in range(4):
+            result, _ = call(denoise, x, scale.mul_(0.5), starts_early=True)
+            assert_near(result, denoise(x, scale), 1e-5)
+
+
 def test_nothing_is_kept_without_room(step):
     call, _ = step
     layer, x = nn.Linear(512, 512).to(DEVICE), torch.randn(TOKENS, 512, device=DEVICE)

@@ -27,7 +27,7 @@ from fuser_dist.runtime import tile_memory
 from fuser_dist.runtime.by_torch import CHANGES_MEMORY, run_by_torch
 from fuser_dist.runtime.graphs import Piece
 from fuser_dist.runtime.invocation import Invocation, current
-from fuser_dist.runtime.long_tensors import gives_quadratic, has_long_extent
+from fuser_dist.runtime.long_tensors import gives_quadratic
 
 _READS_NO_ELEMENT = frozenset(
     {
@@ -47,6 +47,8 @@ _READS_VALUES = frozenset(
         *("__bool__", "__int__", "__float__", "__complex__", "__index__", "__contains__"),
     }
 )
+_PLACE = torch.ops.fuser_dist.place
+_CONTAINERS = (tuple, list, dict)
 _CONSTANTS = (
     *(type(None), type(...), bool, int, complex, str),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format),
@@ -75,24 +77,24 @@ class Between(OnWholes):
 
 def _concerns_tiles(function: Any, arguments: Any, keywords: Any, leaves: list[Any]) -> bool:
     # The `types` that the mode is given leave a DTensor out in some versions of torch.
-    if any(isinstance(x, DTensor) for x in leaves):
-        return True
+    for x in leaves:
+        if isinstance(x, DTensor):
+            return True
     tiling = (invocation := current.get()) and invocation.options.tiling
     if (
         tiling
         and getattr(function, "__name__", "") not in _READS_NO_ELEMENT
-        and has_long_extent(leaves, tiling.least)
         and gives_quadratic(function, arguments, keywords, tiling.least)
     ):
         return True
-    return function is torch.ops.fuser_dist.place
+    return function is _PLACE
 
 
 def _leaves(operands: Iterable[Any]) -> list[Any]:
-    """This runs for each op of a sampling loop, where torch's pytrees take longer than the op."""
+    """Torch's pytrees would take longer than most ops."""
     leaves = []
     for x in operands:
-        if isinstance(x, tuple | list | dict):
+        if isinstance(x, _CONTAINERS):
             leaves += _leaves(x.values() if isinstance(x, dict) else x)
         else:
             leaves.append(x)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable
+import itertools
+import math
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
@@ -19,6 +21,11 @@ from fuser_dist.transforms.tiling import is_wide
 LARGEST_WEIGHT = 64 << 20
 """Bytes. A smaller value with two large extents may just be a cast of a weight."""
 
+_SEQUENCES = frozenset({tuple, list, torch.Size})
+_CONSTANTS = (int, str, torch.dtype, type(None), type(...))
+
+Description = tuple[Any, ...]
+
 
 def long_dims_of(argument: Any, least: int) -> tuple[int, ...]:
     """A weight has none. A plain tensor has one at most, or it would have been tiled."""
@@ -32,18 +39,12 @@ def long_dims_of(argument: Any, least: int) -> tuple[int, ...]:
     return tuple(sorted(list(dict.fromkeys(split + others))[:2]))
 
 
-def has_long_extent(operands: Iterable[Any], least: int) -> bool:
-    """Among the shapes of an op's tensors, and its numbers."""
-    extents = (n for x in operands for n in (x.shape if isinstance(x, torch.Tensor) else [x]))
-    return any(type(extent) is int and extent >= least for extent in extents)
-
-
 def gives_quadratic(
     function: Callable[..., Any], arguments: Any, keywords: Any, least: int
 ) -> bool:
     """Whether an op on plain tensors makes a larger one, with two long dimensions or a wide one."""
-    leaves, structure = pytree.tree_flatten((arguments, keywords))
-    return _gives_quadratic(function, tuple(map(_described, leaves)), _Structure(structure), least)
+    named = _described(tuple(keywords.items())) if keywords else (tuple,)
+    return _gives_quadratic(function, _described(arguments), named, least)
 
 
 def warning_of_wholes(compilation: Compilation) -> str | None:
@@ -68,56 +69,54 @@ def warning_of_wholes(compilation: Compilation) -> str | None:
     return f"every rank holds the whole of a {type}, {format_bytes(size)}, at {source}"
 
 
-class _Blank(tuple[torch.Size, torch.dtype]):
-    """A tensor without its values."""
+def _described(operand: Any) -> Description:
+    """Its type, and what of it can bear on a shape.
+
+    This runs for each op of a sampling loop, where torch's pytrees take longer than the op.
+    """
+    kind = type(operand)
+    if kind in _SEQUENCES:
+        return kind, *map(_described, operand)
+    if isinstance(operand, torch.Tensor):
+        return torch.Tensor, operand.shape, operand.dtype
+    if isinstance(operand, _CONSTANTS):
+        return kind, operand
+    if isinstance(operand, float):
+        return float, 1.0
+    if kind is slice:
+        return slice, *map(_described, (operand.start, operand.stop, operand.step))
+    return (torch.device, torch.device("meta")) if kind is torch.device else (object, None)
 
 
-class _Slice(tuple[Any, Any, Any]):
-    """Slices have no hash before Python 3.12."""
-
-
-class _Structure:
-    def __init__(self, structure: Any) -> None:
-        self.structure, self._text = structure, repr(structure)
-
-    def __hash__(self) -> int:
-        return hash(self._text)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Structure) and self._text == other._text
-
-
-def _described(leaf: Any) -> Hashable:
-    """Without what cannot bear on a shape, or cannot be told by its hash."""
-    if isinstance(leaf, torch.Tensor):
-        return _Blank((leaf.shape, leaf.dtype))
-    if isinstance(leaf, slice):
-        return _Slice(map(_described, (leaf.start, leaf.stop, leaf.step)))
-    if isinstance(leaf, torch.device):
-        return torch.device("meta")
-    is_plain = isinstance(leaf, int | str | torch.dtype | None | type(...))
-    return leaf if is_plain else 1.0 if isinstance(leaf, float) else object
+def _restored(description: Description, leaves: list[Any]) -> Any:
+    """With tensors on the meta device. It adds each leaf's description to `leaves`."""
+    kind, *parts = description
+    if kind in _SEQUENCES or kind is slice:
+        items = [_restored(part, leaves) for part in parts]
+        return slice(*items) if kind is slice else kind(items)
+    leaves.append(description)
+    if kind is torch.Tensor:
+        return torch.empty(parts[0], dtype=parts[1], device="meta")
+    return parts[0]
 
 
 @lru_cache(4096)
 def _gives_quadratic(
-    function: Callable[..., Any], leaves: tuple[Any, ...], structure: _Structure, least: int
+    function: Callable[..., Any], positional: Description, named: Description, least: int
 ) -> bool:
-    def restored(leaf: Any) -> Any:
-        if isinstance(leaf, _Blank):
-            return torch.empty(leaf[0], dtype=leaf[1], device="meta")
-        return slice(*map(restored, leaf)) if isinstance(leaf, _Slice) else leaf
-
-    if object in leaves:
+    leaves: list[Description] = []
+    arguments, keywords = _restored(positional, leaves), dict(_restored(named, leaves))
+    shapes = [leaf[1] for leaf in leaves if leaf[0] is torch.Tensor]
+    extents = itertools.chain(*shapes, (leaf[1] for leaf in leaves if leaf[0] is int))
+    if max(extents, default=0) < least or any(leaf[0] is object for leaf in leaves):
         return False
-    arguments, keywords = pytree.tree_unflatten(map(restored, leaves), structure.structure)
     keywords |= {"device": "meta"} if "device" in keywords else {}
     try:
         with torch.device("meta"):
             results = pytree.tree_leaves(function(*arguments, **keywords))
     except Exception:
         return False  # It needs values, or is about to raise eager's error.
-    largest = max((leaf[0].numel() for leaf in leaves if isinstance(leaf, _Blank)), default=0)
+    largest = max(map(math.prod, shapes), default=0)
     made = (x for x in results if isinstance(x, torch.Tensor) and x.numel() > largest)
     longs = ((x.shape, [dim for dim, n in enumerate(x.shape) if n >= least]) for x in made)
     return any(len(dims) >= 2 or (dims and is_wide(shape, dims[0])) for shape, dims in longs)

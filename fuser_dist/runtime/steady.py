@@ -39,10 +39,12 @@ class _Kept:
     results: Sequence[torch.Tensor]
     weights: Sequence[torch.Tensor]
     """The results that the step reads. As weights, they are compared between the ranks once."""
-    versions: list[int]
+    versions: list[int] | None
+    """None if an input was made in inference mode, and so counts no writes."""
 
     def is_current(self) -> bool:
-        return self.versions == list(map(_versions, chain(self.given, self.results)))
+        tensors = chain(self.given, self.results)
+        return self.versions is not None and self.versions == list(map(_versions, tensors))
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,12 +78,15 @@ class Steady:
         is_steady = key not in uses and all(map(under_way.is_expected, given))
         if len(uses) == _MOST_USES or not is_steady:
             uses.clear()
-        results = self.executable(given)
+        with torch.inference_mode(False), torch.no_grad():
+            results = self.executable(given)
         if is_steady:
             under_way.expect(results[index] for index in self.passed.values())
         read = results[: len(self.tiled)]
         weights = [x if isinstance(x, DTensor) else nn.Parameter(x, False) for x in read]
-        uses[key] = _Kept(given, results, weights, list(map(_versions, chain(given, results))))
+        counts_writes = not any(x.is_inference() for x in given)
+        versions = list(map(_versions, chain(given, results))) if counts_writes else None
+        uses[key] = _Kept(given, results, weights, versions)
         return uses[key]
 
 

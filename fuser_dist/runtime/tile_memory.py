@@ -9,14 +9,17 @@ It is a tile's storage that is emptied and filled again, so every tensor that sh
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import UntypedStorage
-from torch.distributed.tensor import DTensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement
 
 from fuser_dist.frontend.trace import is_ordinary
 
@@ -52,8 +55,11 @@ def limited_to(room: int) -> Iterator[None]:
 
 
 def make_ready(values: Iterable[Any], more: int = 0) -> None:
-    """Brings these values' tiles back, and makes room for `more` bytes beside them."""
-    if not _rooms:
+    """Brings these values' tiles back, and makes room for `more` bytes beside them.
+
+    While half of the room is free, the order of use is not worth keeping.
+    """
+    if not _rooms or (not on_host and 2 * (sum(_shares.values()) + more) <= _rooms[-1]):
         return
     own = _storages(values)
     for storage in own:
@@ -87,7 +93,12 @@ def _storages(values: Iterable[Any]) -> Collection[UntypedStorage]:
 
 def _share_of(tensor: DTensor) -> int:
     with torch._C.DisableTorchFunction():
-        share = tensor.numel() * tensor.dtype.itemsize
-    for placement, extent in zip(tensor.placements, tensor.device_mesh.shape, strict=True):
-        share //= extent if placement.is_shard() else 1
-    return share
+        nbytes = tensor.numel() * tensor.dtype.itemsize
+    return nbytes // _tiles_in(tensor.device_mesh, tensor.placements)
+
+
+@cache
+def _tiles_in(mesh: DeviceMesh, placements: tuple[Placement, ...]) -> int:
+    """A mesh works its shape out each time that it is asked."""
+    pairs = zip(placements, mesh.shape, strict=True)
+    return math.prod(extent for placement, extent in pairs if placement.is_shard())

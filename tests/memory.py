@@ -1,5 +1,6 @@
 """What a call allocates, at its peak."""
 
+import gc
 import itertools
 
 import torch
@@ -18,3 +19,18 @@ def measured_peak(call):
         call()
     events = (e for e in profiled.profiler.kineto_results.events() if e.name() == "[memory]")
     return max(itertools.accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))
+
+
+def garbage_of(call):
+    """The objects that a call makes, and that only the cyclic collector can free."""
+    gc.collect(0)
+    gc.disable()
+    try:
+        call()
+        gc.set_debug(gc.DEBUG_SAVEALL)
+        gc.collect(0)
+        return gc.garbage.copy()
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
+        gc.enable()

@@ -130,6 +130,21 @@ def test_explain_counts_the_graphs():
     assert f"CUDA graphs     1, which replay {launches} of these launches" in str(explanation)
 
 
+@torch.no_grad()
+def test_a_view_that_aten_takes_does_not_end_a_graph():
+    """Protenix's denoiser has twelve."""
+
+    def windows(x):
+        return x.softmax(-1).unfold(0, 4, 2).softmax(-1)
+
+    compilation, *_ = compile_for(windows, [torch.randn(12, 8)], backend=Backend())
+    assert "CUDA graphs     1, which replay 3 of these launches" in str(Explanation(compilation))
+    compiled = fuser_dist.compile(windows)
+    for _ in range(8):
+        x = torch.randn(12, 8, device=DEVICE)
+        assert_near(compiled(x), windows(x))
+
+
 @pytest.mark.gpu
 @torch.no_grad()
 def test_a_warm_block_takes_its_predicted_memory(replays):

@@ -8,7 +8,8 @@ from functools import cached_property
 from typing import NamedTuple
 
 from fuser_dist.codegen import GeneratedKernel
-from fuser_dist.ir.graph import Graph, Value
+from fuser_dist.ir.graph import Graph, Node, Value
+from fuser_dist.ir.ops import Aten
 from fuser_dist.lower.blocks import Blocks
 from fuser_dist.lower.views import first
 from fuser_dist.schedulers import Choice, choose
@@ -105,7 +106,8 @@ class SegmentKernel:
 
     def is_replayable(self, arguments: Sequence[int]) -> bool:
         """Some of ATen's ops wait for the device, and draw numbers or raise errors on the host."""
-        return isinstance(self._prepared(tuple(arguments)).run, GeneratedKernel)
+        is_generated = isinstance(self._prepared(tuple(arguments)).run, GeneratedKernel)
+        return is_generated or all(map(_is_atens_view, self.graph.nodes))
 
     def _prepared(self, arguments: tuple[int, ...]) -> Prepared:
         if arguments not in self._by_arguments:
@@ -125,3 +127,9 @@ class SegmentKernel:
         graph = self.graph.on_tiles(numbers(self.shapes), numbers(self.origins))
         tiles = dict(zip(self.graph.values, graph.values, strict=True))
         return Segment(graph, {tiles[x]: Placement(n) for x, n in numbers(self.strides).items()})
+
+
+def _is_atens_view(node: Node) -> bool:
+    """Such as `unfold`, which we only copy. A second operand could be read on the host."""
+    is_view = isinstance(node.op, Aten) and getattr(node.op.overload, "is_view", False)
+    return is_view and len(node.operands) == 1

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
@@ -95,14 +95,7 @@ class Aten(Op):
         tensors = [
             (x.clone() if i in self.written else x).contiguous() for i, x in enumerate(operands)
         ]
-
-        def bind(argument: object) -> object:
-            if isinstance(argument, tuple):
-                return [bind(item) for item in argument]
-            if isinstance(argument, Operand):
-                return tensors[argument.position]
-            return device if isinstance(argument, torch.device) else argument
-
+        bind = partial(_bound, tensors=tensors, device=device)
         gpus = [device] if self.seeded and device.type == "cuda" else []
         with torch.random.fork_rng(gpus, enabled=self.seeded):
             if self.seeded:
@@ -181,6 +174,15 @@ class AtenGradient(Op):
 
     def __str__(self) -> str:
         return f"{self.forward}.backward"
+
+
+def _bound(argument: object, tensors: Sequence[torch.Tensor], device: torch.device) -> object:
+    """As a closure it would refer to itself, and hold the tensors until the collector ran."""
+    if isinstance(argument, tuple):
+        return [_bound(item, tensors, device) for item in argument]
+    if isinstance(argument, Operand):
+        return tensors[argument.position]
+    return device if isinstance(argument, torch.device) else argument
 
 
 def tensors_in(nested: object) -> list[torch.Tensor]:

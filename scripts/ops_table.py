@@ -23,7 +23,8 @@ Attention that is written out is recognised: a product, constant scales, added b
 fill with -inf, a softmax and a product. Its logits are then never stored.
 
 `unfold` is translated only where it takes a band of a mask that is made from constants. That mask
-is then never formed. `convolution` is translated only where it mixes the channels of one image.
+is then never formed. `convolution` is translated only where it mixes the channels of one image,
+`avg_pool2d` where its windows cover the image once, and `upsample_nearest2d` by powers of two.
 
 | Kind | Ops |
 |---|---|

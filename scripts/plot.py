@@ -7,7 +7,7 @@ from matplotlib import pyplot
 
 page = Path(__file__).parents[1] / "docs/performance.md"
 table = re.findall(r"(?m)(?:^\|.*\n)+", page.read_text())[0].splitlines()
-header, _, *rows = ([cell.strip() for cell in line.strip("|").split("|")] for line in table)
+header, _, *rows = ([cell.strip(" *") for cell in line.strip("|").split("|")] for line in table)
 records = [dict(zip(header, row, strict=True)) for row in rows]
 
 pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "fixed"})

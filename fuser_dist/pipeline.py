@@ -197,7 +197,8 @@ class Compilation:
             graph = _checked(segment(graph, target))
         else:
             graph = _checked(with_constants_apart(sink_operands(graph, self.scratch)))
-            graph = _checked(stream_rows(segment(graph, target), self.scratch, target))
+            graph = segment(graph, target, is_lean=True)
+            graph = _checked(stream_rows(graph, self.scratch, target))
         program = lower(name, graph, arguments, returned, donated, machine.mesh, machine.backend)
         return Lowered(graph, program)
 

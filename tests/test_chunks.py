@@ -41,6 +41,34 @@ def test_a_block_stores_two_pair_tensors_beside_its_result():
     assert compilation.peak_memory < 3.2 * z.nbytes
 
 
+@torch.no_grad()
+@pytest.mark.parametrize(("is_mixed", "most"), [(True, 2.2), (False, 5.1)])
+def test_a_block_of_float32_holds_no_earlier_residual_or_parts(is_mixed, most):
+    s, z = (torch.empty(x, device="meta") for x in [(1, 2048, 384), (1, 2048, 2048, 128)])
+    with torch.autocast("cpu", torch.bfloat16, is_mixed):
+        compilation, *_ = compile_for(alphafold.PairformerBlock().eval(), [s, z], backend=KERNELS)
+    assert compilation.peak_memory < most * z.nbytes
+
+
+@torch.no_grad()
+def test_layers_wait_for_no_later_weight():
+    """The first kernel takes on the last product, whose weight is made at the end of the graph."""
+
+    def layers(c, first, last, logits):
+        x = (c @ first).sigmoid()
+        for each in logits:
+            x = each.exp() @ x
+        return x, (c @ last.sin()).sigmoid()
+
+    def half(*shape):
+        return torch.empty(shape, dtype=torch.bfloat16, device="meta")
+
+    logits = [half(4096, 4096) for _ in range(8)]
+    given = [half(4096, 128), half(128, 128), half(128, 128), logits]
+    compilation, *_ = compile_for(layers, given, backend=KERNELS)
+    assert compilation.peak_memory < 2 * logits[0].nbytes
+
+
 def test_a_step_of_the_update_stores_two_pair_tensors_in_backward():
     """Beside its result and the three that forward saves."""
     z = torch.empty(1, 6144, 6144, 128, dtype=torch.bfloat16, device="meta", requires_grad=True)

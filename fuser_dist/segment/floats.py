@@ -41,10 +41,12 @@ def splits_for_cublas(target: Target) -> bool:
 
 
 def split_floats(graph: Graph, target: Target, is_lean: bool) -> Graph:
-    """`is_lean` says that there is no memory to spare."""
+    """`is_lean` says that there is no memory to spare. Six products would then store too much."""
+    if is_lean and not target.allows_tf32:
+        return graph
     products = {node for node in graph.nodes if _is_of_floats(node)}
     in_tiles = {node for node in products if _suits_row_tiles(node, target)}
-    may_store = splits_for_cublas(target) and not is_lean
+    may_store = splits_for_cublas(target)
     stored = {node for node in products - in_tiles if may_store and _is_large(node)}
     if not in_tiles and not stored:
         return graph

@@ -37,9 +37,12 @@ class _Group:
     choice: Choice
 
 
-def segment(graph: Graph, target: Target) -> Graph:
-    """The graph of `Fused` nodes, views, concatenations and reshardings."""
-    return _Segmenter(graph, target).run()
+def segment(graph: Graph, target: Target, is_lean: bool = False) -> Graph:
+    """The graph of `Fused` nodes, views, concatenations and reshardings.
+
+    If it `is_lean`, residuals are not stored for their own sake, as each would be held whole.
+    """
+    return _Segmenter(graph, target, is_lean).run()
 
 
 def effort(node: Node) -> int:
@@ -52,8 +55,8 @@ def effort(node: Node) -> int:
 
 
 class _Segmenter:
-    def __init__(self, graph: Graph, target: Target) -> None:
-        self._graph, self._target = graph, target
+    def __init__(self, graph: Graph, target: Target, is_lean: bool) -> None:
+        self._graph, self._target, self._is_lean = graph, target, is_lean
         self._stored = set(graph.inputs)
         self._groups: list[_Group] = []
         self._makers: dict[Value, _Group] = {}
@@ -84,7 +87,7 @@ class _Segmenter:
             self._steps[alone[node].node() if node in alone else node] = None
             self._stored.update(node.results)
             wanted += node.operands
-        self._residuals = residuals(graph, fusible)
+        self._residuals = set() if self._is_lean else residuals(graph, fusible)
         roots = {*map(self._viewed_in_steps, wanted), *addressed, *self._residuals} - self._stored
         # Sums over rows choose last: they fit in few kernels, and nothing waits for them.
         late = {root for root in roots - set(addressed) if self._sums_rows(root)}

@@ -30,8 +30,12 @@ torch.save({"model": damped(runner.model).state_dict()}, path)
 """
 
 
-def prepare(folder, length=11, rows=5):
-    """The command, without its folder for outputs; that option; and its variables."""
+def prepare(folder, length=10, rows=5):
+    """The command, without its folder for outputs; that option; and its variables.
+
+    That is 25 tokens. With more, `torch.cdist` subtracts squares, and a token's distance from
+    itself is 0 or 0.5 by the last bits of its coordinates.
+    """
     variables = {"PROTENIX_ROOT_DIR": str(folder), "LAYERNORM_TYPE": "torch"}
     write_components(folder / "common")
     here = Path(__file__).parent

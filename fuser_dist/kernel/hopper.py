@@ -17,16 +17,6 @@ class _Hopper(Primitive):
     header = "hopper.cuh"
 
 
-@dataclass(frozen=True)
-class WarpUniform(_Hopper):
-    """The first lane's `value`, which the compiler then knows a warp to share."""
-
-    function = "warp_uniform"
-    type = torch.int32
-
-    value: Expression
-
-
 class ElectOne(_Hopper):
     """True in one thread of a warp."""
 

@@ -96,6 +96,17 @@ class ShuffleXor(Primitive):
 
 
 @dataclass(frozen=True)
+class WarpUniform(Primitive):
+    """The first lane's `value`, which the compiler then knows a warp to share."""
+
+    header = "scalars.cuh"
+    function = "warp_uniform"
+    type = torch.int32
+
+    value: Expression
+
+
+@dataclass(frozen=True)
 class AnyLane(Primitive):
     """Whether the `condition` holds in some lane. The whole warp takes part."""
 

@@ -12,9 +12,6 @@ constexpr uint32 shared_start = 1024;
 
 // ---- Warps and warpgroups
 
-// The shuffle tells the compiler that a warp agrees, so that it may use uniform registers.
-__device__ inline int warp_uniform(int value) { return __shfl_sync(0xffffffff, value, 0); }
-
 __device__ inline bool elect_one() {
   uint32 elected;
   asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"

@@ -52,6 +52,9 @@ __device__ inline T shuffle_xor(T value, int bits) {
   return T(__shfl_xor_sync(0xffffffff, value, bits));
 }
 
+// The shuffle tells the compiler that a warp agrees, so that it may use uniform registers.
+__device__ inline int warp_uniform(int value) { return __shfl_sync(0xffffffff, value, 0); }
+
 __device__ inline bool any_lane(bool condition) { return __any_sync(0xffffffff, condition); }
 
 template <class T>

@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from fuser_dist.kernel.expressions import Expression, Operand, equal, lift
-from fuser_dist.kernel.hopper import ElectOne, FenceProxy, SetRegisters, TmaLoad, WarpUniform
+from fuser_dist.kernel.hopper import ElectOne, FenceProxy, SetRegisters, TmaLoad
 from fuser_dist.kernel.tensor_map import TensorMap
-from fuser_dist.kernel.threads import SyncBlock, SyncWarp
+from fuser_dist.kernel.threads import SyncBlock, SyncWarp, WarpUniform
 from fuser_dist.kernel.tiles.layout import WARP, WARPGROUP
 from fuser_dist.kernel.tiles.ring import Cursor, Ring, Slot
 from fuser_dist.schedulers.attention.position import Grid, Position

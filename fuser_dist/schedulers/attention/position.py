@@ -16,7 +16,7 @@ from fuser_dist.ir.ops.attention_scores import KEY, QUERY, SLAB
 from fuser_dist.kernel.builder import KernelBuilder
 from fuser_dist.kernel.divisor import Divisor
 from fuser_dist.kernel.expressions import Expression, Operand, lift, maximum, minimum
-from fuser_dist.kernel.hopper import WarpUniform
+from fuser_dist.kernel.threads import WarpUniform
 from fuser_dist.kernel.tiles.layout import WARP, WARPGROUP
 from fuser_dist.kernel.tiles.strips import Warp
 from fuser_dist.kernel.tiles.warpgroup import Warpgroup

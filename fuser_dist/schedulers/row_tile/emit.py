@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from fuser_dist.kernel.builder import KernelBuilder
 from fuser_dist.kernel.expressions import equal
-from fuser_dist.kernel.hopper import FenceProxy, SetRegisters, WarpUniform
+from fuser_dist.kernel.hopper import FenceProxy, SetRegisters
 from fuser_dist.kernel.schedule import Schedule
-from fuser_dist.kernel.threads import SyncBlock
+from fuser_dist.kernel.threads import SyncBlock, WarpUniform
 from fuser_dist.kernel.tiles.lanes import Lanes
 from fuser_dist.kernel.tiles.layout import WARPGROUP
 from fuser_dist.schedulers.row_tile.consumer import Consumer

@@ -12,7 +12,6 @@ void model_copy(const TensorMap& map, void* box, const int* at, bool stores);
 void model_wgmma(float* d, int columns, bool bfloat, const uint32* registers, int a, int b,
                  bool transpose_a, bool transpose_b, bool accumulate, int line_bytes);
 
-inline int warp_uniform(int value) { return __shfl_sync(0xffffffff, value, 0); }
 inline bool elect_one() { return threadIdx.x % 32 == 0; }
 template <int Count, bool More> void set_registers() {}
 

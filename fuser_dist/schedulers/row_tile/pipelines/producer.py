@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from fuser_dist.kernel.expressions import Expression, equal
-from fuser_dist.kernel.hopper import ElectOne, TmaLoad, WarpUniform
+from fuser_dist.kernel.hopper import ElectOne, TmaLoad
 from fuser_dist.kernel.tensor_map import TensorMap
+from fuser_dist.kernel.threads import WarpUniform
 from fuser_dist.kernel.tiles.box import BOX, Box
 from fuser_dist.kernel.tiles.layout import WARP
 from fuser_dist.kernel.tiles.ring import Cursor, Ring, Slot

@@ -97,7 +97,7 @@ sample("expand", lambda x: (x.unsqueeze(1).expand(5, 3, 7), x.repeat(2, 1), x[No
 sample("flip_roll_pad", lambda x: (x.flip(0), x.roll(2, 1), F.pad(x, (1, 2, 0, 1), value=3)), X)
 sample("triangles", lambda x: (x.triu(), x.tril(-1), x.diagonal(1)), X)
 sample("factories", lambda x: x + torch.arange(7) * torch.ones_like(x) + x.new_full((5, 1), 2), X)
-sample("eye", lambda v: (torch.eye(7) * v, torch.diag(v), torch.diag_embed(v, 1)), ROW)
+sample("eye", lambda v: (torch.eye(7).to(v) * v, torch.diag(v), torch.diag_embed(v, 1)), ROW)
 sample("constant", lambda x: x * torch.tensor([1.0, 2, 3, 4, 5, 6, 7]) + torch.tensor(2.0), X)
 sample("detach", lambda x: x.detach() * x, X)
 sample("identity", lambda x: (x, x), X)

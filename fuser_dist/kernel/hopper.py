@@ -184,7 +184,8 @@ class WgmmaWait(_Hopper):
     pending: int
 
     def check(self, place: Place) -> None:
-        require(not isinstance(place.latest(Wgmma, WgmmaCommit), Wgmma), "a wgmma is in no group")
+        latest = place.latest(Wgmma, WideWgmma, WgmmaCommit)
+        require(not isinstance(latest, Wgmma | WideWgmma), "a wgmma is in no group")
 
 
 @dataclass(frozen=True)
@@ -207,11 +208,43 @@ class Wgmma(_Hopper):
     line_bytes: int = 128
 
     def check(self, place: Place) -> None:
-        require(self.dtype in HALVES and self.columns in (16, 32, 48, 64, 128), "no such wgmma")
-        sums = buffer_of(self.sums)
+        require(self.columns in (16, 32, 48, 64), "no such wgmma")
+        _check_product(place, self.dtype, self.sums)
+
+
+@dataclass(frozen=True)
+class WideWgmma(_Hopper):
+    """Two `Wgmma` of 64 columns as one instruction, which reads `a` once. The second one's box is
+    so many boxes `apart` from `b`."""
+
+    function = "wide_wgmma"
+
+    dtype: torch.dtype
+    transpose_a: bool
+    transpose_b: bool
+    apart: int
+    sums: Location
+    second_sums: Location
+    a: Expression
+    b: Expression
+    accumulate: Operand
+
+    def check(self, place: Place) -> None:
+        require(self.reaches(self.apart, self.transpose_b), "its boxes make no matrix")
+        _check_product(place, self.dtype, self.sums, self.second_sums)
+
+    @staticmethod
+    def reaches(apart: int, transposed: bool) -> bool:
+        """A descriptor has a distance between boxes only where the columns run along the lines."""
+        return apart == 1 or (transposed and apart > 0)
+
+
+def _check_product(place: Place, dtype: torch.dtype, *all_sums: Location) -> None:
+    require(dtype in HALVES, "no such wgmma")
+    for sums in map(buffer_of, all_sums):
         require((sums.space, sums.dtype) == ("register", torch.float32), "sums are in registers")
-        opened = place.latest(WgmmaFence, PackFragment, Pin)
-        require(isinstance(opened, WgmmaFence), "a wgmma follows a fence")
+    opened = place.latest(WgmmaFence, PackFragment, Pin)
+    require(isinstance(opened, WgmmaFence), "a wgmma follows a fence")
 
 
 @dataclass(frozen=True)

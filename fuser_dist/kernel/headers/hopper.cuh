@@ -95,8 +95,9 @@ __device__ inline void tma_wait() {
 // The low word of a matrix descriptor: the address in units of 16 bytes, to which offsets may be
 // added, and 8192 bytes between groups of 64 columns of a transposed operand. The high word has
 // the distance between groups of 8 lines, and the swizzle for lines of that length.
+constexpr int one_box_apart = 8192 >> 4 << 16;
 __device__ inline int matrix_descriptor(int offset) {
-  return shared_start / 16 + offset + (8192 >> 4 << 16);
+  return shared_start / 16 + offset + one_box_apart;
 }
 template <int LineBytes>
 constexpr uint64 swizzle_mode = LineBytes == 128 ? 1 : LineBytes == 64 ? 2 : 3;
@@ -123,13 +124,13 @@ __device__ inline void pin_registers(T* registers) {
   }
 }
 
-#define SUMS_4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
-#define SUMS_8 SUMS_4(0), SUMS_4(4)
-#define SUMS_16 SUMS_8, SUMS_4(8), SUMS_4(12)
-#define SUMS_24 SUMS_16, SUMS_4(16), SUMS_4(20)
-#define SUMS_32 SUMS_24, SUMS_4(24), SUMS_4(28)
-#define SUMS_48 SUMS_32, SUMS_4(32), SUMS_4(36), SUMS_4(40), SUMS_4(44)
-#define SUMS_64 SUMS_48, SUMS_4(48), SUMS_4(52), SUMS_4(56), SUMS_4(60)
+#define FOUR(d, i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
+#define EIGHT(d, i) FOUR(d, i), FOUR(d, i + 4)
+#define SUMS_8 EIGHT(d, 0)
+#define SUMS_16 SUMS_8, EIGHT(d, 8)
+#define SUMS_24 SUMS_16, EIGHT(d, 16)
+#define SUMS_32 SUMS_24, EIGHT(d, 24)
+#define SUMS_64 SUMS_32, EIGHT(e, 0), EIGHT(e, 8), EIGHT(e, 16), EIGHT(e, 24)
 #define FIRST_8 "%0, %1, %2, %3, %4, %5, %6, %7"
 #define FIRST_16 FIRST_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define FIRST_24 FIRST_16 ", %16, %17, %18, %19, %20, %21, %22, %23"
@@ -146,6 +147,7 @@ __device__ inline void pin_registers(T* registers) {
   else WGMMA_OF("f16", shape, flag, text, SUMS_##count, __VA_ARGS__)
 
 #define FROM_REGISTERS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), DESCRIPTOR(b), "n"(int(TransposeB))
+#define FROM_SHARED DESCRIPTOR(a), DESCRIPTOR(b), "n"(int(TransposeA)), "n"(int(TransposeB))
 
 template <class T, int Columns, bool TransposeA, bool TransposeB, int LineBytes>
 __device__ inline void wgmma(float* d, const uint32* a, int b, bool accumulate) {
@@ -167,15 +169,23 @@ __device__ inline void wgmma(float* d, const uint32* a, int b, bool accumulate) 
 
 template <class T, int Columns, bool TransposeA, bool TransposeB, int LineBytes>
 __device__ inline void wgmma(float* d, int a, int b, bool accumulate) {
-  static_assert(Columns == 32 || Columns == 64 || Columns == 128);
+  static_assert(Columns == 32 || Columns == 64);
   if constexpr (Columns == 32) {
-    WGMMA("m64n32k16", "%16", "{" FIRST_16 "}, %17, %18, p, 1, 1, %19, %20", 16, DESCRIPTOR(a),
-          DESCRIPTOR(b), "n"(int(TransposeA)), "n"(int(TransposeB)));
-  } else if constexpr (Columns == 64) {
-    WGMMA("m64n64k16", "%32", "{" FIRST_32 "}, %33, %34, p, 1, 1, %35, %36", 32, DESCRIPTOR(a),
-          DESCRIPTOR(b), "n"(int(TransposeA)), "n"(int(TransposeB)));
+    WGMMA("m64n32k16", "%16", "{" FIRST_16 "}, %17, %18, p, 1, 1, %19, %20", 16, FROM_SHARED);
   } else {
-    WGMMA("m64n128k16", "%64", "{" FIRST_64 "}, %65, %66, p, 1, 1, %67, %68", 64, DESCRIPTOR(a),
-          DESCRIPTOR(b), "n"(int(TransposeA)), "n"(int(TransposeB)));
+    WGMMA("m64n64k16", "%32", "{" FIRST_32 "}, %33, %34, p, 1, 1, %35, %36", 32, FROM_SHARED);
+  }
+}
+
+// `d` has the sums of the first 64 columns, and `e` those of the others.
+template <class T, bool TransposeA, bool TransposeB, int Apart, class Left>
+__device__ inline void wide_wgmma(float* d, float* e, Left a, int b, bool accumulate) {
+  constexpr int LineBytes = 128;
+  b += (Apart - 1) * one_box_apart;
+  if constexpr (same_type<Left, int>) {
+    WGMMA("m64n128k16", "%64", "{" FIRST_64 "}, %65, %66, p, 1, 1, %67, %68", 64, FROM_SHARED);
+  } else {
+    WGMMA("m64n128k16", "%64", "{" FIRST_64 "}, {%65, %66, %67, %68}, %69, p, 1, 1, %70", 64,
+          FROM_REGISTERS);
   }
 }

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -29,12 +29,22 @@ class Matrix:
     """Whether a line is one of its rows, and not one of its columns."""
 
 
+@dataclass(frozen=True)
+class PanelProduct:
+    """`sums = a @ b`, or `+=`."""
+
+    sums: Buffer
+    a: Factor
+    b: Matrix
+    adds: bool
+
+
 class Mma(ABC):
     """A warpgroup's use of the tensor cores. Products go in groups: `begin`, each `start`, and
     `commit`. Until a `wait` has passed them, their registers and boxes must be left alone."""
 
     instructions: ClassVar[int]
-    """About how many one `start` takes."""
+    """About how many one product takes."""
     has_outer_products: ClassVar[bool] = False
 
     def __init__(self, build: KernelBuilder, lanes: Lanes) -> None:
@@ -59,8 +69,8 @@ class Mma(ABC):
         """Takes the left operands and the sums of the products that follow."""
 
     @abstractmethod
-    def start(self, sums: Buffer, a: Factor, b: Matrix, adds: bool) -> None:
-        """`sums = a @ b`, or `+=`."""
+    def start(self, products: Sequence[PanelProduct]) -> None:
+        """In their order. Those that share a left operand should be neighbours."""
 
     def start_outer(self, sums: Buffer, dtype: torch.dtype, a: Box, b: Box, panels: int) -> None:
         """`sums += a.T @ b`, where `b` is the first of so many boxes. Lines are the terms."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 
@@ -14,7 +14,7 @@ from fuser_dist.kernel.fragments import LoadMatrices
 from fuser_dist.kernel.tiles.box import HALVES_IN_LINE, Box
 from fuser_dist.kernel.tiles.lanes import Lanes
 from fuser_dist.kernel.tiles.layout import MATRICES_ACROSS, MATRICES_DOWN
-from fuser_dist.kernel.tiles.mma import Factor, Matrix, Mma
+from fuser_dist.kernel.tiles.mma import Factor, Matrix, Mma, PanelProduct
 
 
 class WarpMma(Mma):
@@ -31,15 +31,12 @@ class WarpMma(Mma):
     def prepare(self, name: str, boxes: Buffer) -> None:
         pass
 
-    def start(self, sums: Buffer, a: Factor, b: Matrix, adds: bool) -> None:
-        if not adds:
-            self.clear(sums)
-        with self._build.loop("terms", 4, unroll=True) as terms:
-            if isinstance(a, Box):
-                left = self._load("left", self._lanes.line(a, terms, False), transposed=False)
-            else:
-                left = a.at(4 * terms)
-            self._multiply(sums, left, b, terms)
+    def start(self, products: Sequence[PanelProduct]) -> None:
+        for product in products:
+            if not product.adds:
+                self.clear(product.sums)
+            with self._build.loop("terms", 4, unroll=True) as terms:
+                self._multiply(product.sums, self._left(product.a, terms), product.b, terms)
 
     def begin(self, operands: Iterable[Factor]) -> None:
         pass
@@ -49,6 +46,11 @@ class WarpMma(Mma):
 
     def wait(self, pending: int = 0) -> None:
         pass
+
+    def _left(self, a: Factor, terms: Expression) -> Address:
+        if isinstance(a, Box):
+            return self._load("left", self._lanes.line(a, terms, False), transposed=False)
+        return a.at(4 * terms)
 
     def _multiply(self, sums: Buffer, left: Address, b: Matrix, terms: Expression) -> None:
         """Adds 16 terms to all four fragments of `sums`."""

@@ -291,13 +291,14 @@ def choose_plan(program: RowProgram, architecture: Architecture, target: Target)
 
 
 def opening(sweep: Sweep, panel: int) -> list[Multiplication]:
-    """The multiplications that a panel's work starts from."""
-    return [
+    """The multiplications that a panel's work starts from, by their operands' panels."""
+    multiplications = (
         Multiplication(product, vector, weight, summed, panel)
         for product in sweep.products
         for vector, weight in product.terms
         for summed in range(panels_in(vector.width))
-    ]
+    )
+    return sorted(multiplications, key=lambda each: each.summed)
 
 
 def closing(sweep: Sweep, panel: int) -> list[Multiplication]:

@@ -9,7 +9,7 @@ import torch
 from fuser_dist.kernel.expressions import Buffer
 from fuser_dist.kernel.tiles.box import Box
 from fuser_dist.kernel.tiles.lanes import Lanes
-from fuser_dist.kernel.tiles.mma import Factor, Matrix
+from fuser_dist.kernel.tiles.mma import Factor, Matrix, PanelProduct
 from fuser_dist.schedulers.row_tile.frame import Frame
 from fuser_dist.schedulers.row_tile.pipelines.pipeline import Pipeline
 from fuser_dist.schedulers.row_tile.plan import Multiplication
@@ -31,29 +31,24 @@ class TensorCores:
 
     def multiply(self, work: Sequence[tuple[Multiplication, Factor, Buffer]]) -> None:
         """Starts each multiplication of an operand, into its sums."""
-        frame, plan, mma = self._frame, self._frame.plan, self.mma
+        plan, mma = self._frame.plan, self.mma
         if not work:
             return
         mma.begin(each for _, operand, sums in work for each in (operand, sums))
-        for multiplication, operand, sums in work:
-            if plan.weight_slots:
-                box = self._pipeline.acquire_weight()
-            else:
-                box = Box(frame.weights, plan.weight_boxes.index(multiplication.box))
-            weight = multiplication.weight
-            transposed = frame.along_lines[weight.tensor] == weight.kept
-            matrix = Matrix(box, weight.tensor.dtype, transposed)
-            mma.start(sums, operand, matrix, adds=sums in self._begun)
-            self._begun.add(sums)
-            if plan.weight_slots:
-                # A box goes back to the ring while the next one is being multiplied.
-                mma.commit()
-                if self._holds_weight:
-                    mma.wait(pending=1)
-                    self._pipeline.release_weight()
-                self._holds_weight = True
         if not plan.weight_slots:
+            numbers = [plan.weight_boxes.index(multiplication.box) for multiplication, *_ in work]
+            boxes = [Box(self._frame.weights, number) for number in numbers]
+            mma.start([self._product(*each, box) for each, box in zip(work, boxes, strict=True)])
             mma.commit()
+            return
+        for each in work:
+            mma.start([self._product(*each, self._pipeline.acquire_weight())])
+            mma.commit()
+            # A box goes back to the ring while the next one is being multiplied.
+            if self._holds_weight:
+                mma.wait(pending=1)
+                self._pipeline.release_weight()
+            self._holds_weight = True
 
     def add_outer_product(
         self, sums: Buffer, dtype: torch.dtype, panel: Box, other: Box, panels: int
@@ -69,3 +64,11 @@ class TensorCores:
         if self._holds_weight:
             self._pipeline.release_weight()
             self._holds_weight = False
+
+    def _product(
+        self, multiplication: Multiplication, operand: Factor, sums: Buffer, box: Box
+    ) -> PanelProduct:
+        weight, adds = multiplication.weight, sums in self._begun
+        self._begun.add(sums)
+        transposed = self._frame.along_lines[weight.tensor] == weight.kept
+        return PanelProduct(sums, operand, Matrix(box, weight.tensor.dtype, transposed), adds)

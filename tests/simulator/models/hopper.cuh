@@ -78,3 +78,9 @@ void wgmma(float* d, int a, int b, bool accumulate) {
   model_wgmma(d, Columns, same_type<T, bfloat16>, nullptr, a, b, TransposeA, TransposeB, accumulate,
               LineBytes);
 }
+
+template <class T, bool TransposeA, bool TransposeB, int Apart, class Left>
+void wide_wgmma(float* d, float* e, Left a, int b, bool accumulate) {
+  wgmma<T, 64, TransposeA, TransposeB, 128>(d, a, b, accumulate);
+  wgmma<T, 64, TransposeA, TransposeB, 128>(e, a, b + (TransposeB ? Apart : 1) * 512, accumulate);
+}

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import torch
 
 from fuser_dist.kernel.ampere import CommitCopies, FreshThread, WaitForCopies
-from fuser_dist.kernel.expressions import Expression, Operand, lift, select
+from fuser_dist.kernel.expressions import Expression, Operand, equal, lift, select
 from fuser_dist.kernel.threads import SyncBlock
 from fuser_dist.kernel.tiles.copier import Region
 from fuser_dist.kernel.tiles.sheet import load_sheet
@@ -28,24 +28,31 @@ class _Copied(Staging):
         super().__init__(position, sheets)
         self._start, self._stop = position.tiles()
         self._load(self._plan.task.staged, stage=0, first=self._start)
-        self._build.do(CommitCopies())
         self._meet()
 
     @contextmanager
     def _tiles(self) -> Iterator[tuple[Expression, Expression]]:
-        build, plan, task = self._build, self._plan, self._plan.task
+        build, plan = self._build, self._plan
         stage = build.variable("stage", 0)
         with build.loop("tile", self._stop, self._start, plan.length) as tile:
-            following = build.let("next_stage", (stage + 1) % plan.depth)
-            with build.when(tile + plan.length < self._stop):
-                streams = list(filter(task.streams, task.staged))
-                self._load(streams, following, build.let("next_tile", tile + plan.length))
-            build.do(CommitCopies())
             yield stage, tile
             self._meet()
-            build.assign(stage, following)
+            build.assign(stage, (stage + 1) % plan.depth)
+
+    def _prefetch(self, stage: Expression, tile: Expression, offset: Expression) -> None:
+        """Starting copies holds a warp up for about as long as they take. So the warps take turns,
+        and the others multiply meanwhile."""
+        build, plan, task = self._build, self._plan, self._plan.task
+        steps = plan.length // plan.step
+        # The last step's copies would have too little time to arrive.
+        turn = self._grid.team % max(steps - 1, min(2, steps))
+        with build.when(equal(offset, turn * plan.step) & (tile + plan.length < self._stop)):
+            following = build.let("next_stage", (stage + 1) % plan.depth)
+            streams = list(filter(task.streams, task.staged))
+            self._load(streams, following, build.let("next_tile", tile + plan.length))
 
     def _meet(self) -> None:
+        self._build.do(CommitCopies())
         self._build.do(WaitForCopies(0))
         self._build.do(SyncBlock())
 

@@ -1,8 +1,8 @@
 """The kernel of the output and its statistics.
 
-Only the first step looks for its largest logits. The others take their exponentials from the peak
-that each query has so far, and only if their sum is large does the warp find the true maximum,
-scale down what it has summed, and take them again.
+A step takes its exponentials from the peak that each query has so far. Only if their sum is large
+does the warp find the true maximum, scale down what it has summed, and take them again. That is
+always so in the first step, which therefore looks for its peaks at once if `Plan.looks_first`.
 
 For half types an exponent is one instruction, `fma(logit, log2(e), offset)`. That is inexact beside
 a large peak, so the offset is then infinite, and each step is taken again.
@@ -85,7 +85,7 @@ class Forward:
     def _weigh_keys(self, weights: Strips, logits: Strips, row: Expression, step: Step) -> None:
         build, warp, task = self._build, self._warp, self._plan.task
         build.comment("Weigh the keys.")
-        with build.when(step.is_first):
+        with build.when(step.is_first if self._plan.looks_first else lift(False)):
             self._raise_peaks(logits, row)
             if self._plan.lags:
                 build.comment("What has been added so far is of no step.")

@@ -23,7 +23,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar
 
-from fuser_dist.ir.ops.attention_scores import SLAB, Part
+from fuser_dist.ir.ops.attention_scores import KEY, SLAB, Part
 from fuser_dist.kernel.tiles.box import PIECE_BYTES
 from fuser_dist.kernel.tiles.layout import FRAGMENT, WARP
 from fuser_dist.kernel.tiles.sheet import SheetShape
@@ -41,6 +41,7 @@ _RESERVED_BYTES = 1024
 _MOST_PLANE_BYTES = 36 << 20
 _ENOUGH_WARPS = 8
 """Two for each scheduler, so that one's exponentials run beside the other's products."""
+_MANY_STEPS = 8
 
 # What a multiprocessor does in a clock.
 _INSTRUCTIONS, _MULTIPLICATIONS, _SHARED_BYTES, _L2_BYTES = 128, 1024, 128, 32
@@ -74,6 +75,12 @@ class Plan:
         """Whether a tile is kept during the next, so that a step's last products can run beside the
         next one's first."""
         return False
+
+    @property
+    def looks_first(self) -> bool:
+        """Whether forward's first step looks for its peaks at once, and is not taken twice. The
+        branch parts each step's products from its exponentials, which mma.sync could overlap."""
+        return self.team > 1 or self.task.extents[KEY] < _MANY_STEPS * self.step
 
     @property
     def warp_positions(self) -> int:

@@ -17,7 +17,7 @@ from fuser_dist.kernel.builder import KernelBuilder
 from fuser_dist.kernel.divisor import Divisor
 from fuser_dist.kernel.expressions import Expression, Operand, lift, maximum, minimum
 from fuser_dist.kernel.threads import WarpUniform
-from fuser_dist.kernel.tiles.layout import WARP, WARPGROUP
+from fuser_dist.kernel.tiles.layout import WARP
 from fuser_dist.kernel.tiles.strips import Warp
 from fuser_dist.kernel.tiles.warpgroup import Warpgroup
 from fuser_dist.schedulers.access import Addressing
@@ -35,11 +35,9 @@ class Grid:
         self.warp = (Warpgroup if plan.team > 1 else Warp)(build, task.precision, plan.strips)
         self.warp_offset = build.let("warp_offset", build.thread // WARP * plan.warp_positions)
         """Within the block's own positions."""
-        self.team_offset = self.warp_offset
-        """That of the first of the warps that multiply together."""
-        if plan.team > 1:
-            team = WarpUniform(build.thread // WARPGROUP)
-            self.team_offset = build.let("team_offset", team * plan.team * plan.warp_positions)
+        self.team = build.let("team", WarpUniform(build.thread // (WARP * plan.team)))
+        """Of warps that multiply together."""
+        self.team_offset = build.let("team_offset", self.team * plan.team * plan.warp_positions)
         names = {QUERY: "queries", KEY: "keys", SLAB: "slabs", task.row_axis: "rows"}
         self.extents: dict[int, Expression] = {
             axis: lift(n) if axis in WIDTHS else build.scalar(names.get(axis, "extent"), n)

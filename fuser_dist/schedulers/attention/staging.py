@@ -12,7 +12,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 
 from fuser_dist.kernel.builder import KernelBuilder
-from fuser_dist.kernel.expressions import Expression, Operand, equal, lift, maximum, minimum, select
+from fuser_dist.kernel.expressions import Expression, Operand, equal, lift, select
 from fuser_dist.kernel.tiles.sheet import Sheet
 from fuser_dist.schedulers.attention.plan import Plan
 from fuser_dist.schedulers.attention.position import Position
@@ -96,15 +96,15 @@ class Staging(ABC):
                 build.assign(last_offset, offset)
             return replace(step, previous=previous)
 
-        with self._tiles() as (stage, tile):
-            if plan.step == plan.length:
-                step = step_at(stage, lift(0), tile)
-                with build.when((start <= tile) & (tile < stop)):
-                    yield step
-                return
-            end = build.let("end", minimum(stop - tile, plan.length))
-            with build.loop("offset", end, maximum(start - tile, 0), plan.step) as offset:
-                yield step_at(stage, offset, build.let("first_streamed", tile + offset))
+        is_one_step = plan.step == plan.length
+        with (
+            self._tiles() as (stage, tile),
+            build.loop("offset", plan.length, step=plan.step, unroll=is_one_step) as offset,
+        ):
+            self._prefetch(stage, tile, offset)
+            streamed = build.let("first_streamed", tile + offset)
+            with build.when((start <= streamed) & (streamed < stop)):
+                yield step_at(stage, offset, streamed)
 
     def release_previous(self) -> None:  # noqa: B027
         """If the plan lags, the tile before this one has now been used for the last time."""
@@ -112,6 +112,9 @@ class Staging(ABC):
     @abstractmethod
     def _tiles(self) -> AbstractContextManager[tuple[Expression, Expression]]:
         """Each stage as it has arrived, and where its tile starts."""
+
+    def _prefetch(self, stage: Expression, tile: Expression, offset: Expression) -> None:  # noqa: B027
+        """Before each step of a tile, whether the warp takes it or not."""
 
     def _moved(self, x: Labelled, row: Operand, step: Step | None, offset: Expression) -> Sheet:
         task = self._plan.task

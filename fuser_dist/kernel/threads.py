@@ -52,6 +52,16 @@ class Store(Primitive):
 
 
 @dataclass(frozen=True)
+class Prefetch(Primitive):
+    """Starts to bring an element of global memory into L2."""
+
+    header = "scalars.cuh"
+    function = "prefetch"
+
+    memory: Location
+
+
+@dataclass(frozen=True)
 class SyncBlock(Primitive):
     header = "scalars.cuh"
     function = "__syncthreads"

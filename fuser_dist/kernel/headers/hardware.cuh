@@ -13,6 +13,10 @@ __device__ inline void sync_threads(int barrier) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(Threads) : "memory");
 }
 
+__device__ inline void prefetch(const void* memory) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(memory));
+}
+
 // Both round to nearest even, and put `low` in the low half.
 __device__ inline unsigned pack_bfloat16(float low, float high) {
   unsigned pair;

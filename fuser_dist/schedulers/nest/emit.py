@@ -1,4 +1,8 @@
-"""Writes a loop nest: one pass over the inner axes for each level of reductions, and a last one."""
+"""Writes a loop nest: one pass over the inner axes for each level of reductions, and a last one.
+
+A thread that is past an end loads and computes the nearest position, and keeps nothing of it. With
+no branch around them, the compiler starts all of a thread's loads before it waits for one.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +12,7 @@ from dataclasses import replace
 
 from fuser_dist.ir.graph import Node, Value
 from fuser_dist.kernel.builder import KernelBuilder
-from fuser_dist.kernel.expressions import Buffer, Expression, convert, equal, lift
+from fuser_dist.kernel.expressions import Buffer, Expression, convert, equal, lift, minimum, select
 from fuser_dist.kernel.schedule import Schedule
 from fuser_dist.kernel.threads import SyncBlock
 from fuser_dist.schedulers.nest.combine import Accumulator, Team
@@ -53,6 +57,8 @@ class _Nest:
             return build.finish((self._groups * tiling.splits,), tiling.is_cooperative)
         groups = build.scalar("groups", self._groups)
         with build.loop("row_group", groups, sums.share, sums.shares) as group:
+            if not tiling.staged:
+                sums.prefetch(group + sums.shares, self._team)
             self._rows(group, sums.batch_indices)
             if tiling.staged:
                 build.do(SyncBlock())
@@ -65,10 +71,10 @@ class _Nest:
         group = convert(group, indexer.type)
         if not tiling.staged:
             position = build.let("position", group * tiling.outer_threads + self._team.number)
-            exists = build.let("exists", position < indexer.count(tiling.outer, self._vectors))
-            self._passes(
-                {**batch, **indexer.indices(position, tiling.outer, self._vectors)}, exists
-            )
+            count = indexer.count(tiling.outer, self._vectors)
+            exists = build.let("exists", position < count)
+            nearest = build.let("nearest", minimum(position, count - 1))
+            self._passes({**batch, **indexer.indices(nearest, tiling.outer, self._vectors)}, exists)
             return
         across, (along,) = tiling.outer[-1], tiling.inner
         corner = {**batch, **indexer.indices(group, tiling.outer, Vectors(across, tiling.rows))}
@@ -78,7 +84,8 @@ class _Nest:
         stage.fill()
         with build.loop("first_row", tiling.rows, 0, tiling.outer_threads) as first:
             row = build.let("row", corner[across] + first + self._team.number)
-            self._passes(corner | {across: row}, row < indexer.extents[across])
+            nearest = build.let("nearest", minimum(row, indexer.extents[across] - 1))
+            self._passes(corner | {across: nearest}, row < indexer.extents[across])
         stage.drain()
 
     def _passes(self, outer: Indices, exists: Expression) -> None:
@@ -148,13 +155,14 @@ class _Nest:
             with self._steps(outer, exists, span) as at:
                 at = replace(at, loaded=loaded)
                 vectors = dict(zip(roots, self._values.vectors(roots, at), strict=True))
-                for output in outputs:
-                    self._values.store(output, vectors, at)
-                for node, use in summed.items():
-                    assert self._sums
-                    self._sums.add(node, vectors[use], at.step)
-                for accumulator, use in zip(accumulators, reduced, strict=True):
-                    self._accumulate(accumulator, vectors[use], at.indices)
+                with build.when(at.exists):
+                    for output in outputs:
+                        self._values.store(output, vectors, at)
+                    for node, use in summed.items():
+                        assert self._sums
+                        self._sums.add(node, vectors[use], at.step)
+                    for accumulator, use in zip(accumulators, reduced, strict=True):
+                        self._accumulate(accumulator, vectors[use], at.indices)
 
     def _accumulate(self, accumulator: Accumulator, elements: Buffer, at: Indices) -> None:
         build, width, reducer = self._build, self._tiling.width, accumulator.reducer
@@ -197,6 +205,10 @@ class _Nest:
         with build.loop("step", tiling.steps, unroll=True) as step:
             within = step * tiling.inner_threads + self._team.member
             position = build.let("position", convert(span, indexer.type) * tiling.span + within)
-            with build.when(exists & (position < self._count)):
-                inner = indexer.indices(position, tiling.inner, self._vectors)
-                yield Position(indexer.aligned({**outer, **inner}), step)
+            # Where the steps just cover a row, only the last one can pass its end.
+            is_covered = tiling.is_held and tiling.splits == 1 and bool(self._space.reduced)
+            is_early = step < tiling.steps - 1 if is_covered else lift(False)
+            nearest = select(is_early, position, minimum(position, self._count - 1))
+            inner = indexer.indices(build.let("nearest", nearest), tiling.inner, self._vectors)
+            is_within = is_early | (position < self._count)
+            yield Position(indexer.aligned({**outer, **inner}), step, exists=exists & is_within)

@@ -79,6 +79,15 @@ class Indexer(Addressing):
             found[axis] = self._build.let("index", index * width)
         return found
 
+    def nearest(self, at: Indices, axes: Sequence[int], vectors: Vectors) -> Indices:
+        """The indices of the last vector, along those of the axes whose ends they are past."""
+        found = dict(at)
+        for axis in axes:
+            width = vectors.width if axis == vectors.axis else 1
+            last = (self._positions(axis, vectors) - 1) * width
+            found[axis] = self._build.let("nearest", minimum(at[axis], last))
+        return found
+
     def is_within(
         self, ranges: Sequence[Range], at: Indices, vectors: Vectors, lane: Operand = 0
     ) -> Expression:

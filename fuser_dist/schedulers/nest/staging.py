@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 import torch
 
 from fuser_dist.kernel.builder import KernelBuilder
@@ -14,6 +11,8 @@ from fuser_dist.schedulers.access import Access
 from fuser_dist.schedulers.nest.indexer import Indexer, Indices, Vectors
 from fuser_dist.schedulers.nest.space import Space
 from fuser_dist.schedulers.nest.tiling import Tiling
+
+_LOADS_IN_FLIGHT = 8
 
 
 class Stage:
@@ -41,55 +40,61 @@ class Stage:
         return self.tiles[access][self._position(self.tiles[access], row, column + lane)]
 
     def fill(self) -> None:
+        """A batch's loads are in flight together. Past an end they repeat the last vector."""
+        build = self._build
         for access in self._among(reads=True):
-            with self._vectors(access) as (registers, shared, at, vectors):
-                self._indexer.load(access, registers, 0, at, vectors)
-                self._build.do(Store(vectors.width, shared, registers))
-        self._build.do(SyncBlock())
+            vectors, rounds = self._vectors(access)
+            tile, batch = self.tiles[access], min(rounds, _LOADS_IN_FLIGHT)
+            registers = build.registers("moved", tile.dtype, batch * vectors.width)
+            with build.loop("first", rounds, step=batch, unroll=True) as first:
+                with build.loop("round", batch, unroll=True) as round:
+                    _, at = self._place(tile, vectors, first + round)
+                    at = self._indexer.nearest(at, (self._across, self._along), vectors)
+                    self._indexer.load(access, registers, round * vectors.width, at, vectors)
+                with build.loop("round", batch, unroll=True) as round:
+                    shared, at = self._place(tile, vectors, first + round)
+                    with build.when(self._is_in_tile(at)):
+                        build.do(Store(vectors.width, shared, registers.at(round * vectors.width)))
+        build.do(SyncBlock())
 
     def drain(self) -> None:
+        build, extents = self._build, self._indexer.extents
         if self._among(reads=False):
-            self._build.do(SyncBlock())
+            build.do(SyncBlock())
         for access in self._among(reads=False):
-            with self._vectors(access) as (registers, shared, at, vectors):
-                self._build.do(Load(vectors.width, registers, shared))
-                self._indexer.store(access, registers, at, vectors)
+            vectors, rounds = self._vectors(access)
+            with build.loop("round", rounds, unroll=True) as round:
+                shared, at = self._place(self.tiles[access], vectors, round)
+                across, along = (at[axis] < extents[axis] for axis in (self._across, self._along))
+                with build.when(self._is_in_tile(at) & across & along):
+                    registers = build.registers("moved", shared.buffer.dtype, vectors.width)
+                    build.do(Load(vectors.width, registers, shared))
+                    self._indexer.store(access, registers, at, vectors)
+
+    def _is_in_tile(self, at: Indices) -> Expression:
+        return at[self._along] - self._corner[self._along] < self._tiling.columns
 
     def _among(self, reads: bool) -> list[Access]:
         return [access for access in self.tiles if (access in self._space.reads.values()) == reads]
 
-    @contextmanager
-    def _vectors(self, access: Access) -> Iterator[tuple[Buffer, Address, Indices, Vectors]]:
-        """Each of this thread's vectors across the tile."""
-        build, tiling, tile = self._build, self._tiling, self.tiles[access]
-        widths = (
-            w
-            for w in (8, 4, 2)
-            if w * tile.dtype.itemsize <= 16 and access.is_vector(self._across, w)
-        )
+    def _vectors(self, access: Access) -> tuple[Vectors, int]:
+        """Across the tile, and in how many rounds the block moves them all."""
+        tiling, itemsize = self._tiling, self.tiles[access].dtype.itemsize
+        widths = (w for w in (8, 4, 2) if w * itemsize <= 16 and access.is_vector(self._across, w))
         width = next(widths, 1)
-        per_column = tiling.rows // width
-        count = per_column * tiling.columns
-        with build.loop("round", -(-count // tiling.threads), unroll=True) as round:
-            number = build.let("number", round * tiling.threads + build.thread)
-            row, column = (
-                build.let("row", number % per_column * width),
-                build.let("column", number // per_column),
-            )
-            at = dict(self._corner)
-            for axis, within in ((self._across, row), (self._along, column)):
-                at[axis] = build.let("index", at[axis] + within)
-            across, along = (
-                at[axis] < self._indexer.extents[axis] for axis in (self._across, self._along)
-            )
-            with build.when((number < count) & across & along):
-                registers = build.registers("moved", tile.dtype, width)
-                yield (
-                    registers,
-                    tile.at(self._position(tile, row, column)),
-                    at,
-                    Vectors(self._across, width),
-                )
+        rounds = -(-tiling.rows * tiling.columns // (width * tiling.threads))
+        return Vectors(self._across, width), rounds
+
+    def _place(self, tile: Buffer, vectors: Vectors, round: Expression) -> tuple[Address, Indices]:
+        """Of this thread's vector in a round."""
+        build, per_column = self._build, self._tiling.rows // vectors.width
+        number = build.let("number", round * self._tiling.threads + build.thread)
+        row = build.let("row", number % per_column * vectors.width)
+        column = build.let("column", number // per_column)
+        at = dict(self._corner)
+        for axis, within in ((self._across, row), (self._along, column)):
+            at[axis] = build.let("index", at[axis] + within)
+        return tile.at(self._position(tile, row, column)), at
 
     def _position(self, tile: Buffer, row: Expression, column: Expression) -> Expression:
         """Each column's 16-byte pieces are permuted, so a warp's columns fall in many banks."""

@@ -14,7 +14,7 @@ from fuser_dist.ir.graph import Node
 from fuser_dist.kernel.builder import KernelBuilder
 from fuser_dist.kernel.expressions import Buffer, Expression, convert, equal, select
 from fuser_dist.kernel.grid import LoadCoherent, MeetBlocks
-from fuser_dist.kernel.threads import Store, SyncBlock
+from fuser_dist.kernel.threads import Prefetch, Store, SyncBlock
 from fuser_dist.schedulers.nest.combine import Accumulator, Team
 from fuser_dist.schedulers.nest.indexer import Indexer, Vectors
 from fuser_dist.schedulers.nest.reducers import reducer_for
@@ -25,6 +25,8 @@ from fuser_dist.schedulers.nest.values import Values
 _COLUMNS = 8
 """That a block adds up at a time: a sector of each share."""
 _LOADS_IN_FLIGHT = 8
+_PREFETCHED = 16
+"""Elements: a sector of a half type."""
 
 
 class ColumnSums:
@@ -51,6 +53,26 @@ class ColumnSums:
         width = self._tiling.width
         with self._build.loop("i", width, unroll=True) as lane:
             self.accumulators[node].add(step * width + lane, [elements[lane]])
+
+    def prefetch(self, group: Expression, team: Team) -> None:
+        """Has L2 fetch a later group's rows. The registers hold too few to keep memory busy."""
+        build, space, tiling, indexer = self._build, self._space, self._tiling, self._indexer
+        row = convert(group, indexer.type) * tiling.outer_threads + team.number
+        row = build.let("later_row", row)
+        pieces = Vectors(space.along, _PREFETCHED)
+        count = indexer.count(tiling.inner, pieces)
+        with (
+            build.when(row < indexer.count(tiling.outer, pieces)),
+            build.loop("piece", count, team.member, tiling.inner_threads) as piece,
+        ):
+            at = self.batch_indices | indexer.indices(row, tiling.outer, pieces)
+            at |= indexer.indices(piece, tiling.inner, pieces)
+            for access in space.reads.values():
+                moves = all(axis in access.strides for axis in (*tiling.outer, *tiling.inner))
+                if access.tensor and moves and not access.indexed and not access.ranges:
+                    build.do(
+                        Prefetch(indexer.tensors[access.tensor].at(indexer.offset(access, at)))
+                    )
 
     def finish(self) -> None:
         build = self._build

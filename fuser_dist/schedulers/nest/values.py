@@ -31,6 +31,8 @@ class Position:
     indices: Indices
     step: Expression = field(default_factory=lambda: lift(0))
     loaded: Mapping[Use, Buffer] = field(default_factory=dict)
+    exists: Expression = field(default_factory=lambda: lift(True))
+    """If not, the indices are those of the nearest vector that does."""
 
 
 class Values:

@@ -2,6 +2,9 @@
 
 extern unsigned char* shared_memory;
 
+// It reads, so that an address out of bounds is found.
+inline void prefetch(const void* memory) { *static_cast<const volatile char*>(memory); }
+
 inline unsigned pack_bfloat16(float low, float high) {
   const auto rounded = [](float x) {
     const unsigned bits = __float_as_uint(x);

@@ -77,7 +77,7 @@ class Op(ABC):
                     f"{self} gave the shape {list(value.shape)}, where torch had foretold "
                     f"{list(result.shape)}: call it outside the compiled function"
                 )
-            result.copy_(value)
+            _copy(result, value)
 
     def work(self, shapes: Sequence[Shape]) -> Work:
         """On operands of these shapes."""
@@ -114,3 +114,18 @@ class FillingOp(Op):
     def evaluate_into(
         self, operands: Sequence[torch.Tensor], results: Sequence[torch.Tensor]
     ) -> None: ...
+
+
+def _copy(target: torch.Tensor, source: torch.Tensor) -> None:
+    """Between unlike strides ATen moves single elements, so these are made 16 bytes wide."""
+    is_reordering = target.is_cuda and target.stride() != source.stride()
+    are_alike = (target.shape, target.dtype) == (source.shape, source.dtype)
+    if is_reordering and are_alike and _has_wide_lines(target) and _has_wide_lines(source):
+        target, source = target.view(torch.complex128), source.view(torch.complex128)
+    target.copy_(source)
+
+
+def _has_wide_lines(x: torch.Tensor) -> bool:
+    steps = x.shape[-1], x.storage_offset(), *x.stride()[:-1]
+    is_aligned = x.data_ptr() % 16 == 0 and all(n * x.itemsize % 16 == 0 for n in steps)
+    return is_aligned and x.stride(-1) == 1 and not (x.is_conj() or x.is_neg())

@@ -14,6 +14,7 @@ from fuser_dist.ir.verify import verify
 from fuser_dist.lower import views
 from fuser_dist.lower.program import lower
 from fuser_dist.problem import Machine, Problem
+from fuser_dist.segment.activations import fold_activations
 from fuser_dist.segment.addends import fold_addends
 from fuser_dist.segment.chunks import stream_rows, with_constants_apart
 from fuser_dist.segment.copies import with_copies
@@ -192,7 +193,7 @@ class Compilation:
         machine = self.sharded.machine
         target = machine.backend.target
         graph = split_floats(with_copies(graph, returned), target, self.scratch is not None)
-        graph = _checked(fold_addends(in_one_pass(graph), target))
+        graph = _checked(fold_activations(fold_addends(in_one_pass(graph), target)))
         if self.scratch is None:
             graph = _checked(segment(graph, target))
         else:

@@ -1,7 +1,9 @@
 """What ordinary programs fuse to: their values in generated kernels, and their counts."""
 
+import math
 import re
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -133,6 +135,28 @@ def test_cublas_adds_up_products_in_place(rows):
 
     arguments = [torch.randn(rows, 5), torch.randn(rows, 5), *torch.randn(3, 5, 5).unbind()]
     assert [each.runs_as for each in check(total, arguments).kernels] == ["cuBLAS"] * 3
+
+
+def spelled_gelu(x):
+    return 0.5 * x * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x.pow(3))))
+
+
+@pytest.mark.parametrize(
+    ("activation", "width", "is_folded"),
+    [
+        (partial(F.gelu, approximate="tanh"), 1024, True),
+        (spelled_gelu, 1024, True),
+        (spelled_gelu, 1025, False),
+        (F.gelu, 1024, False),
+        (lambda x: spelled_gelu(x) + x, 1024, False),
+        (lambda x: spelled_gelu(1.01 * x), 1024, False),
+    ],
+)
+def test_cublas_applies_the_tanh_gelu_and_no_other(activation, width, is_folded):
+    shapes = (400, width), (800, width), (800,)
+    arguments = [(torch.randn(shape) / 4).to(BF16) for shape in shapes]
+    result = check(lambda *linear: activation(F.linear(*linear)), arguments)
+    assert ([each.runs_as for each in result.kernels] == ["cuBLAS"]) == is_folded
 
 
 def test_two_gradients_share_one_copy_for_cublas():

@@ -147,6 +147,8 @@ class ProductKernel:
     gpu: bool
 
     def bind(self, arguments: Sequence[int]) -> Callable[[Operands], None]:
+        gelu = isinstance(self.node.op, AddProduct) and self.node.op.applies_gelu
+
         def multiply(operands: Operands) -> None:
             left, right, *addend, result = operands.tensors()
             if self.padded:
@@ -158,8 +160,7 @@ class ProductKernel:
             if result.shape[0] == 1:
                 left, right, result = left[0], right[0], result[0]
             if addend:
-                add = torch.addmm if result.ndim == 2 else torch.baddbmm
-                add(addend[0] if addend[0].ndim == 1 else result, left, right, out=result)
+                _add(addend[0] if addend[0].ndim == 1 else result, left, right, result, gelu)
             else:
                 _multiply(left, right, result)
 
@@ -185,6 +186,19 @@ class ProductKernel:
                 if dimension == _SUMMED:
                     matrices.narrow(dim, -more, more).zero_()
         return matrices
+
+
+def _add(
+    addend: torch.Tensor, left: torch.Tensor, right: torch.Tensor, result: torch.Tensor, gelu: bool
+) -> None:
+    # On a CPU torch's fused op applies the exact GELU.
+    if gelu and result.is_cuda and result.ndim == 2:
+        torch._addmm_activation(addend, left, right, use_gelu=True, out=result)
+        return
+    add = torch.addmm if result.ndim == 2 else torch.baddbmm
+    add(addend, left, right, out=result)
+    if gelu:
+        torch.ops.aten.gelu_(result, approximate="tanh")
 
 
 def _multiply(left: torch.Tensor, right: torch.Tensor, result: torch.Tensor) -> None:

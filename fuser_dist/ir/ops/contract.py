@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 import torch
+import torch.nn.functional as F
 
 from fuser_dist.errors import require
 from fuser_dist.ir.dtypes import widened
@@ -124,6 +125,8 @@ class AddProduct(Op):
     """The `product` of the first two operands plus the third, rounded once: cuBLAS's own form."""
 
     product: Contract
+    applies_gelu: bool = False
+    """In its tanh form, to the sum."""
 
     expensive: ClassVar[bool] = True
 
@@ -140,10 +143,13 @@ class AddProduct(Op):
         self, operands: Sequence[torch.Tensor], types: Sequence[TensorType], device: torch.device
     ) -> Sequence[torch.Tensor]:
         left, right, addend = (x.to(widened(x.dtype)) for x in operands)
-        return [(torch.einsum(self.product.equation, left, right) + addend).to(types[0].dtype)]
+        total = torch.einsum(self.product.equation, left, right) + addend
+        if self.applies_gelu:
+            total = F.gelu(total, approximate="tanh")
+        return [total.to(types[0].dtype)]
 
     def work(self, shapes: Sequence[Shape]) -> Work:
         return self.product.work(shapes[:2])
 
     def __str__(self) -> str:
-        return f"add_product[{self.product.equation}]"
+        return f"add_product[{self.product.equation}{', gelu' if self.applies_gelu else ''}]"

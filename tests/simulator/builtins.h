@@ -57,7 +57,6 @@ inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigne
 inline unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long long)a * b >> 32; }
 inline float __fdividef(float a, float b) { return a / b; }
 inline float fmaf(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
-inline float __expf(float x) { return __builtin_expf(x); }
 
 #define UNARY(name)                                              \
   inline float name(float x) { return __builtin_##name##f(x); }  \

@@ -13,14 +13,14 @@ __device__ inline int quotient(int number, uint32 reciprocal, int shift) {
 __device__ inline float sigmoid(float x) { return __fdividef(1.0f, 1.0f + exp(-x)); }
 __device__ inline double sigmoid(double x) { return 1.0 / (1.0 + exp(-x)); }
 
-// The quick exponential's relative error grows with its argument, but where that is negative the
-// result shrinks faster.
-__device__ inline float exp_below_one(float x) { return __expf(x); }
-__device__ inline double exp_below_one(double x) { return exp(x); }
-
 // For results that a product or a half type will round.
 __device__ inline float quick_exp(float x) { return approximate_exp2(1.442695041f * x); }
 __device__ inline float quick_sigmoid(float x) { return approximate_reciprocal(1 + quick_exp(-x)); }
+
+// A term of a sum whose largest is 1. The quick exponential's relative error grows with its
+// argument, but the result shrinks faster.
+__device__ inline float exp_below_one(float x) { return quick_exp(x); }
+__device__ inline double exp_below_one(double x) { return exp(x); }
 
 template <class T>
 __device__ inline T power(T base, T exponent) {

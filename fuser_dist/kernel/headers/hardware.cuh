@@ -17,6 +17,12 @@ __device__ inline void prefetch(const void* memory) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(memory));
 }
 
+__device__ inline float maximum_or_nan(float a, float b) {
+  float larger;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(larger) : "f"(a), "f"(b));
+  return larger;
+}
+
 // Both round to nearest even, and put `low` in the low half.
 __device__ inline unsigned pack_bfloat16(float low, float high) {
   unsigned pair;

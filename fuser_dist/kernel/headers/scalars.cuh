@@ -47,6 +47,11 @@ __device__ inline T minimum(T a, T b) { return a < b || a != a ? a : b; }
 template <class T>
 __device__ inline T maximum(T a, T b) { return a > b || a != a ? a : b; }
 
+#if __CUDA_ARCH__ >= 800
+template <>
+__device__ inline float maximum(float a, float b) { return maximum_or_nan(a, b); }
+#endif
+
 template <class T>
 __device__ inline T shuffle_xor(T value, int bits) {
   return T(__shfl_xor_sync(0xffffffff, value, bits));

@@ -11,8 +11,11 @@ from fuser_dist.kernel.builder import KernelBuilder
 from fuser_dist.kernel.expressions import Buffer, Expression, Operand, equal
 from fuser_dist.kernel.grid import ArrivesLast, LoadCoherent, MeetBlocks
 from fuser_dist.kernel.threads import ShuffleXor, SyncBlock
+from fuser_dist.kernel.tiles.layout import WARP
 from fuser_dist.schedulers.nest.reducers import Reducer, State
-from fuser_dist.schedulers.nest.tiling import Tiling
+from fuser_dist.schedulers.nest.tiling import Tiling, power_of_two
+
+_FEW_WARPS = 4
 
 
 class Accumulator:
@@ -28,6 +31,9 @@ class Accumulator:
     def clear(self) -> None:
         with self.each_lane() as lane:
             self._set(lane, self.reducer.empty())
+
+    def take(self, lane: Operand, elements: Sequence[Expression]) -> None:
+        self._set(lane, self.reducer.take([each[lane] for each in self.registers], elements))
 
     def add(self, lane: Operand, state: State) -> None:
         build = self.reducer.build
@@ -64,13 +70,9 @@ class Team:
         """Leaves every member with the team's total."""
         stride, end = self._stride, self._stride * self._size
         for accumulator in accumulators:
-            for bits in (1 << n for n in range(5) if stride <= 1 << n < end):
-                with accumulator.each_lane() as lane:
-                    accumulator.add(
-                        lane, [ShuffleXor(each[lane], bits) for each in accumulator.registers]
-                    )
-            if end > max(stride, 32):
-                self._merge_warps(accumulator, max(stride, 32), end)
+            _merge_lanes(accumulator, stride, end)
+            if end > max(stride, WARP):
+                self._merge_warps(accumulator, max(stride, WARP), end)
 
     def _merge_warps(self, accumulator: Accumulator, step: int, end: int) -> None:
         build, threads = self._build, self._tiling.threads
@@ -88,8 +90,22 @@ class Team:
         build.do(SyncBlock())
         accumulator.clear()
         first = build.let("first", build.thread // end * end + build.thread % step)
-        with build.loop("warp", end // step, unroll=True) as warp, accumulator.each_lane() as lane:
-            accumulator.add(lane, [each[lane * threads + first + warp * step] for each in shared])
+        warps = end // step
+
+        def add(warp: Expression) -> None:
+            with accumulator.each_lane() as lane:
+                at = lane * threads + first + warp * step
+                accumulator.add(lane, [each[at] for each in shared])
+
+        if self._stride == 1 and warps > _FEW_WARPS:
+            build.comment("Each lane takes one warp's state.")
+            warp = build.let("warp", build.thread % power_of_two(warps))
+            with build.when(warp < warps):
+                add(warp)
+            _merge_lanes(accumulator, 1, warps)
+        else:
+            with build.loop("warp", warps, unroll=True) as warp:
+                add(warp)
         build.do(SyncBlock())
 
     @contextmanager
@@ -137,3 +153,10 @@ class Team:
                     accumulator.add(lane, [LoadCoherent(each.at(at)) for each in memories])
             self.merge(accumulators)
             yield
+
+
+def _merge_lanes(accumulator: Accumulator, stride: int, end: int) -> None:
+    """Those of a warp that are `stride` apart, and less than `end`."""
+    for bits in (1 << n for n in range(5) if stride <= 1 << n < end):
+        with accumulator.each_lane() as lane:
+            accumulator.add(lane, [ShuffleXor(each[lane], bits) for each in accumulator.registers])

@@ -165,21 +165,21 @@ class _Nest:
                         self._accumulate(accumulator, vectors[use], at.indices)
 
     def _accumulate(self, accumulator: Accumulator, elements: Buffer, at: Indices) -> None:
-        build, width, reducer = self._build, self._tiling.width, accumulator.reducer
+        build, width = self._build, self._tiling.width
         is_whole = lift(True)
         if self._space.skew:
             first, last = (self._indexer.exists(at, self._vectors, i) for i in (0, width - 1))
             is_whole = first & last
         with build.when(is_whole), accumulator.each_lane() as lane:
             own = [lane] if accumulator.lanes > 1 else range(width)
-            accumulator.add(lane, reducer.of([elements[i] for i in own]))
+            accumulator.take(lane, [elements[i] for i in own])
         if self._space.skew:
             with (
                 build.otherwise(),
                 build.loop("i", width, unroll=True) as lane,
                 build.when(self._indexer.exists(at, self._vectors, lane)),
             ):
-                accumulator.add(0, reducer.of([elements[lane]]))
+                accumulator.take(0, [elements[lane]])
 
     def _finish(self, outputs: Sequence[Value], outer: Indices, exists: Expression) -> None:
         """One thread of each team stores what has no reduced axis."""

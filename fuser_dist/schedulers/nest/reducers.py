@@ -35,7 +35,7 @@ class Reducer(ABC):
     def empty(self) -> State: ...
 
     @abstractmethod
-    def of(self, elements: Sequence[Expression]) -> State: ...
+    def take(self, state: State, elements: Sequence[Expression]) -> State: ...
 
     @abstractmethod
     def merge(self, a: State, b: State) -> State: ...
@@ -51,11 +51,11 @@ class _Fold(Reducer):
     def empty(self) -> State:
         return [lift(identity(self._operator, self.type), self.type)]  # type: ignore[arg-type]
 
-    def of(self, elements: Sequence[Expression]) -> State:
-        return [functools.reduce(OPERATORS[self._operator], elements)]
+    def take(self, state: State, elements: Sequence[Expression]) -> State:
+        return self.merge(state, [functools.reduce(OPERATORS[self._operator], elements)])
 
     def merge(self, a: State, b: State) -> State:
-        return self.of([*a, *b])
+        return [OPERATORS[self._operator](*a, *b)]
 
     @property
     def _operator(self) -> str:
@@ -69,12 +69,13 @@ class _Welford(Reducer):
     def empty(self) -> State:
         return [lift(0, self.type)] * 3
 
-    def of(self, elements: Sequence[Expression]) -> State:
+    def take(self, state: State, elements: Sequence[Expression]) -> State:
         mean = self.build.let(
             "mean", functools.reduce(operator.add, elements) * (1 / len(elements))
         )
         squares = functools.reduce(operator.add, [(x - mean) * (x - mean) for x in elements])
-        return [lift(len(elements), self.type), mean, squares]
+        count = lift(len(elements), self.type)
+        return self.merge(state, [count, mean, self.build.let("squares", squares)])
 
     def merge(self, a: State, b: State) -> State:
         count = self.build.let("count", a[0] + b[0])
@@ -91,10 +92,11 @@ class _Softmax(Reducer):
     def empty(self) -> State:
         return [lift(-math.inf, self.type), lift(0, self.type)]
 
-    def of(self, elements: Sequence[Expression]) -> State:
-        peak = self.build.let("peak", functools.reduce(maximum, elements))
+    def take(self, state: State, elements: Sequence[Expression]) -> State:
+        peak = self.build.let("peak", functools.reduce(maximum, elements, state[0]))
         base = self._base(peak)
-        return [peak, functools.reduce(operator.add, [self._exp(x - base) for x in elements])]
+        powers = functools.reduce(operator.add, [self._exp(x - base) for x in elements])
+        return [peak, state[1] * self._exp(state[0] - base) + powers]
 
     def merge(self, a: State, b: State) -> State:
         peak = self.build.let("peak", maximum(a[0], b[0]))

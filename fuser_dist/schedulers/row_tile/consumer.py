@@ -95,7 +95,7 @@ class Consumer:
                 with build.loop("half", 2, unroll=True) as half:
                     own = tile.numbers[folded][half]
                     build.assign(
-                        own, reducer.of([own, build.let("other", ShuffleXor(own, bit))])[0]
+                        own, reducer.take([own], [build.let("other", ShuffleXor(own, bit))])[0]
                     )
 
     def _panel(self, sweep: Sweep, step: int, panel: int, tile: Tile) -> None:
@@ -182,7 +182,7 @@ class Consumer:
                         reducer_for(build, task.into.node),
                     )
                     build.assign(
-                        total, reducer.of([total, select(exists, element, *reducer.empty())])[0]
+                        total, reducer.take([total], [select(exists, element, *reducer.empty())])[0]
                     )
                     continue
                 if isinstance(task, Hold | Accumulate):

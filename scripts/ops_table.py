@@ -39,9 +39,11 @@ is then never formed. `convolution` is translated only where it mixes the channe
 - A norm's backward includes the sums for its weight and bias, which are added in a fixed order,
   unless the rows are transposed or do not fit in registers.
 - In a sum of products that no other kernel reads, cuBLAS adds each to the last in place.
+- cuBLAS adds a bias to its product. In half types with widths that are multiples of 8 it applies
+  the tanh form of GELU too, however that is spelled, unless backward needs the sum. It has no
+  epilogue for other activations that gives PyTorch's values.
 
-A kernel that multiplies by a weight takes no reshape, slice or concatenation. Activations are not
-in cuBLAS's epilogue.
+A kernel that multiplies by a weight takes no reshape, slice or concatenation.
 
 Rows of an odd length move in vectors from 512 elements on, if all the tensors that run along them
 have the same strides. A norm's weight does not, so such a norm moves an element at a time.

@@ -18,7 +18,9 @@ _SCHEDULERS, _REGISTERS = 4, 512
 """Each of a multiprocessor's schedulers has this many registers for each lane."""
 _FEWEST_THREADS, _MOST_THREADS = 128, 512
 _MOST_RESIDENT_THREADS = 1024
-_MOST_ELEMENTS = 24
+_MOST_ELEMENTS = 32
+_AMPLE_REGISTERS = 208
+"""Beyond this estimate the compiler spills some."""
 _OTHER_REGISTERS = 48
 """For indices, addresses and the work on one vector."""
 _RESERVED_BYTES = 1024
@@ -33,7 +35,7 @@ def check_column_sums(domain: Domain, target: Target) -> None:
     batches = math.prod(domain.extents) // (length * rows)
     if 2 * batches > target.multiprocessors:
         raise Refused(f"its {batches} sums across rows would not share the blocks evenly")
-    if not _resident(domain, _MOST_THREADS, -(-length // _MOST_THREADS), is_packed=True):
+    if not _resident(_MOST_THREADS, _registers(domain, -(-length // _MOST_THREADS), True)):
         raise Refused(f"the sums across rows of {length} do not fit in registers")
     for value, indices in domain.uses:
         is_whole = math.prod(value.shape) == math.prod(domain.extents)
@@ -57,8 +59,9 @@ def with_column_sums(space: Space, tiling: Tiling, target: Target) -> Tiling:
         count = positions(space, tiling.inner, tiling.width)
         fewest = -(-count // _MOST_THREADS)
         steps = range(fewest, max(_MOST_ELEMENTS // tiling.width, fewest) + 1)
-        options = (_fitted(space, _in_steps(tiling, count, each)) for each in steps)
-        tiling = max(options, key=lambda each: (each.resident or 0) * each.outer_threads)
+        options = [_fitted(space, _in_steps(tiling, count, each)) for each in steps]
+        ample = [each for each in options if _registers_of(space, each) <= _AMPLE_REGISTERS]
+        tiling = max(ample or options, key=lambda each: (each.resident or 0) * each.outer_threads)
         rounds = _FEWEST_ROUNDS
     resident = tiling.resident or 1
     room = resident * target.multiprocessors // positions(space, space.batch, 1)
@@ -75,13 +78,21 @@ def _in_steps(tiling: Tiling, count: int, steps: int) -> Tiling:
 
 
 def _fitted(space: Space, tiling: Tiling) -> Tiling:
-    elements = tiling.steps * tiling.width
-    resident = _resident(space.domain, tiling.threads, elements, is_packed=tiling.width > 1)
-    return replace(tiling, resident=resident)
+    return replace(tiling, resident=_resident(tiling.threads, _registers_of(space, tiling)))
 
 
-def _resident(domain: Domain, threads: int, elements: int, is_packed: bool) -> int:
-    """How many blocks fit on a multiprocessor, if each thread has so many elements of a row."""
+def _resident(threads: int, registers: int) -> int:
+    """How many blocks fit on a multiprocessor."""
+    warps = _SCHEDULERS * (_REGISTERS // registers) if registers < _REGISTERS // 2 else 0
+    return min(warps * WARP, _MOST_RESIDENT_THREADS) // threads
+
+
+def _registers_of(space: Space, tiling: Tiling) -> int:
+    return _registers(space.domain, tiling.steps * tiling.width, is_packed=tiling.width > 1)
+
+
+def _registers(domain: Domain, elements: int, is_packed: bool) -> int:
+    """Of a thread that has so many elements of a row."""
     loaded = [
         use.value.dtype.itemsize if is_packed else max(use.value.dtype.itemsize, 4)
         for use in domain.uses
@@ -90,6 +101,4 @@ def _resident(domain: Domain, threads: int, elements: int, is_packed: bool) -> i
     ]
     sums = [max(node.result.dtype.itemsize, 4) for node in domain.column_sums]
     # The compiler keeps one more value of each element from one pass to the next.
-    registers = _OTHER_REGISTERS + elements * (sum(loaded) + sum(sums) + max(sums)) // 4
-    warps = _SCHEDULERS * (_REGISTERS // registers) if registers < _REGISTERS // 2 else 0
-    return min(warps * WARP, _MOST_RESIDENT_THREADS) // threads
+    return _OTHER_REGISTERS + elements * (sum(loaded) + sum(sums) + max(sums)) // 4

@@ -144,6 +144,9 @@ class Space:
     def is_turnable(self, access: Access) -> bool:
         return bool(access.tensor) and not access.indexed and access.stride(self.along or 0) > 1
 
+    def is_large(self, access: Access) -> bool:
+        return 8 * self.size(access) >= max(map(self.size, self.accesses))
+
     def size(self, access: Access) -> int:
         """In bytes."""
         if access.tensor is None:

@@ -14,13 +14,16 @@ from fuser_dist.schedulers.access import Access
 from fuser_dist.schedulers.nest.space import Space
 from fuser_dist.schedulers.scheduler import Target
 
-_THREADS = 256
-_MOST_THREADS = 512
-_HELD_BYTES = 256
-"""The most that a thread keeps in registers from one pass to the next."""
-_MOST_STEPS = 8
+_FEWEST_THREADS, _THREADS, _MOST_THREADS = 128, 256, 512
+_TEAMS = (1, 2, 4, 8, 16, 32, 64, 96, 128, 192, 256, 384, 512)
+"""How many threads may share a row."""
+_USUAL_BYTES, _HELD_BYTES = 192, 256
+"""What a thread should keep in registers from one pass to the next, and the most that it may."""
+_MOST_STEPS = 6
 _MOST_ROW_STEPS = 12
 """Where more steps save reading a row again."""
+_MOST_NARROW_STEPS = 20
+_SHORT_COLUMN = 8
 _MANY_COLUMNS = 1 << 17
 """Enough to fill a GPU with a thread for each."""
 _SMALL_TILE_BYTES, _TILE_BYTES = 32 * 1024, 96 * 1024
@@ -89,45 +92,80 @@ def choose(space: Space, target: Target) -> Tiling:
     if space.across is not None and (tiling := _transposed(space, width, kept, target)):
         return tiling
     if not reduced:
-        tiling = Tiling(width, (), kept, 1, _THREADS, steps=2 if width >= 4 else 4)
-        return replace(tiling, splits=-(-positions(space, kept, width) // tiling.span))
+        return _pointwise(space, width, kept)
     count = positions(space, reduced, width)
     loaded = (
         x.tensor.dtype.itemsize * (width if space.along in x.strides else 1)
         for x in space.reads.values()
         if x.tensor and not x.strides.keys().isdisjoint(reduced)
     )
-    step_bytes = max(sum(loaded), 16)
+    step_bytes = max(sum(loaded), 2 * width)
     if space.along in reduced:
-        threads = _row_threads(count, step_bytes)
+        threads, block = _row_threads(count, width, step_bytes), _FEWEST_THREADS
     else:
-        threads = _column_threads(count, positions(space, kept, width), step_bytes)
-    tiling = Tiling(
-        width, kept, reduced, max(_THREADS // threads, 1), threads, -(-count // threads)
-    )
-    # Each step is unrolled, and that of a skewed row has the code for its ends too.
-    is_read_again = space.along in reduced and _passes(space) > 1
-    most = _MOST_ROW_STEPS if is_read_again and not space.skew else _MOST_STEPS
-    if tiling.steps <= min(max(_HELD_BYTES // step_bytes, 1), most):
+        threads, block = (
+            _column_threads(space, count, positions(space, kept, width), width),
+            _THREADS,
+        )
+    tiling = Tiling(width, kept, reduced, max(block // threads, 1), threads, -(-count // threads))
+    if tiling.steps <= min(max(_HELD_BYTES // step_bytes, 1), _most_steps(space, width)):
         return tiling
-    return _split(space, replace(tiling, steps=_steps_in_flight(step_bytes), is_held=False), target)
+    tiling = replace(tiling, steps=max(min(64 // step_bytes, 4), 1), is_held=False)
+    if space.skew and row_groups(space, tiling) >= 4 * target.multiprocessors:
+        return replace(tiling, inner_threads=min(threads, _THREADS), steps=1)
+    return _split(space, tiling, target)
 
 
-def _steps_in_flight(step_bytes: int) -> int:
-    return max(min(64 // step_bytes, 4), 1)
+def _pointwise(space: Space, width: int, axes: tuple[int, ...]) -> Tiling:
+    """With several tensors and many axes, a thread's steps run along one axis. It then finds its
+    other indices once, and loads once what does not move along that axis."""
+    reads = [x for x in space.reads.values() if x.tensor]
+    steps = 2 if width >= 4 else 4
+    if len(axes) > 2 and len(reads) > 1 and not space.skew:
+        axis, extent = axes[-2], space.extents[axes[-2]]
+        if 2 * sum(axis not in x.strides for x in reads) > len(reads):
+            steps = 4 if extent > 2 else steps
+        if 8 * (-extent % steps) <= extent + 1:
+            others = (*axes[:-2], axes[-1])
+            return Tiling(width, others, (axis,), _FEWEST_THREADS, 1, steps, -(-extent // steps))
+    elif any(x.ranges for x in reads):
+        steps //= 2
+    tiling = Tiling(width, (), axes, 1, _FEWEST_THREADS, steps)
+    return replace(tiling, splits=-(-positions(space, axes, width) // tiling.span))
 
 
-def _row_threads(count: int, step_bytes: int) -> int:
-    """For a row of so many positions. A short one stays within a warp, which needs no barrier."""
-    if 16 < count <= 4 * WARP and 4 * step_bytes <= _HELD_BYTES:
-        return power_of_two(-(-count // 4))
-    return min(power_of_two(-(-count // (2 if count <= 512 else 4))), _MOST_THREADS)
+def _most_steps(space: Space, width: int) -> int:
+    """Each step is unrolled, and that of a skewed row has the code for its ends too."""
+    if space.along not in space.reduced:
+        return _SHORT_COLUMN
+    if width < 4:
+        return _MOST_NARROW_STEPS
+    return _MOST_ROW_STEPS if _passes(space) > 1 and not space.skew else _MOST_STEPS
 
 
-def _column_threads(count: int, columns: int, step_bytes: int) -> int:
+def _row_threads(count: int, width: int, step_bytes: int) -> int:
+    """For a row of so many positions: few idle steps, and about as many loads as hide a latency."""
+    usual = max(min(32 // width, 16, _USUAL_BYTES // step_bytes), 1)
+    # Eight neighbours read a whole cache line.
+    fewest = min(8, power_of_two(count) // 2)
+
+    def cost(threads: int) -> float:
+        steps = -(-count // threads)
+        return threads * steps / count + abs(math.log2(steps / usual)) / 5 + (threads > WARP) / 20
+
+    if count > usual * _MOST_THREADS:
+        return _MOST_THREADS
+    fitting = (n for n in _TEAMS if n >= fewest and -(-count // n) <= usual * 5 / 4)
+    return min(fitting, key=cost)
+
+
+def _column_threads(space: Space, count: int, columns: int, width: int) -> int:
     """Down a column of so many positions. Many short ones need few threads to merge their sums."""
-    steps = _steps_in_flight(step_bytes) if columns >= _MANY_COLUMNS else 1
-    return min(power_of_two(-(-count // steps)), _THREADS // min(power_of_two(columns), WARP))
+    if columns >= _MANY_COLUMNS:
+        count = 1 if count <= _SHORT_COLUMN else -(-count // 4)
+    is_turned = any(space.is_turnable(x) and space.is_large(x) for x in space.accesses)
+    across = WARP // 2 if width == 8 or is_turned else WARP
+    return min(power_of_two(count), _THREADS // min(power_of_two(columns), across))
 
 
 def _width(space: Space) -> int:
@@ -137,11 +175,7 @@ def _width(space: Space) -> int:
         return 1
     if space.skew:
         return space.skew.width
-    large = [
-        x
-        for x in space.accesses
-        if x.tensor and 8 * space.size(x) >= max(map(space.size, space.accesses))
-    ]
+    large = [x for x in space.accesses if x.tensor and space.is_large(x)]
     looked_up = [x for x in space.accesses if x.indexed]
     # Lanes past the end hold zeros, which neither a reduction nor an index may see.
     allows_tail = along not in space.reduced and not looked_up

@@ -34,6 +34,8 @@ _MOST_STAGED = 24 << 20
 """Bytes."""
 _LARGEST_STAGED = 4 << 20
 _MOVES_BEFORE_STAGING = 2
+_REPLAYS_TO_SETTLE = 32
+"""After so many in a row, earlier moves no longer count: each loop may have its own tensors."""
 _MOST_LAUNCHES_KEPT = 8192
 """In all the graphs of one run."""
 _MOST_SIGHTINGS = 1024
@@ -80,6 +82,7 @@ class Replay:
         self._sightings: set[int] = set()
         self._last_addresses: list[int] = []
         self._moves: Counter[Buffer] = Counter()
+        self._replays_in_a_row = 0
 
     def __call__(self, frame: Frame) -> None:
         run, recorder = self._run, self._recorder
@@ -95,6 +98,7 @@ class Replay:
         graph = self._graphs.pop(key, None) or self._learn(key, tensors, arena)
         if graph:
             self._graphs[key] = graph
+            self._replays_in_a_row += 1
             for buffers, stages in graph.inward:
                 torch._foreach_copy_(stages, list(map(frame.__getitem__, buffers)))
             graph.replay()
@@ -121,6 +125,9 @@ class Replay:
         self, key: tuple[Any, ...], tensors: Sequence[torch.Tensor], arena: torch.Tensor
     ) -> _Graph | None:
         """From a call that has no graph. It gets one if its addresses have come up before."""
+        if self._replays_in_a_row >= _REPLAYS_TO_SETTLE:
+            self._moves.clear()
+        self._replays_in_a_row = 0
         if key[0] is None or self._stage_more(tensors, arena):
             return None
         if _sighting(key) not in self._sightings:
@@ -146,7 +153,7 @@ class Replay:
         for place in (place for place, (new, old) in enumerate(moved) if new != old):
             buffer, tensor = self._buffers[place], tensors[place]
             self._moves[buffer] += 1
-            if self._moves[buffer] != _MOVES_BEFORE_STAGING:
+            if self._moves[buffer] != _MOVES_BEFORE_STAGING or buffer in self._staged:
                 continue
             end = self._stages_end + aligned(tensor.nbytes)
             if self._can_stage(buffer, tensor.nbytes) and end <= arena.nbytes:

@@ -11,6 +11,7 @@ import torch
 from fuser_dist.errors import Unsupported
 from fuser_dist.frontend.call import Call
 from fuser_dist.frontend.trace import pytree
+from fuser_dist.ir.ops.aten import tensors_in
 
 Draw = Callable[[], torch.Tensor]
 
@@ -37,6 +38,9 @@ def draw_for(call: Call) -> Draw | None:
         return None
     if not is_dropout(call) and call.overload.overloadpacket.__name__ not in _READ_NO_VALUES:
         raise Unsupported("it draws random numbers that depend on values")
+    arguments, keywords = call.likes
+    if not tensors_in([arguments, *keywords.values()]):
+        return partial(call.overload, *arguments, **keywords)
     return partial(_on_ones, call.overload, pytree.tree_map_only(torch.Tensor, _Ones, call.likes))
 
 

@@ -54,6 +54,7 @@ FAMILIES = {
         tokens="token_index",
         msa="has_deletion",
         steps=("training_step", "predict_step"),
+        functions=("boltz.model.modules.diffusionv2.compute_random_augmentation",),
         looping=("boltz.model.layers.confidence_utils.compute_ptms",),
     ),
     "openfold3": Family(
@@ -68,6 +69,7 @@ FAMILIES = {
         tokens="token_index",
         msa="has_deletion",
         steps=("predict_step",),
+        functions=("openfold3.core.model.structure.diffusion_module.centre_random_augmentation",),
         answers={"_do_inference_offload": False},
     ),
     "protenix": Family(

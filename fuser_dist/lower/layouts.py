@@ -8,7 +8,7 @@ the producer cannot meet costs a generated copy.
 from __future__ import annotations
 
 from fuser_dist.ir.graph import Graph, Node, Value
-from fuser_dist.ir.ops import AddProduct, Concat, Contract
+from fuser_dist.ir.ops import AddProduct, Concat, Contract, Rearrange, Reshape
 from fuser_dist.ir.ops.cudnn_attention import Cudnn
 from fuser_dist.ir.ops.online_attention import Online
 from fuser_dist.lower.attention import as_projected, online_wishes
@@ -28,6 +28,11 @@ def propose(graph: Graph, returned: int) -> dict[Value, View]:
     for node in reversed(graph.nodes):
         if _stores_a_kernels_chunks(graph, node):
             proposals.setdefault(node.result, fresh(node.result))
+        if _stores_received_chunks(graph, node) and (wanted := proposals.get(node.operands[0])):
+            # A chunk can arrive in the whole, if that lies as the chunk's other users want.
+            whole = in_order(node.result, order_of(wanted), padded=2)
+            if proposals.setdefault(node.result, whole) is whole:
+                del proposals[node.operands[0]]
         if inner := _adds_in_place(graph, node):
             place = proposals.setdefault(inner.result, Matrices(inner).planes(2))
             proposals.setdefault(inner.operands[2], place)
@@ -63,6 +68,27 @@ def _stores_a_kernels_chunks(graph: Graph, node: Node) -> bool:
     return isinstance(maker, Fused) and maker.choice.scheduler is not None
 
 
+def _stores_received_chunks(graph: Graph, node: Node) -> bool:
+    if not _stores_whole_chunks(node):
+        return False
+    maker = graph.producers[node.operands[0]].op
+    return isinstance(maker, Reshard) and maker.kind is Kind.ALL_TO_ALL
+
+
+def _stores_whole_chunks(node: Node) -> bool:
+    if not isinstance(node.op, Reshard) or node.op.kind is not Kind.STORE:
+        return False
+    sides = node.op.sides
+    return len(sides) == node.result.ndim and not any(side.cuts_source for side in sides)
+
+
+def _is_received(graph: Graph, value: Value) -> bool:
+    """Whether it is a view of what a collective gave, which can arrive in any order."""
+    while (maker := graph.producers.get(value)) and isinstance(maker.op, Rearrange):
+        (value,) = maker.operands
+    return maker is not None and isinstance(maker.op, Reshard) and bool(maker.op.group)
+
+
 def _adds_in_place(graph: Graph, node: Node) -> Node | None:
     """The step's op, if it adds its product to another one that nothing else reads."""
     inner = left_to_aten(node)
@@ -96,11 +122,11 @@ def _wishes(
         return [
             (x, narrowed(whole, node.op.dim, start, stop - start)) for x, (start, stop) in spans
         ]
+    if isinstance(node.op, Reshape) and _is_received(graph, operand):
+        wanted = wanted or fresh(node.result)
     if not isinstance(node.op, Reshard):
         return [(operand, wanted and back_through(node, wanted))]
-    sides = node.op.sides
-    is_kept_whole = len(sides) == operand.ndim and not any(side.cuts_source for side in sides)
-    if node.op.kind is Kind.STORE and wanted and is_kept_whole:
+    if wanted and _stores_whole_chunks(node):
         return [(operand, part(node.op, wanted, of_source=False))]
     if not node.op.group:
         return [(operand, wanted and in_order(operand, order_of(wanted)))] * is_view(node)

@@ -91,6 +91,24 @@ def test_like_blocks_share_a_graph(replays):
     assert replays or not ON_GPU
 
 
+@torch.no_grad()
+def test_tensors_that_move_only_between_long_loops_are_not_staged(replays, monkeypatch):
+    monkeypatch.setattr(replay, "_REPLAYS_TO_SETTLE", 2)
+    copied, copy = set(), torch._foreach_copy_
+
+    def noting(targets, sources):
+        copied.update(map(id, sources))
+        copy(targets, sources)
+
+    monkeypatch.setattr(torch, "_foreach_copy_", noting)
+    module, inputs = layers(), [torch.randn(7, 24, device=DEVICE) for _ in range(4)]
+    compiled = fuser_dist.compile(module)
+    for x in inputs:
+        for _ in range(20):
+            assert_near(compiled(x), module(x))
+    assert copied.isdisjoint(map(id, inputs)) or not ON_GPU
+
+
 def test_in_inference_mode(replays, monkeypatch):
     """The results of such a call can be written in that mode only."""
     if not ON_GPU:

@@ -13,10 +13,17 @@ from torch.profiler import ProfilerActivity
 
 _REST = 0.3
 """Seconds before a timing. A GPU at its power limit would else slow down whatever comes next."""
+_QUEUED_CALLS = 7
+_CLOCKS_PER_SECOND = 2e9
 
 
-def median_seconds(call: Callable[[], object], device: torch.device, repeats: int) -> float:
-    """Calls run back to back, as in a model, so the host counts wherever it holds the GPU up."""
+def median_seconds(
+    call: Callable[[], object], device: torch.device, repeats: int, lead: float = 0
+) -> float:
+    """Calls run back to back, as in a model, so the host counts wherever it holds the GPU up.
+
+    The GPU first idles for about `lead` seconds, by which the host gets ahead.
+    """
     if device.type != "cuda":
         times = [time.perf_counter()]
         for _ in range(repeats):
@@ -25,6 +32,8 @@ def median_seconds(call: Callable[[], object], device: torch.device, repeats: in
         return statistics.median(stop - start for start, stop in pairwise(times))
     events = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
     torch.cuda.synchronize()
+    if lead:
+        torch.cuda._sleep(int(lead * _CLOCKS_PER_SECOND))  # type: ignore[no-untyped-call]
     events[0].record()
     for event in events[1:]:
         call()
@@ -42,6 +51,11 @@ def settled_seconds(
         time.sleep(rest)
     estimate = median_seconds(call, device, 1)
     return median_seconds(call, device, max(1, min(200, round(budget / estimate))))
+
+
+def queued_seconds(call: Callable[[], object], device: torch.device, seconds: float) -> float:
+    """Without the host, for a call that takes `seconds` with it: all are queued before one runs."""
+    return median_seconds(call, device, _QUEUED_CALLS, lead=3 * _QUEUED_CALLS * seconds)
 
 
 def peak_bytes(call: Callable[[], object], device: torch.device) -> int | None:

@@ -30,7 +30,7 @@ Row = dict[str, Any]
 Saved = dict[tuple[str, ...], Row]
 """By the case and the setting."""
 
-_TIMES = f"{'ms':<40}{OURS:>11}{'eager':>9}{'compile':>9}{'/faster':>9}{'error':>9}"
+_TIMES = f"{'ms':<40}{OURS:>11}{'eager':>9}{'compile':>9}{'/faster':>9}{'queued':>9}{'error':>9}"
 _COUNTS = f"{'':<40}{'launches':>9}{'MB':>10}{'/least':>8}"
 
 
@@ -130,10 +130,12 @@ def _read(path: Path) -> Saved:
         raise FuserError(f"{path} holds something other than this benchmark's results") from None
 
 
-def _ratio(row: Row, peers: Sequence[str] = timing.IMPLEMENTATIONS[1:]) -> float | None:
+def _ratio(
+    row: Row, peers: Sequence[str] = timing.IMPLEMENTATIONS[1:], key: str = "seconds"
+) -> float | None:
     """Our time over that of the fastest of these peers."""
-    seconds = [row[name]["seconds"] for name in peers if name in row]
-    return row[OURS]["seconds"] / min(seconds) if seconds else None
+    seconds = [row[name][key] for name in peers if key in row.get(name, ())]
+    return row[OURS][key] / min(seconds) if seconds else None
 
 
 def _format(row: Row) -> str:
@@ -147,7 +149,8 @@ def _format(row: Row) -> str:
         f"{row[name]['seconds'] * 1000:.3f}" if name in row else ""
         for name in timing.IMPLEMENTATIONS
     )
-    cells = [*times, f"{ratio:.2f}" if (ratio := _ratio(row)) else "", f"{row[OURS]['error']:.1e}"]
+    ratios = _ratio(row), _ratio(row, key="queued_seconds")
+    cells = [*times, *(f"{x:.2f}" if x else "" for x in ratios), f"{row[OURS]['error']:.1e}"]
     return f"{head}  " + "".join(cell.rjust(9) for cell in cells)
 
 
@@ -164,5 +167,7 @@ def _summary(rows: Sequence[Row]) -> Iterator[str]:
     yield from (f"  {case:<38}{ratios[case]:>6.2f}" for case in worst.values())
     yield f"The worst: {ratios[worst_first[0]]:.2f}, {worst_first[0]}"
     yield f"Geometric mean over the faster peer: {statistics.geometric_mean(ratios.values()):.2f}"
-    if compiled := [ratio for row in rows if (ratio := _ratio(row, ["torch.compile"]))]:
-        yield f"Geometric mean over torch.compile: {statistics.geometric_mean(compiled):.2f}"
+    for key, remark in (("seconds", ""), ("queued_seconds", ", with the calls queued ahead")):
+        if found := [ratio for row in rows if (ratio := _ratio(row, ["torch.compile"], key))]:
+            mean = statistics.geometric_mean(found)
+            yield f"Geometric mean over torch.compile{remark}: {mean:.2f}"

@@ -70,6 +70,8 @@ def time_case(
         error = max(relative_error(*pair) for pair in pairs)
         seconds = measure.settled_seconds(call, device, budget, _REST)
         figures[name] = {"seconds": seconds, "error": error}
+        if device.type == "cuda":
+            figures[name]["queued_seconds"] = measure.queued_seconds(call, device, seconds)
     return figures
 
 

@@ -200,7 +200,8 @@ class Compilation:
             graph = _checked(with_constants_apart(sink_operands(graph, self.scratch)))
             graph = segment(graph, target, is_lean=True)
             graph = _checked(stream_rows(graph, self.scratch, target))
-        program = lower(name, graph, arguments, returned, donated, machine.mesh, machine.backend)
+        mesh, backend, pushes = machine.mesh, machine.backend, machine.transport == "symmetric"
+        program = lower(name, graph, arguments, returned, donated, mesh, backend, pushes)
         return Lowered(graph, program)
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from host_ir.communication.communicator import Transport, staging_bytes
 from host_ir.communication.symmetric import mailbox_bytes
+from host_ir.heap import heap_of
 from host_ir.integers import evaluate
 from host_ir.program import Buffer, Event, Free, Program, Wait
 from host_ir.unroll import Allocation, Call, Step, Transfer, unroll
@@ -43,13 +44,13 @@ def usage_in(steps: Sequence[Step], program: Program, rank: int, transport: Tran
         view.buffer: evaluate(view.buffer.size, bindings) * view.buffer.dtype.itemsize
         for view in program.arguments
     }
-    total = mailbox_bytes(steps) if transport == "symmetric" else 0
+    total = mailbox_bytes(steps) + heap_of(program).nbytes if transport == "symmetric" else 0
     memory, after = [], []
     for step in steps:
         workspace = 0
         match step:
-            case Allocation(buffer, size):
-                held[buffer] = size * buffer.dtype.itemsize
+            case Allocation(buffer, size, offset):
+                held[buffer] = size * buffer.dtype.itemsize if offset is None else 0
                 total += held[buffer]
             case Transfer():
                 held[step.event] = staging_bytes(step, transport)

@@ -22,11 +22,10 @@ from dataclasses import dataclass
 from functools import cache, partial
 
 from host_ir.accounting import Usage
+from host_ir.packing import packed
 from host_ir.program import Buffer, Free
 from host_ir.unroll import Allocation, Call, Step
 
-_ALIGNMENT = 512
-"""That of torch's own allocations."""
 _SLACK = 8 << 20
 """The bytes by which a program that is replayed may exceed its peak, beside what it stages."""
 _FEWEST_LAUNCHES = 3
@@ -62,10 +61,6 @@ class Run:
 
 def bytes_of(allocation: Allocation) -> int:
     return allocation.size * allocation.buffer.dtype.itemsize
-
-
-def aligned(nbytes: int) -> int:
-    return -(-nbytes // _ALIGNMENT) * _ALIGNMENT
 
 
 def find_runs(used: Usage, slack: int = _SLACK) -> list[Run]:
@@ -132,29 +127,13 @@ def _run(steps: Sequence[Step], start: int, stop: int) -> Run:
                 given.update(dict.fromkeys(x for x in buffers if x not in live))
     made, updated = dict(live.values()), frozenset(given.keys() & (written | live.keys()))
     launches = sum(isinstance(step, Call) for step in steps[start:stop])
-    return Run(start, stop, tuple(given), tuple(freed), made, updated, *_packed(lives), launches)
-
-
-def _packed(lives: Sequence[tuple[int, int, int]]) -> tuple[dict[int, int], int]:
-    """Each life is a first step, a last step and bytes. The largest take the lowest room first."""
-    offsets: dict[int, int] = {}
-    taken: dict[int, list[tuple[int, int]]] = {}
-    total = 0
-    for first, last, nbytes in sorted(lives, key=lambda life: -life[2]):
-        offset, nbytes = 0, aligned(nbytes)
-        others = {span for position in range(first, last) for span in taken.get(position, ())}
-        for low, high in sorted(others):
-            if offset + nbytes <= low:
-                break
-            offset = max(offset, high)
-        for position in range(first, last):
-            taken.setdefault(position, []).append((offset, offset + nbytes))
-        offsets[first], total = offset, max(total, offset + nbytes)
-    return offsets, total
+    return Run(start, stop, tuple(given), tuple(freed), made, updated, *packed(lives), launches)
 
 
 def _is_replayable(step: Step) -> bool:
     if isinstance(step, Call):
         kernel, arguments = step.kernel, step.arguments
         return kernel.is_replayable(arguments) and kernel.workspace(arguments) <= _LARGEST_WORKSPACE
-    return isinstance(step, Allocation | Free)
+    if isinstance(step, Allocation):
+        return step.offset is None
+    return isinstance(step, Free)

@@ -6,20 +6,21 @@ import operator
 import threading
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 
 from host_ir.accounting import usage_in
 from host_ir.arena import find_runs
 from host_ir.communication.communicator import Communicator
+from host_ir.heap import heap_of
 from host_ir.integers import evaluate
 from host_ir.likeness import Likeness
 from host_ir.operands import Operands
-from host_ir.program import Event, Free, Program, Wait
+from host_ir.program import Buffer, Event, Free, Program, Wait
 from host_ir.recorder import recorder_for
 from host_ir.replay import Action, Frame, Replay
-from host_ir.unroll import Allocation, Call, Step, Transfer, Window, unroll, window
+from host_ir.unroll import Allocation, Call, Step, Stores, Transfer, Window, unroll, window
 
 
 class Evaluator:
@@ -57,6 +58,7 @@ class Evaluator:
         """That of some arguments that fitted."""
         self._is_connected = False
         self._replaying = threading.Lock()
+        self._heap = heap_of(program)
         self.steps = unroll(program, communicator.rank)
         self.actions = [self._bind(step) for step in self.steps]
 
@@ -67,6 +69,8 @@ class Evaluator:
             transfers = [step for step in self.steps if isinstance(step, Transfer)]
             self._communicator.connect(transfers, self._device)
             self._is_connected = True
+        if self._heap.offsets:
+            self._communicator.reserve(self._heap.nbytes, self._device)
         # The first call uses arenas too, or its blocks would lie idle in torch's cache beside them.
         is_replayed = self._replaying.acquire(blocking=False)
         try:
@@ -149,6 +153,9 @@ class Evaluator:
 
     def _bind(self, step: Step) -> Action:
         match step:
+            case Allocation(buffer, size, int()):
+                rank = self._communicator.rank
+                return lambda frame: frame.__setitem__(buffer, self._in_heap(rank, buffer, size))
             case Allocation(buffer, size):
                 dtype, device = buffer.dtype, self._device
                 view = self._dense.get(buffer) or Window(buffer, (size,), (1,), 0)
@@ -162,6 +169,8 @@ class Evaluator:
                 return lambda frame: frame.__delitem__(buffer)
             case Call():
                 return self._bind_call(step)
+            case Stores():
+                return self._bind_stores(step)
             case Transfer():
                 return self._bind_transfer(step)
             case Wait(event):
@@ -184,6 +193,28 @@ class Evaluator:
             kernel(Operands(bases, windows, addresses))
 
         return launch
+
+    def _bind_stores(self, stores: Stores) -> Action:
+        source, destination = stores.source.buffer, stores.destination.buffer
+        launches = [
+            (stores.members[member], call.outputs[0].stop, self._bind_call(call))
+            for member, call in stores.calls.items()
+        ]
+
+        def store(own: torch.Tensor) -> None:
+            for rank, size, launch in launches:
+                launch({source: own, destination: self._in_heap(rank, destination, size)})
+
+        def push(frame: Frame) -> None:
+            work = partial(store, frame[source])
+            frame[stores.event] = self._communicator.push(stores, work, self._device)
+
+        return push
+
+    def _in_heap(self, rank: int, buffer: Buffer, size: int) -> torch.Tensor:
+        start = self._heap.offsets[buffer]
+        memory = self._communicator.heap(rank)[start : start + size * buffer.dtype.itemsize]
+        return memory.view(buffer.dtype)
 
     def _bind_transfer(self, transfer: Transfer) -> Action:
         start, event = self._communicator.start, transfer.event

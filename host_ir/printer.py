@@ -21,6 +21,7 @@ from host_ir.program import (
     Loop,
     Mesh,
     Program,
+    Push,
     View,
     Wait,
     When,
@@ -96,6 +97,11 @@ class _Printer:
                 return f"free {buffer.name}"
             case Launch(kernel, inputs, outputs):
                 return f"{self._views(outputs)} = {kernel.name}({self._views(inputs)})"
+            case Push(group, source, _, event, store):
+                return (
+                    f"peer's {self._views(store.outputs)} = Push({self._view(source)}) "
+                    f"over {self._axes(group)}, signals {self._event(event)}"
+                )
             case Collective():
                 return self._collective(instruction)
             case Wait(event):
@@ -115,12 +121,15 @@ class _Printer:
             for name in ("root", "send_to", "receive_from")
             if hasattr(collective, name)
         ]
-        axes = " x ".join(self._mesh.names[axis] for axis in collective.group)
+        axes = self._axes(collective.group)
         return (
             f"{self._view(collective.destination, strided=False)} = "
             f"{type(collective).__name__}({', '.join(options)}) over {axes}, "
             f"signals {self._event(collective.event)}"
         )
+
+    def _axes(self, group: Sequence[int]) -> str:
+        return " x ".join(self._mesh.names[axis] for axis in group)
 
     def _event(self, event: Event) -> str:
         return event.name if event.slot == 0 else f"{event.name}[{self._integer(event.slot)}]"

@@ -154,6 +154,19 @@ class AllToAll(Collective):
 
 
 @dataclass(frozen=True)
+class Push(Collective):
+    """An AllToAll with no messages, whose per-peer views may have any strides.
+
+    Each rank signals that its `destination` is free, and waits for the others' signals. It then
+    runs `store` for each member, whose output is a view of that member's own `destination`. A
+    second round of signals says that all has arrived. The `destination`'s buffer lies in the
+    `heap`, so it is neither an argument nor a result.
+    """
+
+    store: Launch
+
+
+@dataclass(frozen=True)
 class Broadcast(Collective):
     """Every `destination` receives member `root`'s `source`."""
 

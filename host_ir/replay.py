@@ -19,8 +19,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from host_ir.arena import Run, aligned, bytes_of
+from host_ir.arena import Run, bytes_of
 from host_ir.operands import borrowed
+from host_ir.packing import aligned
 from host_ir.program import Buffer
 from host_ir.recorder import Recorder, Work
 from host_ir.unroll import Allocation, Call, Step

@@ -2,20 +2,33 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cache
 
 import torch
 
 from host_ir.communication.communicator import Communicator
 from host_ir.communication.reduction import reduce_rows
 from host_ir.evaluator import Evaluator
+from host_ir.heap import heap_of
 from host_ir.program import Event, Mesh, Program, Wait
-from host_ir.unroll import Allocation, Transfer
+from host_ir.unroll import Allocation, Stores, Transfer
 
-_Mail = dict[tuple[int, int], list[torch.Tensor]]
-"""All messages so far, by sender and receiver."""
+
+@dataclass(frozen=True)
+class _Shared:
+    """By all the ranks."""
+
+    heaps: Sequence[torch.Tensor]
+    mail: dict[tuple[int, int], list[torch.Tensor]] = field(
+        default_factory=lambda: defaultdict(list)
+    )
+    """All messages so far, by sender and receiver."""
+    pushes: dict[int, list[Callable[[], None]]] = field(default_factory=lambda: defaultdict(list))
+    """For each Push so far, the stores of the ranks that have signalled. Each runs only once."""
 
 
 @dataclass(frozen=True)
@@ -38,8 +51,9 @@ def simulate(
     """
     if len(arguments) != program.mesh.size:
         raise ValueError(f"arguments for {len(arguments)} ranks, on a mesh of {program.mesh.size}")
-    mail: _Mail = defaultdict(list)
-    ranks = [_Rank(program.mesh, rank, mail) for rank in range(program.mesh.size)]
+    size = program.mesh.size, heap_of(program).nbytes
+    shared = _Shared(torch.empty(size, dtype=torch.uint8, device=device).unbind())
+    ranks = [_Rank(program.mesh, rank, shared) for rank in range(program.mesh.size)]
     running = [rank.run(program, list(arguments[rank.rank]), device) for rank in ranks]
     while running:
         before = sum(rank.progress for rank in ranks)
@@ -52,13 +66,15 @@ def simulate(
 class _Rank(Communicator):
     """Posts what it sends, and collects what it is sent when it waits."""
 
-    def __init__(self, mesh: Mesh, rank: int, mail: _Mail) -> None:
+    def __init__(self, mesh: Mesh, rank: int, shared: _Shared) -> None:
         super().__init__(mesh, rank)
         self.progress = 0
         self.results: list[torch.Tensor] = []
-        self._mail = mail
+        self._mail, self._heaps, self._pushes = shared.mail, shared.heaps, shared.pushes
         self._expected: dict[int, int] = defaultdict(int)
         self._tickets: dict[Event, dict[int, int]] = {}
+        self._push_numbers = itertools.count()
+        self._pushing: dict[Event, int] = {}
 
     def run(
         self, program: Program, arguments: list[torch.Tensor], device: torch.device | str
@@ -99,7 +115,25 @@ class _Rank(Communicator):
 
         return wait
 
+    def heap(self, rank: int) -> torch.Tensor:
+        return self._heaps[rank]
+
+    def push(
+        self, stores: Stores, work: Callable[[], None], device: torch.device
+    ) -> Callable[[], None]:
+        self.bytes_sent += stores.bytes_sent
+        number = self._pushing[stores.event] = next(self._push_numbers)
+        self._pushes[number].append(cache(work))
+
+        def wait() -> None:
+            for each in self._pushes[self._pushing.pop(stores.event)]:
+                each()
+
+        return wait
+
     def _arrived(self, event: Event) -> bool:
+        if event in self._pushing:
+            return len(self._pushes[self._pushing[event]]) == self.mesh.size
         tickets = self._tickets[event].items()
         return all(ticket < len(self._mail[sender, self.rank]) for sender, ticket in tickets)
 

@@ -1,6 +1,6 @@
 """One rank's part of a program: a flat list of steps in which every integer is known.
 
-The verifier, the evaluator and the accounts all read this form. In it the nine collectives are one
+The verifier, the evaluator and the accounts all read this form. In it all collectives are one
 thing, a `Transfer`: what this rank sends to each member of its group, and receives from each.
 """
 
@@ -17,6 +17,7 @@ import numpy as np
 import torch
 
 from host_ir import integers
+from host_ir.heap import heap_of
 from host_ir.integers import Int, Variable, evaluate, tabulate
 from host_ir.program import (
     AllGather,
@@ -35,6 +36,7 @@ from host_ir.program import (
     Mesh,
     Operator,
     Program,
+    Push,
     Reduce,
     Scatter,
     SendReceive,
@@ -98,6 +100,8 @@ class Pieces:
 class Allocation:
     buffer: Buffer
     size: int
+    offset: int | None = None
+    """Its place in the heap, if it lies there."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -157,11 +161,27 @@ class Transfer:
         return elements * self.source.buffer.dtype.itemsize
 
 
+@dataclass(frozen=True, eq=False)
+class Stores(Transfer):
+    """A `Push` on one rank. Its pieces only count elements, which lie as the windows below say."""
+
+    calls: Mapping[int, Call]
+    """By member, for each that gets anything. The output lies in that member's heap."""
+    arrivals: Mapping[int, Window]
+    """By member, what it stores here."""
+
+
 Step = Allocation | Free | Call | Transfer | Wait
 
 
 def unroll(program: Program, rank: int) -> list[Step]:
-    return list(_steps(program.body, program.mesh, rank, program.mesh.bindings(rank)))
+    offsets = heap_of(program).offsets
+    return [
+        replace(step, offset=offsets[step.buffer])
+        if isinstance(step, Allocation) and step.buffer in offsets
+        else step
+        for step in _steps(program.body, program.mesh, rank, program.mesh.bindings(rank))
+    ]
 
 
 def window(view: View, bindings: Mapping[Variable, int]) -> Window:
@@ -189,13 +209,10 @@ def _steps(
                 yield Allocation(buffer, evaluate(buffer.size, bindings))
             case Free():
                 yield instruction
-            case Launch(kernel, inputs, outputs, arguments):
-                yield Call(
-                    kernel,
-                    tuple(window(view, bindings) for view in inputs),
-                    tuple(window(view, bindings) for view in outputs),
-                    _integers(arguments, bindings),
-                )
+            case Launch():
+                yield _call(instruction, bindings)
+            case Push():
+                yield _stores(instruction, mesh, rank, bindings)
             case Collective():
                 yield _transfer(instruction, mesh, rank, bindings)
             case Wait(event):
@@ -206,6 +223,30 @@ def _steps(
             case When(condition, start, stop, inner):
                 if start <= evaluate(condition, bindings) < stop:
                     yield from _steps(inner, mesh, rank, bindings)
+
+
+def _call(launch: Launch, bindings: Mapping[Variable, int]) -> Call:
+    return Call(
+        launch.kernel,
+        tuple(window(view, bindings) for view in launch.inputs),
+        tuple(window(view, bindings) for view in launch.outputs),
+        _integers(launch.arguments, bindings),
+    )
+
+
+def _stores(push: Push, mesh: Mesh, rank: int, bindings: Mapping[Variable, int]) -> Stores:
+    """Each rank starts with the member after it, so that no two store to the same one at once."""
+    transfer = _transfer(push, mesh, rank, bindings)
+    count = len(transfer.members)
+    calls, arrivals = {}, {}
+    for member in ((transfer.position + 1 + turn) % count for turn in range(count)):
+        theirs = mesh.bindings(transfer.members[member])
+        per_peer = {**bindings, **{mesh.peer(x): theirs[mesh.coordinate(x)] for x in push.group}}
+        if transfer.source.sizes[member]:
+            calls[member] = _call(push.store, per_peer)
+        if transfer.destination.sizes[member]:
+            arrivals[member] = window(push.destination, per_peer)
+    return Stores(**vars(transfer), calls=calls, arrivals=arrivals)
 
 
 def _transfer(

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections import deque
+import itertools
+from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -15,6 +16,7 @@ from host_ir.unroll import (
     Call,
     Pieces,
     Step,
+    Stores,
     Transfer,
     Window,
     sample_ranks,
@@ -68,18 +70,21 @@ class _Machine:
         self.in_flight: dict[Event, Transfer] = {}
         self._contents: dict[Buffer, Contents] = {}
         """Of the buffers that the program has allocated."""
+        self._in_heap: set[Buffer] = set()
 
     def run(self, step: Step) -> None:
         match step:
-            case Allocation(buffer, size):
+            case Allocation(buffer, size, offset):
                 if buffer in self.sizes:
                     raise InvalidProgram(f"{buffer.name} is allocated twice")
                 if size < 0:
                     raise InvalidProgram(f"{buffer.name} has {size} elements")
                 self.sizes[buffer], self._contents[buffer] = size, Contents(size)
+                if offset is not None:
+                    self._in_heap.add(buffer)
             case Free(buffer):
                 self._within("free", buffer, 0, 0)
-                for transfer, _ in self._owners(buffer, writes=True):
+                for transfer, _ in (*self._owners(buffer, True), *self._pushed(buffer, True)):
                     raise _race("free", "frees", buffer, transfer)
                 del self.sizes[buffer]
                 self._contents.pop(buffer, None)
@@ -112,6 +117,9 @@ class _Machine:
         self.access("a result", view, writes=False)
 
     def _track(self, user: str, view: Window, writes: bool) -> None:
+        for stores, owned in self._pushed(view.buffer, writes):
+            if _intersect(view, owned):
+                raise _race(user, "writes" if writes else "reads", view.buffer, stores)
         contents = self._contents.get(view.buffer)
         if contents and writes:
             contents.write(view)
@@ -128,6 +136,25 @@ class _Machine:
             raise InvalidProgram(f"{name} signals {transfer.event.name}, which is still in flight")
         if transfer.source.buffer.dtype != transfer.destination.buffer.dtype:
             raise InvalidProgram(f"{name}'s source and destination differ in dtype")
+        if isinstance(transfer, Stores):
+            self._start_stores(transfer)
+        else:
+            self._start_messages(transfer)
+        self.in_flight[transfer.event] = transfer
+
+    def _start_stores(self, stores: Stores) -> None:
+        buffer = stores.destination.buffer
+        if buffer not in self._in_heap or buffer is stores.source.buffer:
+            raise InvalidProgram(f"peers cannot store to {buffer.name}: it must be a temporary")
+        for call in stores.calls.values():
+            self.access(stores.name, call.inputs[0], writes=False)
+        for view in stores.arrivals.values():
+            self.access(stores.name, view, writes=True)
+        if any(itertools.starmap(_intersect, itertools.combinations(stores.arrivals.values(), 2))):
+            raise InvalidProgram(f"{stores.name}'s pieces of {buffer.name} overlap")
+
+    def _start_messages(self, transfer: Transfer) -> None:
+        name = transfer.name
         for pieces, writes in ((transfer.source, False), (transfer.destination, True)):
             if pieces.sizes.min() < 0:
                 raise InvalidProgram(f"{name} views a negative extent of {pieces.buffer.name}")
@@ -139,7 +166,6 @@ class _Machine:
             for start, stop in _spans(starts, stops):
                 self._track(name, Window(pieces.buffer, (stop - start,), (1,), start), writes)
         _verify_overlap(transfer)
-        self.in_flight[transfer.event] = transfer
 
     def _within(self, user: str, buffer: Buffer, start: int, stop: int) -> None:
         if buffer not in self.sizes:
@@ -156,8 +182,18 @@ class _Machine:
             (transfer, pieces)
             for transfer in self.in_flight.values()
             for pieces in (transfer.destination, transfer.source)[: 1 + writes]
-            if pieces.buffer is buffer
+            if pieces.buffer is buffer and not isinstance(transfer, Stores)
         ]
+
+    def _pushed(self, buffer: Buffer, writes: bool) -> list[tuple[Transfer, Window]]:
+        """The same for pushes, whose parts are strided."""
+        found: list[tuple[Transfer, Window]] = []
+        for stores in self.in_flight.values():
+            if isinstance(stores, Stores):
+                read = [call.inputs[0] for call in stores.calls.values() if writes]
+                views = (*stores.arrivals.values(), *read)
+                found += [(stores, view) for view in views if view.buffer is buffer]
+        return found
 
 
 def _race(user: str, verb: str, buffer: Buffer, owner: Transfer) -> InvalidProgram:
@@ -218,6 +254,17 @@ def _touches(view: Window, pieces: Pieces) -> bool:
     )
 
 
+def _intersect(one: Window, other: Window) -> bool:
+    """With the other counted backwards from its end, their indices add up along each stride."""
+    if 0 in one.shape + other.shape:
+        return False
+    reaches = Counter[int]()
+    for stride, extent in zip(one.strides + other.strides, one.shape + other.shape, strict=True):
+        reaches[stride] += extent - 1
+    steps = [(stride, n + 1) for stride, n in sorted(reaches.items(), reverse=True) if stride]
+    return _reaches(steps, other.stop - 1 - one.offset, other.stop - one.offset)
+
+
 def _reaches(steps: Sequence[tuple[int, int]], start: int, stop: int) -> bool:
     """Whether a view at offset 0, given by falling strides and their extents, has an element in
     `range(start, stop)`."""
@@ -274,3 +321,10 @@ def _verify_meeting(meeting: Mapping[int, Transfer]) -> None:
                     f"in {sent.name} {sent.event.name}, rank {sender} sends {size} elements "
                     f"to rank {receiver}, which expects {expected}"
                 )
+            if size and isinstance(sent, Stores) and isinstance(received, Stores):
+                (stored,) = sent.calls[received.position].outputs
+                if stored != received.arrivals[sent.position]:
+                    raise InvalidProgram(
+                        f"in {sent.name} {sent.event.name}, rank {sender} stores to other "
+                        f"elements than rank {receiver} expects"
+                    )

@@ -1,7 +1,8 @@
 """A differential fuzzer. `python -m tests.fuzz FIRST COUNT` runs those seeds.
 
-A seed draws a graph, its arguments' dtypes, strides and offsets, a mesh, placements, a strategy and
-perhaps a memory limit. Outputs and gradients are compared with eager PyTorch in float64.
+A seed draws a graph, its arguments' dtypes, strides and offsets, a mesh, placements, a strategy, a
+transport and perhaps a memory limit. Outputs and gradients are compared with eager PyTorch in
+float64.
 """
 
 import argparse
@@ -249,6 +250,7 @@ def fuzz(seed, backend=QUICKEST):
     case = Case(seed)
     call = case.function(), case.arguments, case.placements, case.shape
     options = {"backend": backend, "strategy": case.strategy}
+    options |= {"transport": "symmetric"} if seed % 4 == 1 else {}
     tolerance = {torch.float64: 1e-9, torch.float32: 1e-3, torch.bfloat16: 0.2}[case.dtype]
     peak = check(*call, tolerance, **options).explanation.peak_memory
     if case.chance.random() < 0.3:

@@ -7,7 +7,7 @@ from host_ir.passes import manage_memory
 from host_ir.program import Buffer, Event, Mesh, Program, View, Wait
 
 WIDTH = 3
-COLLECTIVES = [kind.__name__ for kind in host.Collective.__subclasses__()]
+COLLECTIVES = [kind.__name__ for kind in host.Collective.__subclasses__() if kind is not host.Push]
 
 
 def handwritten(name, ranks, dtype=torch.int64):

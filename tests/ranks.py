@@ -92,7 +92,8 @@ def cotangent_for(output, index):
 
 
 def compile_for(function, arguments, placements=None, shape=(1,), backend=QUICKEST, **options):
-    machine = Machine(cluster(shape), backend, "nccl" if backend.generated else "gloo")
+    transport = options.get("transport") or ("nccl" if backend.generated else "gloo")
+    machine = Machine(cluster(shape), backend, transport)
     placements = placements or [None] * len(arguments)
     traced, tensors = project(function, arguments, placements, machine.mesh, Options(**options))
     return fit(traced.problem, machine), traced, tensors

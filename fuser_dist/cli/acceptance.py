@@ -19,7 +19,7 @@ from fuser_dist.runtime.launch import Team, team_of
 from fuser_dist.runtime.launch.team import symmetric_refusal
 from fuser_dist.sharding.contraction import STRATEGIES
 
-_THROUGH_MAILBOXES = ("ring", "broadcast")
+_SYMMETRIC = ("ring", "broadcast", "all_to_all")
 
 
 def steps(mesh: DeviceMesh) -> Iterator[tuple[str, str, bool]]:
@@ -31,7 +31,7 @@ def steps(mesh: DeviceMesh) -> Iterator[tuple[str, str, bool]]:
     if reason := _why_not_symmetric(team):
         yield "symmetric", f"not tried: {reason}", True
         return
-    for strategy in _THROUGH_MAILBOXES:
+    for strategy in _SYMMETRIC:
         yield "symmetric", *step.check(strategy, "symmetric")
 
 

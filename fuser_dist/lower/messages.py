@@ -14,9 +14,9 @@ from fuser_dist.sharding.reshard import Kind, Reshard
 from fuser_dist.sharding.sharding import Span, span_of
 from host_ir import program as host
 from host_ir.integers import Int, Variable, bounds, substitute, variables
-from host_ir.program import Buffer, Event, Instruction, Mesh, View
+from host_ir.program import Buffer, Event, Instruction, Launch, Mesh, View
 
-Copy = Callable[[View, View], Instruction]
+Copy = Callable[[View, View], Launch]
 """From a source to a destination."""
 
 _REDUCTIONS = (Kind.REDUCE_SCATTER, Kind.ALL_REDUCE, Kind.REDUCE)
@@ -47,8 +47,7 @@ def part(step: Reshard, view: View, of_source: bool) -> View:
 def communicate(
     step: Reshard, source: View, target: View, order: Order, mesh: Mesh, event: Event, copy: Copy
 ) -> list[Instruction]:
-    group = tuple(axis.number for axis in step.group if axis.number is not None)
-    peers = {mesh.coordinate(axis): mesh.peer(axis) for axis in group}
+    group, peers = _peers(step, mesh)
     kind, operator = step.kind, step.source.operator
     sent, packing = _End(step, source, True, peers if kind is not Kind.ALL_GATHER else {}).wire(
         order, copy
@@ -80,6 +79,22 @@ def communicate(
             pair = (panel, behind) if step.source.partial else (behind, panel)
             collective = host.SendReceive(*views, *pair)
     return [*packing, collective, host.Wait(event), *unpacking]
+
+
+def push(
+    step: Reshard, source: View, target: View, mesh: Mesh, event: Event, copy: Copy
+) -> list[Instruction]:
+    """An all-to-all as one copy for each peer, from this rank's tile straight into the peer's."""
+    group, peers = _peers(step, mesh)
+    sent, received = _End(step, source, True, peers).box, _End(step, target, False, peers).box
+    theirs = substituted(received, peers | {peer: own for own, peer in peers.items()})
+    return [host.Push(group, sent, received, event, copy(sent, theirs)), host.Wait(event)]
+
+
+def _peers(step: Reshard, mesh: Mesh) -> tuple[tuple[int, ...], dict[Variable, Variable]]:
+    """The axes of a step's group, and for each of a rank's coordinates on them, the peer's."""
+    group = tuple(axis.number for axis in step.group if axis.number is not None)
+    return group, {mesh.coordinate(axis): mesh.peer(axis) for axis in group}
 
 
 def _runs(pair: tuple[View, View], peer: Variable) -> Iterator[tuple[View, View]]:

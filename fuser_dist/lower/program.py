@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from fuser_dist.ir.builder import Builder
@@ -15,7 +15,7 @@ from fuser_dist.ir.term import Scalar
 from fuser_dist.lower import views
 from fuser_dist.lower.kernels import Backend, Preparer, SegmentKernel
 from fuser_dist.lower.layouts import in_order, left_to_aten, propose
-from fuser_dist.lower.messages import communicate, part, wire_order
+from fuser_dist.lower.messages import communicate, part, push, wire_order
 from fuser_dist.lower.products import Matrices, ProductKernel, alignment
 from fuser_dist.schedulers import Choice
 from fuser_dist.segment.fused import Fused
@@ -25,7 +25,7 @@ from fuser_dist.sharding.shift import Shift
 from fuser_dist.sharding.tiles import is_view, loop_of, sharding_of
 from host_ir.integers import Int
 from host_ir.passes import manage_memory, overlap
-from host_ir.program import Event, Instruction, Launch, Loop, Mesh, Program, View, When
+from host_ir.program import Buffer, Event, Instruction, Launch, Loop, Mesh, Program, View, When
 
 
 def lower(
@@ -36,12 +36,34 @@ def lower(
     donated: Sequence[View],
     mesh: Mesh,
     backend: Backend,
+    pushes: bool = False,
 ) -> Program:
     """The first `returned` outputs are contiguous, each in memory of its own. The others, which
-    are saved for backward, stay as they lie. `donated` arguments are freed at their last use."""
-    lowering = _Lowering(
-        mesh, backend, dict(zip(graph.inputs, arguments, strict=True)), propose(graph, returned)
-    )
+    are saved for backward, stay as they lie. `donated` arguments are freed at their last use.
+
+    With `pushes`, an all-to-all stores into its peers' memory, unless that outlives the program.
+    """
+
+    def program(is_pushed: Callable[[Buffer], bool]) -> Program:
+        given = dict(zip(graph.inputs, arguments, strict=True))
+        lowering = _Lowering(mesh, backend, given, propose(graph, returned), is_pushed)
+        return _write(name, graph, arguments, returned, mesh, lowering)
+
+    written = program(lambda _: False)
+    if pushes:
+        kept = {view.buffer.name for view in written.results}
+        written = program(lambda buffer: buffer.name not in kept)
+    return manage_memory(written, {view.buffer for view in donated})
+
+
+def _write(
+    name: str,
+    graph: Graph,
+    arguments: Sequence[View],
+    returned: int,
+    mesh: Mesh,
+    lowering: _Lowering,
+) -> Program:
     body: list[Instruction] = []
     loops = []
     for loop, nodes in itertools.groupby(graph.nodes, loop_of):
@@ -63,7 +85,7 @@ def lower(
             results[index] = wanted
         taken.add(results[index].buffer)
     program = Program(name, mesh, tuple(arguments), tuple(body), tuple(results))
-    return manage_memory(overlap(program, loops), {view.buffer for view in donated})
+    return overlap(program, loops)
 
 
 class _Lowering:
@@ -73,8 +95,9 @@ class _Lowering:
         backend: Backend,
         arguments: dict[Value, View],
         proposals: Mapping[Value, View],
+        is_pushed: Callable[[Buffer], bool],
     ) -> None:
-        self.views = arguments
+        self.views, self._is_pushed = arguments, is_pushed
         self._mesh, self._backend, self._proposals = mesh, backend, proposals
         self._preparer = Preparer(backend)
         self._planes: dict[tuple[Value, Axis | None], View] = {}
@@ -203,9 +226,11 @@ class _Lowering:
         if step.group:
             order = wire_order(step, order)
             target = self._place(result, in_order(result, order))
-            return communicate(
-                step, source, target, order, self._mesh, Event(result.name), self.copy
-            )
+            event = Event(result.name)
+            is_apart = target.buffer is not source.buffer
+            if step.kind is Kind.ALL_TO_ALL and is_apart and self._is_pushed(target.buffer):
+                return push(step, source, target, self._mesh, event, self.copy)
+            return communicate(step, source, target, order, self._mesh, event, self.copy)
         if step.kind is Kind.SLICE and len(step.sides) == result.ndim:
             self.views[result] = part(step, source, of_source=True)
             return []

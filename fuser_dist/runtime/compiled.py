@@ -86,7 +86,7 @@ def compile(
 
     `strategy` is how products are distributed: auto, gather, ring, broadcast or all_to_all.
     `memory_limit` is the bytes that a rank may hold beyond the arguments. With
-    `transport="symmetric"`, rings and broadcasts go through torch's symmetric memory.
+    `transport="symmetric"`, all-to-alls, rings and broadcasts go through torch's symmetric memory.
     """
     if not callable(f):
         raise TypeError(f"compile takes a module or a function, not {type(f).__name__}")

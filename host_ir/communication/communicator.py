@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Literal
 
 import torch
@@ -12,7 +12,7 @@ import torch
 from host_ir.communication.reduction import accumulator_dtype, reduce_rows
 from host_ir.operands import borrowed
 from host_ir.program import AllGather, AllReduce, Broadcast, Mesh, Reduce, ReduceScatter
-from host_ir.unroll import Transfer
+from host_ir.unroll import Stores, Transfer
 
 Transport = Literal["gloo", "nccl", "symmetric"]
 Messages = Mapping[int, torch.Tensor]
@@ -56,6 +56,20 @@ class Communicator:
         """Runs the library's collective on all the pieces of either side, as one tensor."""
         raise NotImplementedError
 
+    def reserve(self, nbytes: int, device: torch.device) -> None:
+        """Takes so much of the heap for one call of a program, on all the ranks together."""
+        raise NotImplementedError
+
+    def heap(self, rank: int) -> torch.Tensor:
+        """The bytes of a rank's heap, as this one has mapped them."""
+        raise NotImplementedError
+
+    def push(
+        self, stores: Stores, work: Callable[[], None], device: torch.device
+    ) -> Callable[[], None]:
+        """Has `work` done between two rounds of signals, and returns how to wait for the second."""
+        raise NotImplementedError
+
     def start(
         self, transfer: Transfer, source: torch.Tensor, destination: torch.Tensor
     ) -> Callable[[], None]:
@@ -69,12 +83,9 @@ class Communicator:
         # Torch would mark tensors that own their memory with `record_stream`, so that it could not
         # be used again until the GPU had caught up with the host.
         rows = None if staging is None else borrowed(staging.view(-1)).view_as(staging)
-        compute, stream = torch.cuda.current_stream(source.device), _stream(source.device)
-        stream.wait_stream(compute)
-        with torch.cuda.stream(stream):
-            self._run(transfer, borrowed(source), borrowed(destination), rows)
-        done = stream.record_event()
-        return lambda _held=staging: compute.wait_event(done)  # type: ignore[misc]
+        work = partial(self._run, transfer, borrowed(source), borrowed(destination), rows)
+        wait = beside_compute(work, source.device)
+        return lambda _held=staging: wait()  # type: ignore[misc]
 
     def _run(
         self,
@@ -141,6 +152,15 @@ class LoneCommunicator(Communicator):
         if mesh.size != 1:
             raise ValueError(f"a lone rank cannot serve a mesh of {mesh.shape}")
         super().__init__(mesh, 0)
+
+
+def beside_compute(work: Callable[[], None], device: torch.device) -> Callable[[], None]:
+    """Starts work on the communication stream, and returns how the compute stream waits for it."""
+    compute, stream = torch.cuda.current_stream(device), _stream(device)
+    stream.wait_stream(compute)
+    with torch.cuda.stream(stream):
+        work()
+    return partial(compute.wait_event, stream.record_event())
 
 
 def staging_bytes(transfer: Transfer, transport: Transport) -> int:

@@ -1,38 +1,98 @@
-"""SendReceive, Broadcast and Reduce through torch's symmetric memory, within one host.
+"""Collectives through torch's symmetric memory, within one host. The others go through NCCL.
 
-In each of them a rank sends one piece, to one member or to all. It puts the piece in its mailbox,
-which the others have mapped, and they copy it out. The copies run on the GPU's copy engines and
-leave the multiprocessors to the products. Other collectives go through NCCL.
+In a Push, kernels store straight into the other ranks' heaps.
+
+In SendReceive, Broadcast and Reduce a rank sends one piece, to one member or to all. It puts the
+piece in its mailbox, which the others have mapped, and they copy it out. Those copies run on the
+GPU's copy engines and leave the multiprocessors to the products.
+
+Torch's signals release, and its waits acquire, at the scope of the system. A wait that times out
+traps.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
 
-from host_ir.communication.communicator import Messages
+from host_ir.communication.communicator import Messages, beside_compute
 from host_ir.communication.network import NetworkCommunicator
 from host_ir.program import Broadcast, Reduce, SendReceive
-from host_ir.unroll import Step, Transfer
+from host_ir.unroll import Step, Stores, Transfer
 
 if TYPE_CHECKING:
     from torch._C._distributed_c10d import _SymmetricMemory
 
 MAILBOX_BYTES = 32 << 20
+_SMALLEST_HEAP = 2 << 20
 _FILLED, _EMPTIED = 0, 1
 
 
+@dataclass(frozen=True, eq=False)
+class _Mapped:
+    own: torch.Tensor
+    """It must be kept alive."""
+    everyones: _SymmetricMemory
+
+
 class SymmetricCommunicator(NetworkCommunicator):
+    _mapped: _Mapped | None = None
+    _heaps: Sequence[torch.Tensor] = ()
+    _captured: frozenset[_Mapped] = frozenset()
+    """The heaps that a user's CUDA graph may replay on, which are never given up."""
+    _stream: torch.cuda.Stream | None = None
+    """That of the last program that used the heap."""
+
+    def reserve(self, nbytes: int, device: torch.device) -> None:
+        """All programs share one heap, which holds nothing between their calls."""
+        if not self._heaps or len(self._heaps[0]) < nbytes:
+            self._grow(max(nbytes, _SMALLEST_HEAP), device)
+        if torch.cuda.is_current_stream_capturing():
+            assert self._mapped is not None
+            self._captured |= {self._mapped}
+            return
+        earlier, self._stream = self._stream, torch.cuda.current_stream(device)
+        if earlier is not None and earlier != self._stream:
+            self._stream.wait_stream(earlier)
+
+    def _grow(self, nbytes: int, device: torch.device) -> None:
+        torch.cuda.synchronize(device)
+        self._mapped, self._heaps = None, ()
+        # This memory does not come from torch's allocator, which may be keeping all that is free.
+        torch.cuda.empty_cache()
+        self._mapped = _map(self.network.group(self.ranks, device), device, nbytes)
+        get = self._mapped.everyones.get_buffer
+        self._heaps = [get(rank, (nbytes,), torch.uint8) for rank in range(len(self.ranks))]
+
+    def heap(self, rank: int) -> torch.Tensor:
+        return self._heaps[rank]
+
+    def push(
+        self, stores: Stores, work: Callable[[], None], device: torch.device
+    ) -> Callable[[], None]:
+        """All the mesh's ranks take part in the signals, which are then one kernel a round."""
+        assert self._mapped is not None
+        barrier, milliseconds = self._mapped.everyones.barrier, int(self.network.timeout * 1000)
+
+        def between_signals() -> None:
+            barrier(_EMPTIED, milliseconds)
+            work()
+            barrier(_FILLED, milliseconds)
+
+        self.bytes_sent += stores.bytes_sent
+        return beside_compute(between_signals, device)
+
     def exchange(
         self, transfer: Transfer, device: torch.device, sends: Messages, receives: Messages
     ) -> None:
         if _uses_mailbox(transfer):
             mailboxes = _mailboxes(self.network.group(self.job_ranks(transfer), device), device)
-            deliver(mailboxes[1], sends, receives, self.network.timeout)
+            deliver(mailboxes.everyones, sends, receives, self.network.timeout)
         else:
             super().exchange(transfer, device, sends, receives)
 
@@ -72,13 +132,20 @@ def _uses_mailbox(transfer: Transfer) -> bool:
 
 
 @cache
-def _mailboxes(
-    group: dist.ProcessGroup, device: torch.device
-) -> tuple[torch.Tensor, _SymmetricMemory]:
-    """This rank's mailbox, which must be kept alive, and the mapping of everyone's."""
+def _mailboxes(group: dist.ProcessGroup, device: torch.device) -> _Mapped:
+    return _map(group, device, MAILBOX_BYTES)
+
+
+def _map(group: dist.ProcessGroup, device: torch.device, nbytes: int) -> _Mapped:
+    memory = torch._C._distributed_c10d._SymmetricMemory
+    own = memory.empty_strided_p2p((nbytes,), (1,), torch.uint8, device)
+    return _Mapped(own, memory.rendezvous(own, _registered_name(group)))
+
+
+@cache
+def _registered_name(group: dist.ProcessGroup) -> str:
+    """Newer versions of torch look a group up in the first registry, older ones in the second."""
     c10d, name = torch._C._distributed_c10d, group.group_name
-    # Newer versions of torch look the group up in the first registry, older ones in the second.
     c10d._register_process_group(name, group)
     c10d._SymmetricMemory.set_group_info(name, group.rank(), group.size(), group.get_group_store())
-    mailbox = c10d._SymmetricMemory.empty_strided_p2p((MAILBOX_BYTES,), (1,), torch.uint8, device)
-    return mailbox, c10d._SymmetricMemory.rendezvous(mailbox, name)
+    return name

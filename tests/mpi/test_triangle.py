@@ -61,10 +61,19 @@ def test_half_precision_on_hopper_kernels(meshes, strategy):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("strategy", ["ring", "broadcast"])
+@pytest.mark.parametrize("strategy", ["ring", "broadcast", "all_to_all"])
 def test_symmetric_memory(meshes, strategy):
     options = {"strategy": strategy, "transport": "symmetric"}
-    check(update(), pairs(11, 8), [TILES] * 2, meshes((1, 2, 2)), **options)
+    check(update(), pairs(11, 8), [TILES] * 2, meshes((1, 2, 4)), **options)
+
+
+@pytest.mark.gpu
+def test_pushes_into_a_heap_that_has_grown(meshes):
+    options = {"strategy": "all_to_all", "transport": "symmetric"}
+    module = update(128, dtype=torch.bfloat16)
+    for tokens in (75, 301, 75):
+        arguments = pairs(tokens, 128, 1, torch.bfloat16)
+        check(module, arguments, [TILES] * 2, meshes((1, 2, 4)), **options)
 
 
 @pytest.mark.skipif(ON_GPU, reason="this is about the CPU")

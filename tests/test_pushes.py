@@ -57,7 +57,9 @@ def with_its_transpose(x):
 
 @pytest.fixture
 def program():
-    compilation, *_ = compile_for(with_its_transpose, [torch.randn(7, 7)], [[S(0)]], (3,), **SYMMETRIC)
+    compilation, *_ = compile_for(
+        with_its_transpose, [torch.randn(7, 7)], [[S(0)]], (3,), **SYMMETRIC
+    )
     return compilation.forward.program
 
 

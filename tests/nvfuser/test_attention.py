@@ -69,11 +69,13 @@ def test_a_bias_and_a_mask():
     assert "product" not in ops
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_backward_drops_what_forward_dropped(ranks):
+@pytest.mark.parametrize(
+    ("ranks", "dtype"), [(1, torch.float32), (2, torch.float32), (1, torch.float16)]
+)
+def test_backward_drops_what_forward_dropped(ranks, dtype):
     """The values are the identity, so that the result shows the mask."""
-    q, k, g = tensors_for("f3x4x16x4", "f3x4x16x4", "f3x4x16x16")
-    v = torch.eye(16, device=DEVICE).repeat(3, 4, 1, 1)
+    q, k, g = tensors_for(*["f3x4x16x16"] * 3, dtype=dtype)
+    v = torch.eye(16, device=DEVICE, dtype=dtype).repeat(3, 4, 1, 1)
 
     def run(function, *tensors):
         fd = define(function, tensors)
@@ -90,7 +92,7 @@ def test_backward_drops_what_forward_dropped(ranks):
     assert kept.float().mean().item() == pytest.approx(0.75, abs=0.03)
     assert not torch.equal(kept[:, :2], kept[:, 2:])
     assert_step(
-        [out, *gradients], lambda q, k, v: (q @ k.mT / 2).softmax(-1) * kept / 0.75 @ v, q, k, v, g
+        [out, *gradients], lambda q, k, v: (q @ k.mT / 4).softmax(-1) * kept / 0.75 @ v, q, k, v, g
     )
 
 

@@ -77,7 +77,10 @@ class Online(FillingOp):
         logits = math.prod(queries) * keys
         further = {Part.D_QUERY: key_width, Part.D_KEY: key_width, Part.D_VALUE: value_width}
         terms = key_width + value_width + sum(further.get(part, 0) for part in self.parts)
-        return Work(logits * terms, logits)
+        # As measured beside forward's: the logits' gradient is half as much again, and its sum for
+        # a plane as much once more.
+        halves = 2 + (Part.OUTPUT not in self.parts) + 2 * (Part.D_PLANE in self.parts)
+        return Work(logits * terms, logits * halves // 2)
 
     def workspace(self, node: Node) -> int:
         return attention_chunks.workspace(node.operands[0])

@@ -1,8 +1,8 @@
 """What backward is handed by forward, and what it computes again.
 
 Saved are the operands and results of large contractions, in whichever sharding is smallest, and a
-residual stream. So is an output that a gradient rule reads. Norms, gates and projections by small
-weights are recomputed: they fuse into kernels that read the same memory anyway.
+residual stream. Norms, gates and projections by small weights are recomputed: they fuse into
+kernels that read the same memory anyway.
 """
 
 from __future__ import annotations
@@ -55,12 +55,11 @@ def cut(
     known = set(forward.values)
     needed = [value for value in joint.cone(gradients, known).inputs if value in known]
     intact = {value for index, value in enumerate(primals) if index not in overwritten}
-    read = {_origin(x, forward) for x in needed}
-    intact -= {primals[index] for index in state} - read
+    intact -= {primals[index] for index in state} - {_origin(x, forward) for x in needed}
     unrepeatable = set(_unrepeatable(forward, is_lean))
 
     def keep(value: Value) -> int | None:
-        if value in intact or (value in results and value in read):
+        if value in intact:
             return 0
         is_passing = is_view(forward.producers.get(value)) or sharding_of(value).loop
         return None if is_passing else value.type.nbytes

@@ -6,10 +6,12 @@ float64.
 """
 
 import argparse
+import contextlib
 import math
 import random
 import sys
 import traceback
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -21,6 +23,18 @@ from tests.ranks import KERNELS, ON_GPU, QUICKEST, R, S, check, compile_for
 MESHES = [(1,), (1,), (2,), (3,), (5,), (2, 2), (2, 3), (1, 4), (4, 2), (2, 2, 2), (1, 3, 2)]
 EXTENTS = [1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 33]
 LONG_ROWS = [513, 514, 519, 1024]
+# With these thresholds, small tensors take the paths that are meant for large ones.
+AS_IF_LARGE = {
+    "cut.bucket.BUCKET_BYTES": 64,
+    "cut.saving._FREE_SUM": 2,
+    "cut.saving._SHORT_ROW": 4,
+    "lower.products._HEAVY_SIDE": 2,
+    "lower.products._HEAVY_WORK": 0,
+    "segment.floats._LEAST_SIDE": 2,
+    "segment.one_pass.LONG_ROW": 4,
+    "sharding.layout._SMALL_SUM": 0,
+    "transforms.splitting.SHORTEST_RUN": 8,
+}
 # All are smooth, so that rounding cannot flip a branch, and none amplifies errors much.
 UNARY = [torch.sin, torch.tanh, torch.sigmoid, torch.neg, F.silu, F.gelu, lambda x: x * 0.5 + 1]
 BINARY = [torch.add, torch.sub, torch.mul, lambda a, b: a / (b * b + 2)]
@@ -247,6 +261,13 @@ class Case:
 
 
 def fuzz(seed, backend=QUICKEST):
+    with contextlib.ExitStack() as patches:
+        for name, threshold in AS_IF_LARGE.items() if seed % 5 == 0 else ():
+            patches.enter_context(mock.patch(f"fuser_dist.{name}", threshold))
+        _fuzz(seed, backend)
+
+
+def _fuzz(seed, backend):
     case = Case(seed)
     call = case.function(), case.arguments, case.placements, case.shape
     options = {"backend": backend, "strategy": case.strategy}

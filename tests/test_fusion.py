@@ -159,6 +159,13 @@ def test_cublas_applies_the_tanh_gelu_and_no_other(activation, width, is_folded)
     assert ([each.runs_as for each in result.kernels] == ["cuBLAS"]) == is_folded
 
 
+@pytest.mark.parametrize("columns", [1027, 1028, 1029])
+def test_float32_sums_of_bfloat16_parts_at_unaligned_widths(columns):
+    """Four floats fill a wide load, where the operands' rows run on to a multiple of eight."""
+    arguments = [torch.randn(1030, 1024), torch.randn(1024, columns)]
+    check(lambda x, w: (x @ w).relu(), arguments, tolerance=1e-5)
+
+
 def test_two_gradients_share_one_copy_for_cublas():
     def mix(x, weight):
         return F.linear(x, weight).transpose(1, 2)

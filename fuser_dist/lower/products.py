@@ -13,11 +13,13 @@ from fuser_dist.ir.dtypes import HALVES
 from fuser_dist.ir.graph import Node
 from fuser_dist.ir.ops import AddProduct, Contract
 from fuser_dist.ir.ops.contract import HAS_WIDE_RESULTS
-from fuser_dist.lower.views import ALIGNMENT, fresh, has_room, merged, proper
+from fuser_dist.lower.views import fresh, has_room, merged, proper, unit_of
 from fuser_dist.schedulers import Choice
 from host_ir import Operands
 from host_ir.integers import is_multiple
 from host_ir.program import View
+
+_HEAVY_SIDE, _HEAVY_WORK = 256, 1 << 32
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,11 @@ class Matrices:
         op = self.node.op.product if isinstance(self.node.op, AddProduct) else self.node.op
         assert isinstance(op, Contract)
         return op
+
+    @property
+    def unit(self) -> int:
+        """Of aligned extents. A result that is wider than the operands has theirs."""
+        return unit_of(self.node.operands[0].dtype)
 
     def groups(self, index: int) -> list[list[int]]:
         """`index` counts the two operands and then the result."""
@@ -51,7 +58,9 @@ class Matrices:
         """Whether copies of its matrices cost less than cuBLAS loses on unaligned extents."""
         left, right = self.node.operands[:2]
         sides = self.op.sides(left.shape, right.shape)
-        return left.dtype in HALVES and min(sides) >= 256 and math.prod(sides) >= 1 << 32
+        return (
+            left.dtype in HALVES and min(sides) >= _HEAVY_SIDE and math.prod(sides) >= _HEAVY_WORK
+        )
 
     def planes(self, index: int) -> View:
         """The layout that suits cuBLAS: whole matrices one after another, with aligned extents.
@@ -63,7 +72,7 @@ class Matrices:
         value = (*self.node.operands[:2], self.node.result)[index]
         has_padding = bool(batch) or self.is_heavy
         padded = [dims[0] for dims in (outer, inner) if has_padding and len(dims) == 1]
-        return fresh(value, batch + outer + inner, padded)
+        return fresh(value, batch + outer + inner, padded, self.unit)
 
     def view(self, index: int, view: View) -> View | None:
         """`view` in three dimensions, if cuBLAS can take it as it lies."""
@@ -91,7 +100,7 @@ class Matrices:
             index
             for index, matrix in enumerate((left, right))
             if any(
-                dimension in stuck and not has_room(matrix, dim)
+                dimension in stuck and not has_room(matrix, dim, self.unit)
                 for dim, dimension in enumerate(_DIMENSIONS[index], 1)
             )
         ]
@@ -124,13 +133,13 @@ def alignment(*views: View) -> Alignment:
         for view, dimensions in zip(views, _DIMENSIONS, strict=True)
         for dim, dimension in enumerate(dimensions, 1)
     ]
-    unit = ALIGNMENT // views[0].buffer.dtype.itemsize
+    unit = unit_of(views[0].buffer.dtype)
     unaligned = {
         dimension
         for dimension, view, dim in places
         if view.strides[dim] == 1 and not is_multiple(view.shape[dim], unit)
     }
-    tight = {dimension for dimension, view, dim in places if not has_room(view, dim)}
+    tight = {dimension for dimension, view, dim in places if not has_room(view, dim, unit)}
     return Alignment(frozenset(unaligned - tight), frozenset(unaligned & tight))
 
 
@@ -177,8 +186,9 @@ class ProductKernel:
 
     def _extended(self, matrices: torch.Tensor, dimensions: tuple[int, int]) -> torch.Tensor:
         """Padding that is summed over is zeroed. Any other only reaches the result's padding."""
+        unit = unit_of(self.node.operands[0].dtype)
         for dim, dimension in enumerate(dimensions, 1):
-            shape, unit = list(matrices.shape), ALIGNMENT // matrices.itemsize
+            shape = list(matrices.shape)
             if dimension in self.padded and (more := -shape[dim] % unit):
                 shape[dim] += more
                 # Through `data`, since autograd would take this for a change to a saved tensor.

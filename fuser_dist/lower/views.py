@@ -40,38 +40,55 @@ class Padded(Buffer):
 
     dims: tuple[tuple[Int, Int], ...]
     """The extent and stride of each."""
+    unit: int
+    """Of which the aligned extents are multiples."""
+
+
+def unit_of(dtype: torch.dtype) -> int:
+    """The elements in a wide load."""
+    return ALIGNMENT // dtype.itemsize
 
 
 def dense(
-    name: str, dtype: torch.dtype, shape: Sequence[Int], order: Order, padded: Order = ()
+    name: str,
+    dtype: torch.dtype,
+    shape: Sequence[Int],
+    order: Order,
+    padded: Order = (),
+    unit: int | None = None,
 ) -> View:
-    """A view of a buffer of its own, with room to align the extents of `padded`."""
+    """A view of a buffer of its own, with room to make the extents of `padded` multiples of `unit`.
+    By default that is a wide load."""
+    unit = unit or unit_of(dtype)
     strides: list[Int] = [1] * len(shape)
     size: Int = 1
     padded = [dim for dim in padded if first(shape[dim]) > 1]
     for dim in reversed(order):
         # An extent that is 0 or 1 would only make the strides outside it harder to compare.
         extent = shape[dim] if bounds(shape[dim])[1] > 1 else 1
-        if dim in padded and not is_multiple(extent, unit := ALIGNMENT // dtype.itemsize):
+        if dim in padded and not is_multiple(extent, unit):
             # A long row that is padded anyway may as well fill whole cache lines.
-            unit *= 8 if size == 1 and first(extent) >= 32 * unit else 1
-            extent = -(-first(extent) // unit) * unit
+            step = 8 * unit if size == 1 and first(extent) >= 32 * unit else unit
+            extent = -(-first(extent) // step) * step
         strides[dim], size = size, size * extent
     dims = tuple((shape[dim], strides[dim]) for dim in padded)
-    buffer = Padded(name, dtype, size, dims) if dims else Buffer(name, dtype, size)
+    buffer = Padded(name, dtype, size, dims, unit) if dims else Buffer(name, dtype, size)
     return View(buffer, tuple(shape), tuple(strides))
 
 
-def has_room(view: View, dim: int) -> bool:
-    """Whether a kernel may run past the end of a dimension, to the next aligned extent."""
-    return (
-        isinstance(view.buffer, Padded) and (view.shape[dim], view.strides[dim]) in view.buffer.dims
-    )
+def has_room(view: View, dim: int, unit: int) -> bool:
+    """Whether a kernel may run past the end of a dimension, to the next multiple of `unit`."""
+    buffer = view.buffer
+    if not isinstance(buffer, Padded) or buffer.unit % unit:
+        return False
+    return (view.shape[dim], view.strides[dim]) in buffer.dims
 
 
-def fresh(value: Value, order: Order | None = None, padded: Order = ()) -> View:
+def fresh(
+    value: Value, order: Order | None = None, padded: Order = (), unit: int | None = None
+) -> View:
     order = range(value.ndim) if order is None else order
-    return dense(value.name, value.dtype, sharding_of(value).tile, order, padded)
+    return dense(value.name, value.dtype, sharding_of(value).tile, order, padded, unit)
 
 
 def argument(value: Value, strides: Sequence[int] | None) -> View:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import itertools
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from host_ir.contents import Contents
 from host_ir.integers import evaluate
+from host_ir.overlaps import intersect, meet, runs_of, spans_of, touches
 from host_ir.program import Buffer, Event, Free, Program, Wait
 from host_ir.unroll import (
     Allocation,
@@ -106,7 +107,7 @@ class _Machine:
             )
         self._within(user, view.buffer, view.offset, view.stop)
         for transfer, pieces in self._owners(view.buffer, writes):
-            if _touches(view, pieces):
+            if touches(view, pieces):
                 raise _race(user, "writes" if writes else "reads", view.buffer, transfer)
         self._track(user, view, writes)
 
@@ -118,7 +119,7 @@ class _Machine:
 
     def _track(self, user: str, view: Window, writes: bool) -> None:
         for stores, owned in self._pushed(view.buffer, writes):
-            if _intersect(view, owned):
+            if intersect(view, owned):
                 raise _race(user, "writes" if writes else "reads", view.buffer, stores)
         contents = self._contents.get(view.buffer)
         if contents and writes:
@@ -150,7 +151,7 @@ class _Machine:
             self.access(stores.name, call.inputs[0], writes=False)
         for view in stores.arrivals.values():
             self.access(stores.name, view, writes=True)
-        if any(itertools.starmap(_intersect, itertools.combinations(stores.arrivals.values(), 2))):
+        if any(itertools.starmap(intersect, itertools.combinations(stores.arrivals.values(), 2))):
             raise InvalidProgram(f"{stores.name}'s pieces of {buffer.name} overlap")
 
     def _start_messages(self, transfer: Transfer) -> None:
@@ -158,12 +159,12 @@ class _Machine:
         for pieces, writes in ((transfer.source, False), (transfer.destination, True)):
             if pieces.sizes.min() < 0:
                 raise InvalidProgram(f"{name} views a negative extent of {pieces.buffer.name}")
-            starts, stops = _runs(pieces)
+            starts, stops = runs_of(pieces)
             self._within(name, pieces.buffer, starts.min(initial=0), stops.max(initial=0))
             for other, owned in self._owners(pieces.buffer, writes):
-                if _meet(pieces, owned).any():
+                if meet(pieces, owned).any():
                     raise _race(name, "writes" if writes else "reads", pieces.buffer, other)
-            for start, stop in _spans(starts, stops):
+            for start, stop in spans_of(starts, stops):
                 self._track(name, Window(pieces.buffer, (stop - start,), (1,), start), writes)
         _verify_overlap(transfer)
 
@@ -205,7 +206,7 @@ def _race(user: str, verb: str, buffer: Buffer, owner: Transfer) -> InvalidProgr
 def _verify_overlap(transfer: Transfer) -> None:
     """What arrives may overwrite nothing, but for a rank's own piece, which may stay in place."""
     source, destination, position = transfer.source, transfer.destination, transfer.position
-    starts, stops = _runs(destination)
+    starts, stops = runs_of(destination)
     order = np.argsort(starts)
     if transfer.operator is None and (stops[order][:-1] > starts[order][1:]).any():
         raise InvalidProgram(f"{transfer.name}'s pieces of {destination.buffer.name} overlap")
@@ -213,67 +214,8 @@ def _verify_overlap(transfer: Transfer) -> None:
         in_place = (destination.offsets == source.offsets[position]) & (source.sizes[position] > 0)
         if transfer.operator is None:
             in_place &= np.arange(len(in_place)) == position
-        if (_meet(destination, source) & ~in_place).any():
+        if (meet(destination, source) & ~in_place).any():
             raise InvalidProgram(f"{transfer.name} overwrites its source {source.buffer.name}")
-
-
-def _runs(pieces: Pieces) -> tuple[np.ndarray, np.ndarray]:
-    used = pieces.sizes > 0
-    return pieces.offsets[used], (pieces.offsets + pieces.sizes)[used]
-
-
-def _spans(starts: np.ndarray, stops: np.ndarray) -> list[tuple[int, int]]:
-    """The runs, with those that touch as one."""
-    spans: list[tuple[int, int]] = []
-    for start, stop in sorted(zip(starts.tolist(), stops.tolist(), strict=True)):
-        if spans and start <= spans[-1][1]:
-            spans[-1] = spans[-1][0], max(stop, spans[-1][1])
-        else:
-            spans.append((start, stop))
-    return spans
-
-
-def _meet(pieces: Pieces, others: Pieces) -> np.ndarray:
-    """For each piece, whether it shares an element with any of `others`."""
-    starts, stops = map(np.sort, _runs(others))
-    begun = np.searchsorted(starts, pieces.offsets + pieces.sizes, side="left")
-    ended = np.searchsorted(stops, pieces.offsets, side="right")
-    return (begun > ended) & (pieces.sizes > 0)
-
-
-def _touches(view: Window, pieces: Pieces) -> bool:
-    if 0 in view.shape:
-        return False
-    starts, stops = _runs(pieces)
-    near = (starts < view.stop) & (stops > view.offset)
-    steps = sorted(zip(view.strides, view.shape, strict=True), reverse=True)
-    steps = [(stride, extent) for stride, extent in steps if stride]
-    return any(
-        _reaches(steps, start - view.offset, stop - view.offset)
-        for start, stop in zip(starts[near].tolist(), stops[near].tolist(), strict=True)
-    )
-
-
-def _intersect(one: Window, other: Window) -> bool:
-    """With the other counted backwards from its end, their indices add up along each stride."""
-    if 0 in one.shape + other.shape:
-        return False
-    reaches = Counter[int]()
-    for stride, extent in zip(one.strides + other.strides, one.shape + other.shape, strict=True):
-        reaches[stride] += extent - 1
-    steps = [(stride, n + 1) for stride, n in sorted(reaches.items(), reverse=True) if stride]
-    return _reaches(steps, other.stop - 1 - one.offset, other.stop - one.offset)
-
-
-def _reaches(steps: Sequence[tuple[int, int]], start: int, stop: int) -> bool:
-    """Whether a view at offset 0, given by falling strides and their extents, has an element in
-    `range(start, stop)`."""
-    if not steps:
-        return start <= 0 < stop
-    (stride, extent), *inner = steps
-    reach = sum(step * (count - 1) for step, count in inner)
-    rows = range(max(0, -((reach - start) // stride)), min(extent, -(-stop // stride)))
-    return any(_reaches(inner, start - row * stride, stop - row * stride) for row in rows)
 
 
 def _verify_meetings(queues: Mapping[int, deque[Transfer]]) -> None:

@@ -26,7 +26,7 @@ from fuser_dist.ir.graph import Source
 from fuser_dist.runtime import tile_memory
 from fuser_dist.runtime.by_torch import CHANGES_MEMORY, run_by_torch
 from fuser_dist.runtime.graphs import Piece
-from fuser_dist.runtime.invocation import Invocation, current
+from fuser_dist.runtime.invocation import CONTAINERS, Invocation, current
 from fuser_dist.runtime.long_tensors import gives_quadratic
 
 _READS_NO_ELEMENT = frozenset(
@@ -48,7 +48,6 @@ _READS_VALUES = frozenset(
     }
 )
 _PLACE = torch.ops.fuser_dist.place
-_CONTAINERS = (tuple, list, dict)
 _CONSTANTS = (
     *(type(None), type(...), bool, int, complex, str),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format),
@@ -94,7 +93,7 @@ def _leaves(operands: Iterable[Any]) -> list[Any]:
     """Torch's pytrees would take longer than most ops."""
     leaves = []
     for x in operands:
-        if isinstance(x, _CONTAINERS):
+        if isinstance(x, CONTAINERS):
             leaves += _leaves(x.values() if isinstance(x, dict) else x)
         else:
             leaves.append(x)

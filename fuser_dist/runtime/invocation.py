@@ -19,7 +19,7 @@ from fuser_dist.runtime.signature import common_mesh, named_tensors
 from fuser_dist.runtime.tiled_views import TiledViews
 from fuser_dist.runtime.tracing import Options
 
-_CONTAINERS = (tuple, list, dict)
+CONTAINERS = (tuple, list, dict)
 
 Trail = dict[Executable | Break, int]
 """What ran, in the order in which it first did, and how often."""
@@ -68,7 +68,7 @@ class Invocation:
     def leaves(self) -> list[Any]:
         given = [*self.arguments, *self.keywords.values()]
         for x in given:
-            if isinstance(x, _CONTAINERS):
+            if isinstance(x, CONTAINERS):
                 return list(pytree.tree_leaves(given))
         return given
 

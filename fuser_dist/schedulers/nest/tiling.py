@@ -2,6 +2,8 @@
 
 A thread has one position among the outer axes, and loops over positions of the inner ones. For a
 reduction the inner axes are the reduced ones. A position is a vector of `width` elements.
+
+The rules are fitted to timings of the wide benchmark's kernels on an H200.
 """
 
 from __future__ import annotations

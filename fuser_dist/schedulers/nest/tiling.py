@@ -105,10 +105,8 @@ def choose(space: Space, target: Target) -> Tiling:
     if space.along in reduced:
         threads, block = _row_threads(count, width, step_bytes), _FEWEST_THREADS
     else:
-        threads, block = (
-            _column_threads(space, count, positions(space, kept, width), width),
-            _THREADS,
-        )
+        columns = positions(space, kept, width)
+        threads, block = _column_threads(space, count, columns, width), _THREADS
     tiling = Tiling(width, kept, reduced, max(block // threads, 1), threads, -(-count // threads))
     if tiling.steps <= min(max(_HELD_BYTES // step_bytes, 1), _most_steps(space, width)):
         return tiling

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from host_ir.communication.communicator import Transport, staging_bytes
 from host_ir.communication.symmetric import mailbox_bytes
-from host_ir.heap import heap_of
+from host_ir.heap import Heap, heap_of
 from host_ir.integers import evaluate
 from host_ir.program import Buffer, Event, Free, Program, Wait
 from host_ir.unroll import Allocation, Call, Step, Transfer, unroll
@@ -21,6 +21,7 @@ class Usage:
     memory: tuple[int, ...]
     held: tuple[int, ...]
     """The same after each, when a kernel's workspace has gone."""
+    heap: Heap
 
     @property
     def peak_memory(self) -> int:
@@ -44,13 +45,14 @@ def usage_in(steps: Sequence[Step], program: Program, rank: int, transport: Tran
         view.buffer: evaluate(view.buffer.size, bindings) * view.buffer.dtype.itemsize
         for view in program.arguments
     }
-    total = mailbox_bytes(steps) + heap_of(program).nbytes if transport == "symmetric" else 0
+    heap = heap_of(program)
+    total = mailbox_bytes(steps) + heap.nbytes if transport == "symmetric" else 0
     memory, after = [], []
     for step in steps:
         workspace = 0
         match step:
-            case Allocation(buffer, size, offset):
-                held[buffer] = size * buffer.dtype.itemsize if offset is None else 0
+            case Allocation(buffer, size):
+                held[buffer] = 0 if buffer in heap.offsets else size * buffer.dtype.itemsize
                 total += held[buffer]
             case Transfer():
                 held[step.event] = staging_bytes(step, transport)
@@ -61,4 +63,4 @@ def usage_in(steps: Sequence[Step], program: Program, rank: int, transport: Tran
                 workspace = step.kernel.workspace(step.arguments)
         memory.append(total + workspace)
         after.append(total)
-    return Usage(tuple(steps), tuple(memory), tuple(after))
+    return Usage(tuple(steps), tuple(memory), tuple(after), heap)

@@ -22,6 +22,7 @@ from dataclasses import dataclass
 from functools import cache, partial
 
 from host_ir.accounting import Usage
+from host_ir.heap import Heap
 from host_ir.packing import packed
 from host_ir.program import Buffer, Free
 from host_ir.unroll import Allocation, Call, Step
@@ -68,7 +69,7 @@ def find_runs(used: Usage, slack: int = _SLACK) -> list[Run]:
     runs: list[Run] = []
     limit = used.peak_memory + slack
     for is_replayable, group in itertools.groupby(
-        range(len(used.steps)), lambda position: _is_replayable(used.steps[position])
+        range(len(used.steps)), lambda position: _is_replayable(used.steps[position], used.heap)
     ):
         positions = list(group)
         if is_replayable:
@@ -130,10 +131,10 @@ def _run(steps: Sequence[Step], start: int, stop: int) -> Run:
     return Run(start, stop, tuple(given), tuple(freed), made, updated, *packed(lives), launches)
 
 
-def _is_replayable(step: Step) -> bool:
+def _is_replayable(step: Step, heap: Heap) -> bool:
     if isinstance(step, Call):
         kernel, arguments = step.kernel, step.arguments
         return kernel.is_replayable(arguments) and kernel.workspace(arguments) <= _LARGEST_WORKSPACE
     if isinstance(step, Allocation):
-        return step.offset is None
+        return step.buffer not in heap.offsets
     return isinstance(step, Free)

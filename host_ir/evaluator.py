@@ -153,7 +153,7 @@ class Evaluator:
 
     def _bind(self, step: Step) -> Action:
         match step:
-            case Allocation(buffer, size, int()):
+            case Allocation(buffer, size) if buffer in self._heap.offsets:
                 rank = self._communicator.rank
                 return lambda frame: frame.__setitem__(buffer, self._in_heap(rank, buffer, size))
             case Allocation(buffer, size):

@@ -17,7 +17,6 @@ import numpy as np
 import torch
 
 from host_ir import integers
-from host_ir.heap import heap_of
 from host_ir.integers import Int, Variable, evaluate, tabulate
 from host_ir.program import (
     AllGather,
@@ -100,8 +99,6 @@ class Pieces:
 class Allocation:
     buffer: Buffer
     size: int
-    offset: int | None = None
-    """Its place in the heap, if it lies there."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -175,13 +172,7 @@ Step = Allocation | Free | Call | Transfer | Wait
 
 
 def unroll(program: Program, rank: int) -> list[Step]:
-    offsets = heap_of(program).offsets
-    return [
-        replace(step, offset=offsets[step.buffer])
-        if isinstance(step, Allocation) and step.buffer in offsets
-        else step
-        for step in _steps(program.body, program.mesh, rank, program.mesh.bindings(rank))
-    ]
+    return list(_steps(program.body, program.mesh, rank, program.mesh.bindings(rank)))
 
 
 def window(view: View, bindings: Mapping[Variable, int]) -> Window:

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from host_ir.contents import Contents
+from host_ir.heap import Heap, heap_of
 from host_ir.integers import evaluate
 from host_ir.overlaps import intersect, meet, runs_of, spans_of, touches
 from host_ir.program import Buffer, Event, Free, Program, Wait
@@ -31,11 +32,11 @@ class InvalidProgram(Exception):
 
 
 def verify(program: Program) -> None:
-    transfers = {}
+    transfers, heap = {}, heap_of(program)
     for rank in sample_ranks(program.mesh):
         try:
             steps = unroll(program, rank)
-            _verify_rank(program, rank, steps)
+            _verify_rank(program, rank, steps, heap)
         except (InvalidProgram, NameError, IndexError) as error:
             raise InvalidProgram(f"{program.name}, rank {rank}: {error}") from None
         transfers[rank] = deque(step for step in steps if isinstance(step, Transfer))
@@ -45,12 +46,12 @@ def verify(program: Program) -> None:
         raise InvalidProgram(f"{program.name}: {error}") from None
 
 
-def _verify_rank(program: Program, rank: int, steps: Sequence[Step]) -> None:
+def _verify_rank(program: Program, rank: int, steps: Sequence[Step], heap: Heap) -> None:
     bindings = program.mesh.bindings(rank)
     arguments = {view.buffer: evaluate(view.buffer.size, bindings) for view in program.arguments}
     if len(arguments) != len(program.arguments):
         raise InvalidProgram("two arguments share a buffer")
-    machine = _Machine(dict(arguments))
+    machine = _Machine(dict(arguments), heap)
     for view in program.arguments:
         machine.access("the caller", window(view, bindings), writes=False)
     for step in steps:
@@ -66,23 +67,21 @@ def _verify_rank(program: Program, rank: int, steps: Sequence[Step]) -> None:
 class _Machine:
     """One rank's live buffers and collectives in flight."""
 
-    def __init__(self, sizes: dict[Buffer, int]) -> None:
+    def __init__(self, sizes: dict[Buffer, int], heap: Heap) -> None:
         self.sizes = sizes
         self.in_flight: dict[Event, Transfer] = {}
         self._contents: dict[Buffer, Contents] = {}
         """Of the buffers that the program has allocated."""
-        self._in_heap: set[Buffer] = set()
+        self._heap = heap
 
     def run(self, step: Step) -> None:
         match step:
-            case Allocation(buffer, size, offset):
+            case Allocation(buffer, size):
                 if buffer in self.sizes:
                     raise InvalidProgram(f"{buffer.name} is allocated twice")
                 if size < 0:
                     raise InvalidProgram(f"{buffer.name} has {size} elements")
                 self.sizes[buffer], self._contents[buffer] = size, Contents(size)
-                if offset is not None:
-                    self._in_heap.add(buffer)
             case Free(buffer):
                 self._within("free", buffer, 0, 0)
                 for transfer, _ in (*self._owners(buffer, True), *self._pushed(buffer, True)):
@@ -145,7 +144,7 @@ class _Machine:
 
     def _start_stores(self, stores: Stores) -> None:
         buffer = stores.destination.buffer
-        if buffer not in self._in_heap or buffer is stores.source.buffer:
+        if buffer not in self._heap.offsets or buffer is stores.source.buffer:
             raise InvalidProgram(f"peers cannot store to {buffer.name}: it must be a temporary")
         for call in stores.calls.values():
             self.access(stores.name, call.inputs[0], writes=False)

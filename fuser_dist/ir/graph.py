@@ -158,6 +158,13 @@ class Graph:
 
         return Graph(tiled(self.inputs), tuple(map(moved, self.nodes)), tiled(self.outputs))
 
+    def with_replaced(self, replacements: Mapping[Node, Node]) -> Graph:
+        """Each new node takes the place of an old one, and what only that one read is dropped."""
+        if not replacements:
+            return self
+        nodes = tuple(replacements.get(node, node) for node in self.nodes)
+        return Graph(self.inputs, nodes, self.outputs).pruned()
+
     def pruned(self) -> Graph:
         """This graph without the nodes that no output or assertion needs."""
         return Graph(self.inputs, self.cone(self.outputs + self.assertions).nodes, self.outputs)

@@ -186,7 +186,7 @@ class ProductKernel:
 
     def _extended(self, matrices: torch.Tensor, dimensions: tuple[int, int]) -> torch.Tensor:
         """Padding that is summed over is zeroed. Any other only reaches the result's padding."""
-        unit = unit_of(self.node.operands[0].dtype)
+        unit = Matrices(self.node).unit
         for dim, dimension in enumerate(dimensions, 1):
             shape = list(matrices.shape)
             if dimension in self.padded and (more := -shape[dim] % unit):

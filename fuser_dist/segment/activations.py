@@ -31,10 +31,7 @@ def fold_activations(graph: Graph) -> Graph:
             assert isinstance(node.op, AddProduct)
             op = replace(node.op, applies_gelu=True)
             folded[graph.producers[result]] = replace(node, op=op, results=(result,))
-    if not folded:
-        return graph
-    nodes = tuple(folded.get(node, node) for node in graph.nodes)
-    return Graph(graph.inputs, nodes, graph.outputs).pruned()
+    return graph.with_replaced(folded)
 
 
 def _has_epilogue(node: Node) -> bool:

@@ -25,10 +25,7 @@ def fold_addends(graph: Graph, target: Target) -> Graph:
     folded = {
         node: new for node in graph.nodes if (new := folder.bias(node) or folder.products(node))
     }
-    if not folded:
-        return graph
-    nodes = tuple(folded.get(node, node) for node in graph.nodes)
-    return Graph(graph.inputs, nodes, graph.outputs).pruned()
+    return graph.with_replaced(folded)
 
 
 @dataclass(frozen=True)

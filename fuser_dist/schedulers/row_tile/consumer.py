@@ -95,7 +95,7 @@ class Consumer:
                 with build.loop("half", 2, unroll=True) as half:
                     own = tile.numbers[folded][half]
                     build.assign(
-                        own, reducer.take([own], [build.let("other", ShuffleXor(own, bit))])[0]
+                        own, reducer.merge([own], [build.let("other", ShuffleXor(own, bit))])[0]
                     )
 
     def _panel(self, sweep: Sweep, step: int, panel: int, tile: Tile) -> None:

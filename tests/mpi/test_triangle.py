@@ -62,9 +62,10 @@ def test_half_precision_on_hopper_kernels(meshes, strategy):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("strategy", ["ring", "broadcast", "all_to_all"])
-def test_symmetric_memory(meshes, strategy):
+@pytest.mark.parametrize("shape", [(1, 2, 2), (1, 2, 4)], ids=str)
+def test_symmetric_memory(meshes, shape, strategy):
     options = {"strategy": strategy, "transport": "symmetric"}
-    check(update(), pairs(11, 8), [TILES] * 2, meshes((1, 2, 4)), **options)
+    check(update(), pairs(11, 8), [TILES] * 2, meshes(shape), **options)
 
 
 @pytest.mark.gpu

@@ -97,7 +97,9 @@ def test_backward_drops_what_forward_dropped(ranks, dtype):
 
 
 def test_sharded_heads_send_nothing_and_a_sharded_sequence_is_gathered():
-    tensors, mesh = tensors_for(*["f1x4x6x8"] * 4, dtype=torch.float16), DeviceMesh(range(2))
+    # A GPU's flash attention takes only half types.
+    options = {"dtype": torch.float16} if DEVICE.type == "cuda" else {}
+    tensors, mesh = tensors_for(*["f1x4x6x8"] * 4, **options), DeviceMesh(range(2))
     for dim, collectives in ((1, []), (2, ["AllGather"] * 4)):
         fd = define(step(is_causal=True), tensors)
         for view in fd.fusion.inputs():

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from fuser_dist.cut.minimum import cheapest_cut
@@ -19,6 +19,7 @@ from fuser_dist.ir.graph import Graph, Node, Value
 from fuser_dist.ir.ops import Concat, Contract, Elementwise, Rearrange, Reduce, Summarize
 from fuser_dist.schedulers import Choice, choose
 from fuser_dist.schedulers.scheduler import Segment, Target
+from fuser_dist.segment.dependence import Dependence
 from fuser_dist.segment.fused import Fused
 from fuser_dist.segment.inlining import inlining, unviewed
 from fuser_dist.segment.order import in_order
@@ -59,7 +60,7 @@ class _Segmenter:
         self._graph, self._target, self._is_lean = graph, target, is_lean
         self._stored = set(graph.inputs)
         self._groups: list[_Group] = []
-        self._makers: dict[Value, _Group] = {}
+        self._dependence = Dependence(graph)
         self._holders: dict[Value, list[_Group]] = defaultdict(list)
         """The groups that read or compute each value."""
         self._steps: dict[Node, None] = {}
@@ -168,7 +169,7 @@ class _Segmenter:
         for group in groups:
             # A kernel can take on small inputs, unless they come from its own results.
             small = (x for x in cone.inputs if 16 * x.type.nbytes < largest)
-            known = {x for x in small if not self._waits_for(group, [x])}
+            known = {x for x in small if not self._dependence.waits([x], group.graph.outputs)}
             known.update(group.graph.values)
             for node in cone.nodes:
                 if known.issuperset(node.operands):
@@ -215,26 +216,8 @@ class _Segmenter:
     def _may_join(self, group: _Group, root: Value) -> bool:
         """Whether no step would have to run both after the group and before it."""
         needed = [x for x in self._cone(root).inputs if x not in group.graph.producers]
-        if self._waits_for(group, needed):
-            return False
-        return root not in self._ancestors(group.graph.inputs)
-
-    def _waits_for(self, group: _Group, values: Iterable[Value]) -> bool:
-        """Whether any of `values` comes from the group's results."""
-        return not set(group.graph.outputs).isdisjoint(self._ancestors(values))
-
-    def _ancestors(self, values: Iterable[Value]) -> Iterator[Value]:
-        """Lazily, and the values themselves too."""
-        pending = list(values)
-        seen = set(pending)
-        while pending:
-            yield (value := pending.pop())
-            node = self._graph.producers.get(value)
-            group = self._makers.get(value)
-            for earlier in group.graph.inputs if group else node.operands if node else ():
-                if earlier not in seen:
-                    seen.add(earlier)
-                    pending.append(earlier)
+        waits = self._dependence.waits
+        return not waits(needed, group.graph.outputs) and not waits(group.graph.inputs, [root])
 
     def _overlapping(self, cone: Graph) -> list[_Group]:
         computed = (x for x in self._substantial(cone) if x in cone.producers)
@@ -251,7 +234,7 @@ class _Segmenter:
 
     def _record(self, group: _Group) -> None:
         self._stored.update(group.graph.outputs)
-        self._makers.update(dict.fromkeys(group.graph.outputs, group))
+        self._dependence.add_kernel(group.graph)
         for value in group.graph.values:
             if group not in self._holders[value]:
                 self._holders[value].append(group)

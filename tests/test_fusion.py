@@ -220,6 +220,36 @@ def test_a_group_of_80_kilobytes_is_read_once():
     assert kernel.source.count("load<8>") == 1
 
 
+def twice_rotated(x, angles):
+    cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
+    x = F.softmax(x * cos + rotated(x, 4) * sin, -2)
+    return x * cos + rotated(x, 4) * sin
+
+
+def kernels_with(op, explanation):
+    return [[x for x in each.kernels if op in x.ops] for each in explanation.passes]
+
+
+def test_a_table_of_cosines_is_computed_once_for_all_its_copies(monkeypatch):
+    monkeypatch.setattr("fuser_dist.segment.broadcasts._LAUNCH", 0)
+    arguments = [torch.randn(3, 4, 5, 8, requires_grad=True), torch.randn(5, 8)]
+    result = check(twice_rotated, arguments, backend=KERNELS)
+    for (kernel,) in kernels_with("cos", result.explanation):
+        assert set(kernel.ops) == {"cos", "sin"}
+
+
+def test_a_small_table_is_not_worth_a_launch():
+    result = check(lambda x, angles: x * angles.cos(), [torch.randn(30, 8), torch.randn(8)])
+    assert len(result.kernels) == 1
+
+
+def test_a_response_norms_roots_are_not_taken_for_each_pixel():
+    explanation = large("response_norm")
+    assert counts.count(explanation).launches == 6
+    last_kernels = (each.kernels[-1] for each in explanation.passes)
+    assert all({"sqrt", "div"}.isdisjoint(kernel.ops) for kernel in last_kernels)
+
+
 def modulated(x, scale, shift):
     return F.layer_norm(x, x.shape[-1:]) * scale + shift
 

@@ -19,6 +19,7 @@ from fuser_dist.ir.graph import Graph, Node, Value
 from fuser_dist.ir.ops import Concat, Contract, Elementwise, Rearrange, Reduce, Summarize
 from fuser_dist.schedulers import Choice, choose
 from fuser_dist.schedulers.scheduler import Segment, Target
+from fuser_dist.segment.broadcasts import costly_broadcasts, stays_small
 from fuser_dist.segment.dependence import Dependence
 from fuser_dist.segment.fused import Fused
 from fuser_dist.segment.inlining import inlining, unviewed
@@ -30,6 +31,8 @@ from fuser_dist.sharding.tiles import is_view, loop_of
 
 _MOST_CUTS = 24
 """How many ways to cut a refused cone are tried."""
+_MOST_SHARERS = 8
+"""How many of the kernels that compute a value are asked to store it. Every layer may have one."""
 
 
 @dataclass(eq=False)
@@ -67,6 +70,7 @@ class _Segmenter:
         """What no group computes."""
         self._inlined: set[Node] = set()
         self._residuals: set[Value] = set()
+        self._costly: set[Value] = set()
         self._lone: dict[object, Choice] = {}
 
     def run(self) -> Graph:
@@ -88,6 +92,7 @@ class _Segmenter:
             self._steps[alone[node].node() if node in alone else node] = None
             self._stored.update(node.results)
             wanted += node.operands
+        self._costly = costly_broadcasts(graph, fusible)
         self._residuals = set() if self._is_lean else residuals(graph, fusible)
         roots = {*map(self._viewed_in_steps, wanted), *addressed, *self._residuals} - self._stored
         # Sums over rows choose last: they fit in few kernels, and nothing waits for them.
@@ -115,6 +120,7 @@ class _Segmenter:
                 self._steps[node] = None
                 self._stored.add(root)
             return
+        self._place_costly(root)
         overlapping = self._overlapping(self._cone(root))
         self._store_shared(root, [each for each in overlapping if not self._may_join(each, root)])
         if self._join(root):
@@ -129,7 +135,16 @@ class _Segmenter:
             else:
                 for value in cut:
                     self._place(value)
+                self._place_costly(root)
                 self._join(root)
+
+    def _place_costly(self, root: Value) -> None:
+        """Stores the costly broadcasts that it reads, unless that would take a large pass."""
+        if not self._costly:
+            return
+        for value in self._cone(root).producers:
+            if value in self._costly and value is not root and stays_small(self._cone(value)):
+                self._place(value)
 
     def _join(self, root: Value) -> bool:
         """Adds `root` to a kernel that has its large inputs or its nodes, if one will take it."""
@@ -221,7 +236,8 @@ class _Segmenter:
 
     def _overlapping(self, cone: Graph) -> list[_Group]:
         computed = (x for x in self._substantial(cone) if x in cone.producers)
-        return list(dict.fromkeys(group for x in computed for group in self._holders[x]))
+        latest = (self._holders[x][-_MOST_SHARERS:] for x in computed)
+        return list(dict.fromkeys(group for groups in latest for group in groups))
 
     def _substantial(self, cone: Graph) -> list[Value]:
         """The values that come from a large input, and not just from constants or a mask."""

@@ -1,0 +1,79 @@
+"""Finds the small values that are quicker to store than to compute for each of their copies.
+
+    cos = cast(cos(angles))          [positions, width], and stored
+    out = q * broadcast(cos)         [batch, heads, positions, width]
+
+A kernel computes all that it has not loaded for each element of its loops. Only what is the same
+along the last dimension, such as a norm's scale, is computed once for a whole vector.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection
+
+from fuser_dist.ir.graph import Graph, Node, Value
+from fuser_dist.ir.ops import Concat, Elementwise, Rearrange
+from fuser_dist.segment.inlining import unviewed
+from fuser_dist.sharding.tiles import is_view
+
+_SLOW_OPS = {
+    10: "div reciprocal sqrt exp sigmoid",
+    20: "log log2 log10 log1p expm1 tanh erf erfc floor_divide trunc_divide remainder fmod",
+    30: "sin cos tan asin acos atan atan2 sinh cosh asinh acosh atanh pow",
+    60: "uniform",
+}
+_INSTRUCTIONS = {name: count for count, names in _SLOW_OPS.items() for name in names.split()}
+"""Roughly. Any other op takes one."""
+_HIDDEN = 16
+"""So many instructions for each element pass while a kernel waits for memory."""
+_LAUNCH = 1 << 26
+"""The instructions that a GPU runs in the time of a launch."""
+_FEWEST_COPIES = 8
+
+
+def costly_broadcasts(graph: Graph, fusible: Collection[Node]) -> set[Value]:
+    """`fusible` has the nodes that a scheduler takes."""
+    costs = dict.fromkeys(graph.values, 0)
+    """The instructions for an element, on the longest path from what is in memory."""
+    found: set[Value] = set()
+    for node in graph.nodes:
+        cost = max((costs[x] for x in node.operands), default=0)
+        if isinstance(node.op, Elementwise) and node in fusible:
+            costs[node.result] = cost + _INSTRUCTIONS.get(node.op.name, 1)
+        elif not _makes_copies(node):
+            if is_view(node) or isinstance(node.op, Concat):
+                costs[node.result] = cost
+        elif not _repeats_along_vectors(node):
+            elements = math.prod(node.result.shape) * len(graph.users[node.result])
+            if cost > _HIDDEN and cost * elements >= _LAUNCH:
+                found.add(_before_widening(graph, node.operands[0]))
+            else:
+                costs[node.result] = cost
+    return found
+
+
+def stays_small(cone: Graph) -> bool:
+    """Whether its output is computed with no pass over a much larger tensor."""
+    (output,) = cone.outputs
+    return max(math.prod(x.shape) for x in cone.values) < _FEWEST_COPIES * math.prod(output.shape)
+
+
+def _makes_copies(node: Node) -> bool:
+    if not isinstance(node.op, Rearrange):
+        return False
+    return node.result.type.nbytes >= _FEWEST_COPIES * node.operands[0].type.nbytes > 0
+
+
+def _repeats_along_vectors(node: Node) -> bool:
+    assert isinstance(node.op, Rearrange)
+    dims = [dim for dim, extent in zip(node.op.dims, node.result.shape, strict=True) if extent > 1]
+    return dims[-1] is None
+
+
+def _before_widening(graph: Graph, value: Value) -> Value:
+    value = unviewed(graph, value)
+    node = graph.producers[value]
+    if node.op == Elementwise("cast") and node.operands[0].dtype.itemsize < value.dtype.itemsize:
+        return _before_widening(graph, node.operands[0])
+    return value

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from fuser_dist.errors import FuserError
+from fuser_dist.errors import FuserError, Unsupported
 from fuser_dist.nvfuser.enums import DataType
 
 
@@ -47,4 +47,6 @@ def torch_dtype(dtype: DataType) -> torch.dtype:
         raise TypeError(f"expected a DataType, not {dtype!r}")
     if dtype.value is None:
         raise FuserError("DataType.Null is not the type of any value")
+    if not isinstance(dtype.value, torch.dtype):
+        raise Unsupported(f"4-bit floats, such as {dtype}, are not covered")
     return dtype.value

@@ -25,8 +25,8 @@ class IterDomain:
     factor: int = 1
     is_factor_inner: bool = True
 
-    def parallelize(self, type: ParallelType) -> None:
-        self.type = ParallelType(type)
+    def parallelize(self, parallel_type: ParallelType) -> None:
+        self.type = ParallelType(parallel_type)
 
     def split(self, factor: int, is_inner: bool) -> tuple[IterDomain, IterDomain]:
         if self.type is not ParallelType.serial:

@@ -23,6 +23,9 @@ class DataType(Enum):
     ComplexFloat = torch.complex64
     ComplexDouble = torch.complex128
     Null = None
+    # Refused on use, so that a program's table of types can still name them.
+    Float4_e2m1fn = "float4_e2m1fn"
+    Float4_e2m1fn_x2 = "float4_e2m1fn_x2"
 
 
 class ParallelType(Enum):

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections import OrderedDict
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from numbers import Number
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch.distributed.tensor import DTensor
 
@@ -25,20 +26,25 @@ from fuser_dist.nvfuser.tensor_view import TensorView, Val
 from fuser_dist.runtime.executable import Executable, random_key
 from fuser_dist.runtime.executables import MOST_COMPILATIONS, executable_for
 from fuser_dist.runtime.launch import lone_team, team_among
-from fuser_dist.runtime.signature import common_device, common_mesh, signature_of
+from fuser_dist.runtime.signature import TensorSignature, common_device, common_mesh, signature_of
 from fuser_dist.sharding.placements import to_placements
 
 Device = torch.device | str | int | None
 
+EMPTY = "the fusion is empty: give it an output with add_output"
+
 
 @dataclass(frozen=True)
-class OutputSharding:
+class Sharding:
+    """Of an output, in nvFuser's terms."""
+
     mesh: DeviceMesh
     dims: Sequence[int]
     """For each axis of the mesh, the dimension that it divides, or -1."""
 
-    def axis_sharded_on(self, type: ParallelType) -> int:
-        return self.dims[type.value] if -len(self.dims) <= type.value < 0 else -1
+    def axis_sharded_on(self, parallel_type: ParallelType) -> int:
+        axis = parallel_type.value
+        return self.dims[axis] if -len(self.dims) <= axis < 0 else -1
 
 
 class Compiled(NamedTuple):
@@ -47,16 +53,37 @@ class Compiled(NamedTuple):
     mesh: DeviceMesh | None
 
 
+class _Key(NamedTuple):
+    device: torch.device
+    mesh: Any
+    """Torch's, of the DTensors among the inputs."""
+    settings: Hashable
+    tensors: tuple[TensorSignature, ...]
+    numbers: str
+    """As text, in which the two zeros differ and a NaN equals another."""
+
+
 class FusionExecutorCache:
     """Annotations are read when it first runs on inputs of some shape."""
 
-    def __init__(self, fusion: Fusion, backend: CommunicatorBackend | None = None) -> None:
+    def __init__(
+        self,
+        fusion: Fusion,
+        fusion_id: int = 0,
+        auto_schedule: bool = True,
+        *,
+        backend: CommunicatorBackend | None = None,
+    ) -> None:
+        """`fusion_id` only names nvFuser's kernels."""
         if not fusion.results:
-            raise NotImplementedError("the fusion is empty: give it an output with add_output")
+            raise NotImplementedError(EMPTY)
+        if not auto_schedule:
+            raise Unsupported("kernels cannot be scheduled by hand: leave auto_schedule on")
         self._fusion, self._backend = fusion, backend or fusion.backend
         self._scalars = fusion.run_time_scalars()
-        self._compiled_for = set(in_order(fusion.results, self._scalars))
-        self._compiled: Callable[..., Compiled] = lru_cache(MOST_COMPILATIONS)(self._compile)
+        needed = set(in_order([*fusion.results, *fusion.run_time_sizes()], set(self._scalars)))
+        self._compiled_for = [x for x in fusion.given if x.is_scalar() and x in needed]
+        self._compiled: OrderedDict[_Key, Compiled] = OrderedDict()
         self._latest: Compiled | None = None
 
     def fusion(self) -> Fusion:
@@ -64,7 +91,7 @@ class FusionExecutorCache:
 
     def execute(
         self,
-        inputs: Sequence[Any],
+        inputs: Iterable[Any],
         *,
         device: Device = None,
         _enable_options: Sequence[str] = (),
@@ -76,7 +103,8 @@ class FusionExecutorCache:
         traced, team = replayed.traced, executable.team
         originals = [given[view] for view in self._fusion.shapes]
         tensors = [_on(team.device, x) for x in originals]
-        known = [*tensors, *self._scalar_tensors(given, team.device), *traced.capture.constants]
+        scalars = self._scalar_tensors({**given, **replayed.sizes}, team.device)
+        known = [*tensors, *scalars, *traced.capture.constants]
         arguments = [known[index] for index in traced.used]
         if len(team.ranks) > 1:
             executable.agree(arguments)
@@ -91,7 +119,10 @@ class FusionExecutorCache:
     def explain(self, inputs: Sequence[Any]) -> Explanation:
         return Explanation(self.compiled(self.bind(inputs), None).executable.compilation)
 
-    def get_output_shardings(self) -> list[OutputSharding]:
+    def is_compiled(self, inputs: Iterable[Any], device: Device = None) -> bool:
+        return self._key(self.bind(inputs), device) in self._compiled
+
+    def get_output_shardings(self) -> list[Sharding]:
         """Of the latest run. A fusion with no mesh has none."""
         if self._latest is None:
             raise FuserError("the outputs have shardings only once the fusion has run")
@@ -105,10 +136,10 @@ class FusionExecutorCache:
             dims = [getattr(placement, "dim", -1) for placement in placements]
             if order := output.dims:
                 dims = [order.index(dim) if dim >= 0 else dim for dim in dims]
-            found.append(OutputSharding(mesh, dims))
+            found.append(Sharding(mesh, dims))
         return found
 
-    def bind(self, inputs: Sequence[Any]) -> dict[Val, Any]:
+    def bind(self, inputs: Iterable[Any]) -> dict[Val, Any]:
         """Each input's tensor or number. A list, as for a vector, stands for its items."""
         items = [item for x in inputs for item in (x if isinstance(x, list | tuple) else [x])]
         declared = self._fusion.given
@@ -117,17 +148,22 @@ class FusionExecutorCache:
         return dict(zip(declared, map(_checked, range(len(items)), declared, items), strict=True))
 
     def compiled(self, given: dict[Val, Any], device: Device) -> Compiled:
+        key = self._key(given, device)
+        self._compiled[key] = compiled = self._compiled.pop(key, None) or self._compile(key, given)
+        if len(self._compiled) > MOST_COMPILATIONS:
+            self._compiled.popitem(last=False)
+        return compiled
+
+    def _key(self, given: dict[Val, Any], device: Device) -> _Key:
         tensors = [given[view] for view in self._fusion.shapes]
         if device is None and tensors:
             place = common_device(tensors)
         else:
             usual = "cuda" if torch.cuda.is_available() else "cpu"
             place = torch.empty(0, device=usual if device is None else device).device
-        signatures = (
-            signature_of(x) if value.is_tensor() else x if value in self._compiled_for else None
-            for value, x in given.items()
-        )
-        return self._compiled(place, common_mesh(tensors), (modes(), settings()), *signatures)
+        numbers = [given[x] for x in self._compiled_for]
+        signatures = tuple(map(signature_of, tensors))
+        return _Key(place, common_mesh(tensors), (modes(), settings()), signatures, repr(numbers))
 
     def _scalar_tensors(self, given: dict[Val, Any], device: torch.device) -> list[torch.Tensor]:
         if not self._scalars:
@@ -135,8 +171,11 @@ class FusionExecutorCache:
         numbers = evaluate([x.needs[0] for x in self._scalars], given)
         return [x.filled(number, device) for x, number in zip(self._scalars, numbers, strict=True)]
 
-    def _compile(self, device: torch.device, tiled: Any, _: object, *signatures: Any) -> Compiled:
-        fusion = self._fusion
+    def _compile(self, key: _Key, given: dict[Val, Any]) -> Compiled:
+        fusion, device, tiled = self._fusion, key.device, key.mesh
+        known = {x: given[x] if x in self._compiled_for else None for x in fusion.given}
+        known |= dict(zip(fusion.shapes, key.tensors, strict=True))
+        signatures = list(known.values())
         views = [x for x in fusion.vals() if isinstance(x, TensorView)]
         meshes = {view.mesh for view in views if view.mesh}
         meshes |= {DeviceMesh(tiled.mesh)} if tiled else set()
@@ -148,8 +187,7 @@ class FusionExecutorCache:
             team = team_among(mesh.ranks, mesh.grid.shape, device, wishes and device.type == "cuda")
         replayed = replay(fusion, signatures, team.communicator.mesh, device, bool(tiled))
         traced = replayed.traced
-        known = dict(zip(fusion.given, signatures, strict=True))
-        dtensors = [i for i, view in enumerate(fusion.shapes) if known[view].place == tiled]
+        dtensors = [index for index, x in enumerate(key.tensors) if x.place == tiled]
         is_tiled = [index in dtensors for index in traced.used] + [False] * traced.capture.random
         return Compiled(replayed, executable_for(traced.problem, team, tiled, is_tiled), mesh)
 
@@ -159,6 +197,8 @@ def _checked(index: int, declared: Val, given: Any) -> Any:
         if not isinstance(given, torch.Tensor):
             raise FuserError(f"input {index} must be a tensor, not {type(given).__name__}")
         return given
+    if isinstance(given, np.bool_):
+        given = bool(given)
     if not isinstance(given, Number):
         raise FuserError(f"input {index} must be a number, not {type(given).__name__}")
     number: Any = given

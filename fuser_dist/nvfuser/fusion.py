@@ -4,14 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from operator import attrgetter
+from typing import Any, TypeVar
 
 import torch
 
-from fuser_dist.errors import FuserError
+from fuser_dist.errors import FuserError, Unsupported
 from fuser_dist.frontend.trace import pytree
 from fuser_dist.nvfuser.enums import CommunicatorBackend
-from fuser_dist.nvfuser.tensor_view import Scalar, ScalarTensor, TensorView, Val, values_in
+from fuser_dist.nvfuser.tensor_view import (
+    InputTensor,
+    Scalar,
+    ScalarTensor,
+    TensorView,
+    Val,
+    values_in,
+)
+
+Item = TypeVar("Item")
 
 RANKS = Scalar(torch.int64)
 """An operand for the ops that must know on how many ranks the fusion runs."""
@@ -26,6 +36,30 @@ class Fusion:
     returned: list[TensorView] = field(default_factory=list)
     updates: dict[TensorView, TensorView] = field(default_factory=dict)
     """The inputs that are overwritten, each with its new contents."""
+
+    def add_input(self, input: Val) -> None:
+        is_free = isinstance(input, InputTensor | Scalar) and input.function is None
+        if not is_free or input in self.given:
+            raise FuserError("an input is a new tensor from define_tensor, or a scalar of no value")
+        self.given.append(input)
+        if isinstance(input, InputTensor):
+            self.shapes[input] = input.declared_shape
+
+    def add_output(self, output: TensorView, alias_input: TensorView | None = None) -> None:
+        """An output with an `alias_input` overwrites that input, and is not returned."""
+        if not isinstance(output, TensorView):
+            raise Unsupported("an output is a tensor")
+        if alias_input is None:
+            self.returned.append(output)
+        elif alias_input not in self.shapes or alias_input in self.updates:
+            raise FuserError("alias_input is an input tensor that no other output overwrites")
+        elif output.type == alias_input.type:
+            self.updates[alias_input] = output
+        else:
+            dtype = alias_input.type
+            cast = TensorView(dtype, output.ndim, lambda x: x.to(dtype), (output,))
+            cast.spell("ops.cast", output, dtype=alias_input.dtype())
+            self.updates[alias_input] = cast
 
     def inputs(self) -> list[Val]:
         return self.given.copy()
@@ -46,22 +80,39 @@ class Fusion:
         return [*self.returned, *self.updates.values()]
 
     def run_time_scalars(self) -> list[ScalarTensor]:
-        """Those that follow from scalar inputs and from no tensor."""
+        """Those that follow from scalar inputs, and perhaps from sizes."""
+        values = in_order(self.results)
+        varying = {x for x in self.given if x.is_scalar()}
+        for value in values:
+            if value.is_scalar() and any(x in varying for x in value.needs):
+                varying.add(value)
+        return [x for x in values if isinstance(x, ScalarTensor) and varying.intersection(x.needs)]
 
-        def varies(scalar: ScalarTensor) -> bool:
-            cone = in_order(scalar.needs)
-            return all(x.is_scalar() for x in cone) and any(x in self.given for x in cone)
+    def run_time_sizes(self) -> list[Val]:
+        """The sizes that those scalars follow from. Each compilation knows its own."""
 
-        return [x for x in in_order(self.results) if isinstance(x, ScalarTensor) and varies(x)]
+        def needs(value: Val) -> list[Val]:
+            return [x for x in value.needs if x.is_scalar()]
+
+        cone = in_order([need for x in self.run_time_scalars() for need in x.needs], needs=needs)
+        return [value for value in cone if any(x.is_tensor() for x in value.needs)]
+
+
+@dataclass(frozen=True)
+class FusionGuard:
+    """In nvFuser it tells the ops which fusion they add to. Here a fusion finds its ops from its
+    outputs, so they need not be told."""
+
+    fusion: Fusion
 
 
 def in_order(
-    wanted: Iterable[Val],
-    known: Container[Val] = (),
-    needs: Callable[[Val], Sequence[Val]] = lambda value: value.needs,
-) -> list[Val]:
+    wanted: Iterable[Item],
+    known: Container[Item] = (),
+    needs: Callable[[Item], Sequence[Item]] = attrgetter("needs"),
+) -> list[Item]:
     """All that is needed for `wanted`, each after what it needs. The search stops at `known`."""
-    done: dict[Val, None] = {}
+    done: dict[Item, None] = {}
     pending = list(wanted)[::-1]
     while pending:
         value = pending[-1]

@@ -10,7 +10,7 @@ import torch
 
 from fuser_dist.nvfuser.domain import sharding_of
 from fuser_dist.nvfuser.enums import CommunicatorBackend
-from fuser_dist.nvfuser.executor import FusionExecutorCache
+from fuser_dist.nvfuser.executor import FusionExecutorCache, Sharding
 from fuser_dist.nvfuser.fusion import Fusion
 from fuser_dist.nvfuser.mesh import Communicator, DeviceMesh
 from fuser_dist.nvfuser.tensor_view import TensorView
@@ -21,6 +21,7 @@ __all__ = [
     "DeviceMesh",
     "MultiDeviceExecutor",
     "MultiDeviceExecutorParams",
+    "Sharding",
     "shard_tensor",
 ]
 
@@ -39,7 +40,7 @@ class MultiDeviceExecutorParams:
 class MultiDeviceExecutor:
     def __init__(self, fusion: Fusion, params: MultiDeviceExecutorParams | None = None) -> None:
         backend = CommunicatorBackend(params.backend_type) if params else None
-        self._executor = FusionExecutorCache(fusion, backend)
+        self._executor = FusionExecutorCache(fusion, backend=backend)
 
     def run(self, inputs: Sequence[Any]) -> list[torch.Tensor]:
         return self._executor.execute(inputs)

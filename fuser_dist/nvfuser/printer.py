@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from enum import Enum
 from typing import Any
 
+import numpy as np
 import torch
 
 from fuser_dist.nvfuser.domain import IterDomain
@@ -51,7 +52,8 @@ def format_script(fusion: Fusion, inputs: str | None) -> str:
 
 def format_inputs(inputs: Sequence[Any]) -> str:
     """A list of the same numbers, and of random tensors with the same types and strides."""
-    items = (_random_like(x) if torch.is_tensor(x) else _expression(x, {}) for x in inputs)
+    plain = (x.item() if isinstance(x, np.generic) else x for x in inputs)
+    items = (_random_like(x) if torch.is_tensor(x) else _expression(x, {}) for x in plain)
     return "[\n" + "".join(f"    {item},\n" for item in items) + "]"
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -64,6 +64,8 @@ class Replayed:
     shardings: Sequence[Sharding]
     """Of the input tensors."""
     outputs: Sequence[Output]
+    sizes: Mapping[Val, int]
+    """Those that the run-time scalars follow from."""
 
 
 def replay(
@@ -88,7 +90,8 @@ def replay(
         captured = recording.capture(tensors, device, returns_dtensors)
     traced = pose(captured, [*tensors, *captured.constants], tiled, mesh, Options())
     problem = replace(traced.problem, second_operand_wins=True, returns_dtensors=returns_dtensors)
-    return Replayed(replace(traced, problem=problem), shardings, recording.outputs)
+    traced = replace(traced, problem=problem)
+    return Replayed(traced, shardings, recording.outputs, recording.sizes)
 
 
 class _Recording:
@@ -102,6 +105,7 @@ class _Recording:
     ) -> None:
         """`in_place` says which input tensors are read as they lie, so that they can be viewed."""
         self.outputs: list[Output] = []
+        self.sizes: dict[Val, int] = {}
         self._fusion, self._known, self._arguments = fusion, known, arguments
         self._in_place, self._mesh = in_place, mesh
         self._annotations: list[Sharding] = []
@@ -133,8 +137,11 @@ class _Recording:
         given = {**self._known, RANKS: self._mesh.size}
         for view, fake in zip(self._arguments, fakes, strict=True):
             given[view] = self._annotated(view, fake)
-        wanted = self._fusion.results
-        return dict(zip(wanted, evaluate(wanted, given, compute), strict=True))
+        sizes = self._fusion.run_time_sizes()
+        wanted = [*self._fusion.results, *sizes]
+        values = dict(zip(wanted, evaluate(wanted, given, compute), strict=True))
+        self.sizes = {size: values[size] for size in sizes}
+        return values
 
     def _annotated(self, view: Val, value: Any) -> Any:
         if not isinstance(view, TensorView) or not view.is_annotated:

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import copy
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
 
 from fuser_dist.frontend.trace import pytree
 from fuser_dist.ir.builder import rounded
+from fuser_dist.ir.dtypes import is_inexact
 from fuser_dist.ir.graph import Source
 from fuser_dist.nvfuser.checks import dimension
 from fuser_dist.nvfuser.domain import IterDomain
@@ -57,6 +59,10 @@ class Val:
     def dtype(self) -> DataType:
         return DataType(self.type)
 
+    def is_symbolic(self) -> bool:
+        """Whether it is anything but a constant."""
+        return True
+
     def is_tensor(self) -> bool:
         return isinstance(self, TensorView)
 
@@ -82,6 +88,11 @@ class Scalar(Val):
     def is_symbolic(self) -> bool:
         return self.value is None
 
+    @cached_property
+    def tensors(self) -> dict[torch.dtype, ScalarTensor]:
+        """One for each type that it is used in, since each is an argument of the kernels."""
+        return {}
+
 
 class TensorView(Val):
     def __init__(
@@ -99,6 +110,7 @@ class TensorView(Val):
         self._axes = self.dimensions.copy()
         for place in sorted(reduced):
             self._axes.insert(place, IterDomain(None))
+        self._logical_axes = self._axes.copy()
         self.places = list(map(self._axes.index, self.dimensions))
         """The number that `axis` gave each dimension before any annotation."""
         self.mesh: DeviceMesh | None = None
@@ -109,6 +121,18 @@ class TensorView(Val):
         self.memory_type: MemoryType | None = None
         self.unexpanded: TensorView | None = None
         """The same elements, with extent 1 where this view repeats them."""
+        self.sources: list[list[Dimension]] = [[] for _ in range(ndim)]
+        """For each dimension, those of the operands that run along it, if the op has said so."""
+        self.holds_integers = not is_inexact(type)
+        """Floats do if they are only integers that were promoted."""
+
+    def follows(self, operand: TensorView, dims: Iterable[int | None]) -> TensorView:
+        """`dims` has for each dimension the operand's, or None. The view then varies along a
+        dimension only if one of those that it follows there does."""
+        for sources, dim in zip(self.sources, dims, strict=True):
+            if dim is not None:
+                sources.append((operand, dim))
+        return self
 
     @property
     def is_annotated(self) -> bool:
@@ -126,6 +150,10 @@ class TensorView(Val):
 
     def axis(self, index: int) -> IterDomain:
         return self._axes[self._place(index)]
+
+    def get_logical_domain(self) -> list[IterDomain]:
+        """The axes before any split or reordering."""
+        return self._logical_axes.copy()
 
     def get_loop_domain(self) -> list[IterDomain]:
         return self._axes.copy()
@@ -170,9 +198,14 @@ class TensorView(Val):
         return self
 
     def set_allocation_domain(
-        self, axes: Sequence[IterDomain], contiguity: Any = None, *, new_contiguity: Any = None
+        self,
+        new_allocation_domain: Sequence[IterDomain],
+        new_contiguity: Any = None,
+        *,
+        contiguity: Any = None,
     ) -> None:
         """Results are dense, so the contiguity, under either name, says nothing more."""
+        axes = (leaf for axis in new_allocation_domain for leaf in axis.leaves())
         local = [x.dim for x in axes if x.dim is not None and x.type.value >= 0]
         self.allocation_order = [
             *(d for d in range(self.ndim) if d not in local),
@@ -188,12 +221,23 @@ class TensorView(Val):
         return index % len(self._axes)
 
 
+Dimension = tuple[TensorView, int]
+
+
+class InputTensor(TensorView):
+    def __init__(self, type: torch.dtype, declared_shape: Sequence[int]) -> None:
+        super().__init__(type, len(declared_shape))
+        self.declared_shape = declared_shape
+
+
 class ScalarTensor(TensorView):
     """A scalar as a tensor of no dimensions. No shape depends on it, so it need not be known when
     the definition is compiled."""
 
     def __init__(self, scalar: Scalar | Number, type: torch.dtype) -> None:
         super().__init__(type, 0, self.filled, (scalar,))
+        number = scalar.value if isinstance(scalar, Scalar) else scalar
+        self.holds_integers |= number is not None and number.real % 1 == 0
 
     def filled(self, number: Number, device: torch.device | None = None) -> torch.Tensor:
         return torch.full((), rounded(number, self.type), dtype=self.type, device=device)

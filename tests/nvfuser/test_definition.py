@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 from fuser_dist.multidevice import DeviceMesh
@@ -67,6 +68,70 @@ def test_only_scalars_that_decide_a_shape_are_compiled_for(compilations):
     torch.testing.assert_close(execute(fd, [x, 1.0, 6, 1, 0]), [x[:, None]])
 
 
+def test_nor_is_a_scalar_that_is_combined_with_a_size(compilations):
+    with FusionDefinition() as fd:
+        x, scale, rows = fd.define_tensor([-1]), fd.define_scalar(), fd.define_scalar(DataType.Int)
+        columns = fd.ops.reshape(x, [rows, -1]).size(1)
+        fd.add_output(fd.ops.mul(x, fd.ops.div(scale, columns)))
+    x, longer = tensors_for("f6", "f12")
+    for given, scale, rows in ((x, 2.0, 2), (x, 0.3, 3), (longer, 5.0, 2), (x, -1.0, 2)):
+        (result,) = fd.execute([given, scale, rows])
+        torch.testing.assert_close(result, given * scale * rows / len(given))
+    assert len(compilations) == 2
+    assert fd.fec.is_compiled([x, 7.0, 3])
+    assert not fd.fec.is_compiled([x, 7.0, 6])
+
+
+def test_a_scalar_is_one_argument_however_often_it_is_used():
+    with FusionDefinition() as fd:
+        y, scale = fd.define_tensor([-1]), fd.define_scalar()
+        for _ in range(5):
+            y = fd.ops.mul(y, scale)
+        fd.add_output(y)
+    (x,) = tensors_for("f3")
+    torch.testing.assert_close(execute(fd, [x, 2.0]), [x * 32])
+    assert len(fd.fusion.run_time_scalars()) == 1
+
+
+def test_a_scalar_that_is_compiled_for_keeps_the_sign_of_its_zero():
+    with FusionDefinition() as fd:
+        fd.add_output(fd.ops.pad(fd.define_tensor([-1]), [1, 0], fd.define_scalar()))
+    (x,) = tensors_for("f3")
+    assert [fd.execute([x, zero])[0][0].signbit() for zero in (0.0, -0.0)] == [False, True]
+
+
+def test_inputs_may_be_an_iterator_and_numbers_numpys():
+    with FusionDefinition() as fd:
+        x, flag = fd.define_tensor([-1]), fd.define_scalar(DataType.Bool)
+        fd.add_output(fd.ops.where(flag, fd.define_scalar(), x))
+    (x,) = tensors_for("f3")
+    inputs, expected = [x, np.False_, np.float32(2)], [x]
+    torch.testing.assert_close(fd.validate(iter(inputs)), expected)
+    torch.testing.assert_close(fd.execute(iter(inputs), save_repro_inputs=True), expected)
+
+
+def test_a_fusion_without_a_definition():
+    fusion = nvfuser.Fusion()
+    nvfuser.FusionGuard(fusion)
+    x, scale = nvfuser.define_tensor([-1, -1], dtype=DataType.Half), nvfuser.define_scalar()
+    fusion.add_input(scale)
+    fusion.add_input(x)
+    fusion.add_output(y := nvfuser.ops.mul(x, scale))
+    fusion.add_output(nvfuser.ops.add(x, nvfuser.define_scalar(1.0)), alias_input=x)
+    y.set_allocation_domain(new_allocation_domain=y.get_logical_domain()[::-1], new_contiguity=True)
+    (given,) = tensors_for("f2x3", dtype=torch.float16)
+    old = given.clone()
+    (result,) = nvfuser.FusionExecutorCache(fusion, 7).execute([3.0, given])
+    torch.testing.assert_close([result, given], [old.float() * 3, old + 1])
+    assert result.stride() == (1, 2)
+    assert "tv3 = fd.ops.cast(tv2, dtype=DataType.Half)" in nvfuser.translate_fusion(fusion)
+    for refused in (x, y, nvfuser.define_scalar(1)):
+        with pytest.raises(FuserError, match="an input is a new tensor"):
+            fusion.add_input(refused)
+    with pytest.raises(nvfuser.Unsupported, match="by hand"):
+        nvfuser.FusionExecutorCache(fusion, auto_schedule=False)
+
+
 def test_a_size_may_be_computed_in_floats():
     with FusionDefinition() as fd:
         x, rows = fd.define_tensor([-1]), fd.define_scalar(None, DataType.Int)
@@ -97,6 +162,7 @@ def test_bad_definitions():
     fd = FusionDefinition()
     with pytest.raises(NotImplementedError, match="empty"):
         fd.execute([])
+    assert not fd.validate_definition()[0]
     with pytest.raises(TypeError, match="integer"):
         fd.define_tensor([2.0])
     with pytest.raises(FuserError, match="contiguity"):
@@ -107,6 +173,7 @@ def test_bad_definitions():
     with pytest.raises(FuserError, match="alias_input is an input"):
         fd.add_output(x, fd.ops.neg(x))
     fd.add_output(fd.ops.sum(x), x)
+    assert fd.validate_definition() == (True, None)
     with pytest.raises(FuserError, match="cannot overwrite input 0"):
         fd.execute(tensors_for("f3"))
 

@@ -83,6 +83,42 @@ CASES = {
         "i3x2",
     ),
     "select": (lambda o, x, i: o.index_select(x, i, 0), lambda x, i: x[i], "f5x3", "i7"),
+    "broadcast_index": (
+        lambda o, x, i: o.index_select(x, o.broadcast(i, [True, False, True]), 1),
+        lambda x, i: x[:, i],
+        "f2x5x3",
+        "i7",
+    ),
+    "row_by_tensor": (lambda o, x, i: o.select(x, i, 1), lambda x, i: x[:, i], "f3x5", "i"),
+    "gather_broadcasts": (
+        lambda o, x, i: o.gather(x, i, 1),
+        lambda x, i: x.take_along_dim(i, 1),
+        "f1x5",
+        "i3x2",
+    ),
+    "set_scalar": (lambda o, x: o.mul(x, o.set(x.size(0))), lambda x: x * 3, "f3"),
+    "more_dimensions": (lambda o, x: o.expand(x, [-1, 2, -1]), lambda x: x.expand(1, 2, 3), "f3"),
+    "reduce_one": (
+        lambda o, x: [o.sum(x, [0]), o.max(x, -1, True)],
+        lambda x: [x.sum(0), x.amax(-1, True)],
+        "f",
+    ),
+    "integers_as_floats": (
+        lambda o, a, b: [o.gelu(a), o.silu(a), o.nextafter(a, b), o.lerp(a, b, 2)],
+        lambda a, b: [
+            F.gelu(a.float()),
+            F.silu(a.float()),
+            a.float().nextafter(b.float()),
+            a.float().lerp(b.float(), 2),
+        ],
+        "n9",
+        "n9",
+    ),
+    "negative_zeros": (
+        lambda o, x: o.signbit(o.pad(x, [1, 0], -0.0)),
+        lambda x: F.pad(x, [1, 0], value=-0.0).signbit(),
+        "f3",
+    ),
     "scatter": (
         lambda o, x, i, y: o.scatter(x, i, y, 1),
         lambda x, i, y: x.scatter(1, i, y),
@@ -221,6 +257,56 @@ def test_a_scalar_takes_the_type_of_a_tensor_of_no_dimensions():
     torch.testing.assert_close(results, [x + 1, x * 0.5])
 
 
+def test_types_do_not_follow_torchs_default():
+    (x,) = tensors_for("n9")
+    torch.set_default_dtype(torch.float64)
+    try:
+        results = results_of(lambda o, x: [o.sin(x), o.mul(x, 0.5), o.truediv(x, 2)], x)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    torch.testing.assert_close(results, [x.sin(), x * 0.5, x / 2])
+
+
+@pytest.mark.parametrize("is_expanded_input", [False, True])
+def test_a_sum_along_an_expanded_axis_as_nvfuser_prints_it(is_expanded_input):
+    def summed(o, x, y):
+        x = o.set(x if is_expanded_input else o.expand(x, [3, 4]))
+        x = o.mul(o.broadcast(o.exp(x), [True, False, False]), y)
+        x = o.permute(o.cat([x, o.pad(x, [0, 0, 0, 0, 1, 0])], 0), [1, 2, 0])
+        x = o.sum(o.slice(x, [0, 1, 0], x.shape()), [2])
+        return o.mul(o.squeeze(x, [0], squeeze_expanded=True), x.size(0))
+
+    row, y, varying = tensors_for("f1x4", "f2x1x4", "f2x3x4")
+    x = row.expand(3, 4) if is_expanded_input else row
+    expected = 2 * (row.expand(3, 4).exp() * y).sum((0, 1))[1:]
+    torch.testing.assert_close(results_of(summed, x, y), [expected])
+    with pytest.raises(FuserError, match="extent 3, not 1"):
+        results_of(summed, x, varying)
+
+
+def test_labels_that_a_float_zero_has_promoted_are_still_indices():
+    (logits,) = tensors_for("f3x5")
+    labels = torch.tensor([4, -100, 2], device=DEVICE)
+    with FusionDefinition() as fd:
+        o, x, label = fd.ops, fd.from_pytorch(logits), fd.from_pytorch(labels)
+        zero, counts = fd.define_scalar(0, DataType.Float), o.ne(label, -100)
+        index = o.broadcast_in_dim(o.where(counts, label, zero), [label.size(0), 1], [0])
+        picked = o.squeeze(o.take_along_axis(x, index, 1), [1])
+        losses = o.where(counts, o.sub(o.log(o.sum(o.exp(x), 1)), picked), zero)
+        fd.add_output(o.div(o.sum(losses), o.sum(counts)))
+        with pytest.raises(FuserError, match="indices are Int"):
+            o.take_along_axis(picked, o.where(counts, label, 0.5), 0)
+    torch.testing.assert_close(execute(fd, [logits, labels]), [F.cross_entropy(logits, labels)])
+
+
+def test_floats_of_eight_bits_are_joined_as_nvfuser_prints_it():
+    x = tensors_for("f3")[0].to(torch.float8_e4m3fn)
+    fd = define(lambda o, x: o.cat([o.pad(x, [0, 3]), o.pad(x, [3, 0])], 0, True), [x])
+    (joined,) = fd.execute([x])
+    assert joined.dtype == x.dtype
+    assert torch.equal(joined.float(), x.float().repeat(2))
+
+
 @pytest.mark.parametrize("dtype", [DataType.Float8_e4m3fn, DataType.Float8_e5m2])
 def test_floats_of_eight_bits(dtype):
     (x,) = tensors_for("f4x5")
@@ -273,6 +359,11 @@ def test_the_variance_of_complex_numbers_is_real():
         (lambda o, x: o.iota(3, 0, 0), FuserError, "must not be zero"),
         (lambda o, x: o.iota(3, math.inf, 1, DataType.Float), FuserError, "finite"),
         (lambda o, x: o.gather(x, x, 0), FuserError, "indices are Int"),
+        (lambda o, x: o.select(x, o.iota(2), 0), FuserError, "has no dimensions, not 1"),
+        (lambda o, x: o.index_select(x, o.full([2, 2], 0, DataType.Int), 0), FuserError, "but 0"),
+        (lambda o, x: o.expand(x, [4]), FuserError, "at least 2 sizes"),
+        (lambda o, x: o.squeeze(o.neg(x), [0], True), FuserError, "extent 3, not 1"),
+        (lambda o, x: o.cast(x, DataType.Float4_e2m1fn), Unsupported, "4-bit floats"),
         (lambda o, x: o.topk(x, 5), FuserError, "k must be from 0 to 4"),
         (lambda o, x: o.squeeze(x, [0]), FuserError, "extent 3, not 1"),
         (lambda o, x: o.matmul(x, o.cast(x, DataType.Half)), FuserError, "Float and Half"),

@@ -60,11 +60,18 @@ _FORMULAS: dict[str, Function] = {
 }
 
 
+_ONLY_ON_FLOATS = {"gelu", "lerp", "nextafter", "silu"}
+"""Torch refuses integers for these, where nvFuser promotes them."""
+
+
 def _register(name: str, function: Function, arity: int) -> None:
     def apply(*operands: Operand) -> Val:
         if len(operands) != arity:
             raise TypeError(f"it takes {arity} operands, not {len(operands)}")
-        return _in_common_type(function, operands)
+        dtype = promoted(operands)
+        if name in _ONLY_ON_FLOATS and not is_inexact(dtype):
+            dtype = _float_for(operands)
+        return _elementwise(function, operands, [dtype] * arity)
 
     op(apply, name)
 
@@ -100,19 +107,29 @@ def where(condition: Operand, x: Operand, y: Operand) -> Val:
     if type_of(condition) != torch.bool:
         raise FuserError(f"the condition must be Bool, not {DataType(type_of(condition)).name}")
     dtype = promoted((x, y), widens=False)
-    return _elementwise(torch.where, (condition, x, y), (torch.bool, dtype, dtype))
+    result = _elementwise(torch.where, (condition, x, y), (torch.bool, dtype, dtype))
+    if isinstance(result, TensorView):
+        result.holds_integers = all(as_tensor(each, dtype).holds_integers for each in (x, y))
+    return result
 
 
 @op
 def cast(arg: Operand, dtype: DataType) -> Val:
     target = torch_dtype(dtype)
     if isinstance(arg, TensorView):
-        return _of_tensors(lambda x: x.to(target), target, [arg])
+        result = _of_tensors(lambda x: x.to(target), target, [arg])
+        result.holds_integers |= arg.holds_integers
+        return result
     return Scalar(target, lambda number: rounded(number, target), (arg,))
 
 
 def _in_common_type(function: Function, operands: Sequence[Operand]) -> Val:
     return _elementwise(function, operands, [promoted(operands)] * len(operands))
+
+
+def _float_for(integers: Sequence[Operand]) -> torch.dtype:
+    """The type in which a fraction is computed from them."""
+    return torch.float32 if any(isinstance(x, TensorView) for x in integers) else torch.float64
 
 
 def _elementwise(
@@ -127,11 +144,11 @@ def _elementwise(
         result = compute(*(torch.ones(1, dtype=dtype, device="cpu") for dtype in dtypes)).dtype
     except (RuntimeError, TypeError) as error:
         raise FuserError(f"it is not defined for {format_dtype(dtypes[-1])}: {error}") from None
+    if is_inexact(result) and not is_inexact(dtypes[-1]):
+        result = _float_for(operands)
+        dtypes = [result] * len(dtypes)
     if any(isinstance(x, TensorView) for x in operands):
         return _of_tensors(compute, result, list(map(as_tensor, operands, dtypes)))
-    if is_inexact(result) and not is_inexact(dtypes[-1]):
-        # What is not whole, from whole scalars, is a `Double`.
-        result, dtypes = torch.float64, [torch.float64] * len(dtypes)
 
     def on_numbers(*numbers: Number) -> Any:
         with outside_trace():
@@ -145,7 +162,7 @@ def _of_tensors(function: Function, dtype: torch.dtype, views: Sequence[TensorVi
     """An axis that was expanded is computed once, and still gives way to one of another extent."""
     ndim, expanded = max(x.ndim for x in views), [x for x in views if x.unexpanded]
     if not expanded:
-        return TensorView(dtype, ndim, function, tuple(views))
+        return _broadcasting(TensorView(dtype, ndim, function, tuple(views)), views)
     compact = _of_tensors(function, dtype, [x.unexpanded or x for x in views])
 
     def spread(result: torch.Tensor, *operands: torch.Tensor) -> torch.Tensor:
@@ -158,4 +175,10 @@ def _of_tensors(function: Function, dtype: torch.dtype, views: Sequence[TensorVi
     result = TensorView(dtype, ndim, spread, (compact, *views))
     if all(x.unexpanded or x.ndim == 0 for x in views):
         result.unexpanded = compact
+    return _broadcasting(result, views)
+
+
+def _broadcasting(result: TensorView, operands: Sequence[TensorView]) -> TensorView:
+    for x in operands:
+        result.follows(x, [*[None] * (result.ndim - x.ndim), *range(x.ndim)])
     return result

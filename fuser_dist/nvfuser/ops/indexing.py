@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 from fuser_dist.errors import FuserError
 from fuser_dist.nvfuser.checks import dimension
-from fuser_dist.nvfuser.ops.operands import Operand, Size, as_tensor, like, scalar, size
+from fuser_dist.nvfuser.ops.operands import Operand, Size, all_but, as_tensor, like, scalar, size
 from fuser_dist.nvfuser.ops.table import op
 from fuser_dist.nvfuser.tensor_view import TensorView
 
@@ -16,20 +16,44 @@ _RENORM_EPSILON = 1e-7
 
 
 @op
-def select(arg: TensorView, index: Size, dim: int) -> TensorView:
-    operands = arg, dimension(dim, arg.ndim), size(index)
-    return TensorView(arg.type, arg.ndim - 1, torch.select, operands)
+def select(arg: TensorView, index: Size | TensorView, dim: int) -> TensorView:
+    dim = dimension(dim, arg.ndim)
+    if not isinstance(index, TensorView):
+        result = TensorView(arg.type, arg.ndim - 1, torch.select, (arg, dim, size(index)))
+    elif index.ndim:
+        raise FuserError(f"an index that is a tensor has no dimensions, not {index.ndim}")
+    else:
+        row = index_select(arg, index, dim)
+        result = TensorView(arg.type, arg.ndim - 1, torch.squeeze, (row, dim))
+    return result.follows(arg, [each for each in range(arg.ndim) if each != dim])
 
 
 @op
 def index_select(arg: TensorView, index: TensorView, dim: int) -> TensorView:
-    return like(arg, torch.index_select, dimension(dim, arg.ndim), check_index(index))
+    """nvFuser prints the index as broadcast to the tensor's other dimensions."""
+    dim = dimension(dim, arg.ndim)
+    if check_index(index).ndim not in (0, 1, arg.ndim):
+        raise FuserError(f"the index has {index.ndim} dimensions, and the tensor {arg.ndim}")
+
+    def selected(x: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
+        if index.ndim > 1 and index.numel() != index.shape[dim]:
+            raise FuserError(f"the index has the extent 1 in all dimensions but {dim}")
+        return x.index_select(dim, index.flatten())
+
+    return like(arg, selected, index).follows(arg, all_but(arg.ndim, dim))
 
 
 @op
 def gather(arg: TensorView, index: TensorView, dim: int) -> TensorView:
+    """The tensor broadcasts, since nvFuser prints `take_along_axis` as this."""
     dim = _along(arg, index, dim)
-    return like(arg, lambda x, i: x.gather(dim, i.long()), index)
+
+    def gathered(x: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
+        broadcasts = [each != dim and x.shape[each] == 1 for each in range(x.ndim)]
+        shape = [extent if broadcasts[each] else -1 for each, extent in enumerate(index.shape)]
+        return x.expand(shape).gather(dim, index.long())
+
+    return like(arg, gathered, index)
 
 
 @op
@@ -92,6 +116,9 @@ def check_index(index: TensorView) -> TensorView:
 
 
 def _along(arg: TensorView, index: TensorView, dim: int) -> int:
-    if check_index(index).ndim != arg.ndim:
+    """Thunder's cross entropy takes along labels that a `Float` zero in `where` has promoted."""
+    if not (index.type in (torch.float32, torch.float64) and index.holds_integers):
+        check_index(index)
+    if index.ndim != arg.ndim:
         raise FuserError(f"the index has {index.ndim} dimensions, and the tensor {arg.ndim}")
     return dimension(dim, arg.ndim)

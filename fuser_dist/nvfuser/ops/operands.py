@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from fuser_dist.errors import FuserError
+from fuser_dist.ir.dtypes import is_inexact
 from fuser_dist.nvfuser.checks import integer
 from fuser_dist.nvfuser.tensor_view import Number, Scalar, ScalarTensor, TensorView, Val
 
@@ -51,6 +52,8 @@ def promoted(operands: Sequence[Operand], widens: bool = True) -> torch.dtype:
     others += [example(own(x), 0).item() for x in operands if not isinstance(x, TensorView)]
     dtype = own(tensors[0])
     for other in others:
+        if isinstance(other, float | complex) and not is_inexact(dtype):
+            dtype = torch.float32  # Whatever torch's default is.
         dtype = torch.result_type(example(dtype, tensors[0].ndim), other)
     return dtype
 
@@ -70,7 +73,13 @@ def scalar(x: Any) -> Any:
 
 def as_tensor(x: Operand, dtype: torch.dtype) -> TensorView:
     """A scalar gets this type. A tensor stays as it is."""
-    return x if isinstance(x, TensorView) else ScalarTensor(scalar(x), dtype)
+    if isinstance(x, TensorView):
+        return x
+    if not isinstance(x, Scalar):
+        return ScalarTensor(scalar(x), dtype)
+    if dtype not in x.tensors:
+        x.tensors[dtype] = ScalarTensor(x, dtype)
+    return x.tensors[dtype]
 
 
 def size(x: Size) -> Size:
@@ -95,6 +104,11 @@ def sizes(items: Sequence[Size], least: int | None = None) -> list[Size]:
 
 def like(arg: TensorView, function: Callable[..., torch.Tensor], *others: Any) -> TensorView:
     return TensorView(arg.type, arg.ndim, function, (arg, *others))
+
+
+def all_but(ndim: int, *dims: int) -> list[int | None]:
+    """For `follows`, from an op that works along `dims`."""
+    return [None if dim in dims else dim for dim in range(ndim)]
 
 
 def several(

@@ -12,7 +12,7 @@ from fuser_dist.errors import FuserError
 from fuser_dist.ir.dtypes import is_inexact
 from fuser_dist.nvfuser.checks import dimension, dimensions, integer, torch_dtype
 from fuser_dist.nvfuser.enums import DataType
-from fuser_dist.nvfuser.ops.operands import Size, computed_in, like, several, size
+from fuser_dist.nvfuser.ops.operands import Size, all_but, computed_in, like, several, size
 from fuser_dist.nvfuser.ops.table import op
 from fuser_dist.nvfuser.tensor_view import TensorView
 
@@ -151,7 +151,8 @@ def argsort(
 def _listed(arg: TensorView, dims: Dims) -> list[int]:
     if dims is None or dims == []:
         return list(range(arg.ndim))
-    return sorted(dimensions([dims] if isinstance(dims, int) else dims, arg.ndim))
+    found = dimensions([dims] if isinstance(dims, int) else dims, max(arg.ndim, 1))
+    return sorted(found) if arg.ndim else []
 
 
 def _along(arg: TensorView, dim: int) -> int:
@@ -176,8 +177,10 @@ def _reduction(
         return function(wide, dims, keepdim=bool(keepdim)).to(result_type)
 
     if keepdim:
-        return TensorView(result_type, arg.ndim, compute, (arg,))
-    return TensorView(result_type, arg.ndim - len(dims), compute, (arg,), dims)
+        result = TensorView(result_type, arg.ndim, compute, (arg,))
+        return result.follows(arg, all_but(arg.ndim, *dims))
+    kept = [dim for dim in range(arg.ndim) if dim not in dims]
+    return TensorView(result_type, len(kept), compute, (arg,), dims).follows(arg, kept)
 
 
 def _position(function: Function, arg: TensorView, dim: int, keepdim: bool) -> TensorView:

@@ -9,8 +9,10 @@ import torch.nn.functional as F
 from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import fuser_dist
+from fuser_dist.frontend import dynamo
 from tests.ranks import DEVICE, assert_near, pairs
 from tests.test_triangle import update
 
@@ -303,3 +305,15 @@ def test_new_shapes_leave_nothing_in_torchs_own_cache():
         x = torch.randn(rows, 4, device=DEVICE)
         assert_near(compiled(x), F.layer_norm(x, (4,)) @ x.T)
     assert len(FakeTensorMode.cache) == before
+
+
+def test_a_dispatch_mode_sees_only_what_runs_and_costs_one_trace():
+    compiled, traces = fuser_dist.compile(lambda x, w: F.conv1d(x, w).sin()), []
+    x, weight = (torch.randn(shape, device=DEVICE) for shape in [(2, 3, 9), (4, 3, 2)])
+    for _ in range(3):
+        with FlopCounterMode(display=False) as counter:
+            result = compiled(x, weight)
+        assert counter.get_total_flops() == 2 * result.numel() * weight[0].numel()
+        traces.append(dynamo._traces.total())
+    assert traces == traces[:1] * 3
+    assert_near(result, F.conv1d(x, weight).sin(), 1e-2)

@@ -25,10 +25,10 @@ from typing import Any, Protocol, TypeVar
 import torch
 from torch import fx, nn
 from torch._C._dynamo import eval_frame
-from torch.utils._python_dispatch import _disable_current_modes
 
 from fuser_dist.frontend.dynamo_settings import our_settings
 from fuser_dist.frontend.guards import all_guarded, guard_global_hooks
+from fuser_dist.frontend.modes import outside_dispatch_modes
 from fuser_dist.frontend.sources import is_torchs, users_line_among
 from fuser_dist.frontend.wholes import whole
 from fuser_dist.ir.graph import Source
@@ -108,7 +108,7 @@ class Callback:
                 listener.converted(Conversion((), has_graph=False, only_reads=False))
                 _passed_over.add(frame.f_code)
                 return outcome()
-            with compiling(), _disable_current_modes():
+            with compiling():
                 try:
                     result, conversion = self._trace(frame, cache_entry, frame_state)
                 except Exception as error:
@@ -153,7 +153,7 @@ def compiling() -> Iterator[None]:
     The garbage collector waits meanwhile: it would walk all of torch's objects again and again, for
     a quarter of the time.
     """
-    with torch._dynamo.convert_frame.compile_lock:
+    with torch._dynamo.convert_frame.compile_lock, outside_dispatch_modes():
         was_enabled = gc.isenabled()
         gc.disable()
         try:

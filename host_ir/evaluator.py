@@ -59,6 +59,8 @@ class Evaluator:
         self._is_connected = False
         self._replaying = threading.Lock()
         self._heap = heap_of(program)
+        self._allocated: dict[Buffer, int] = {}
+        """The sizes of the buffers outside the heap, as of the step that is being bound."""
         self.steps = unroll(program, communicator.rank)
         self.actions = [self._bind(step) for step in self.steps]
 
@@ -157,6 +159,7 @@ class Evaluator:
                 rank = self._communicator.rank
                 return lambda frame: frame.__setitem__(buffer, self._in_heap(rank, buffer, size))
             case Allocation(buffer, size):
+                self._allocated[buffer] = size
                 dtype, device = buffer.dtype, self._device
                 view = self._dense.get(buffer) or Window(buffer, (size,), (1,), 0)
                 shape, strides = view.shape, view.strides
@@ -186,13 +189,19 @@ class Evaluator:
         buffers = [view.buffer for view in views]
         offsets = [view.offset * view.buffer.dtype.itemsize for view in views]
         windows = [None if view in self._whole else view for view in views]
+        outputs = enumerate(call.outputs, len(call.inputs))
+        replaceable = [place for place, view in outputs if self._is_replaceable(view)]
 
         def launch(frame: Frame) -> None:
             bases = list(map(frame.__getitem__, buffers))
             addresses = list(map(operator.add, map(torch.Tensor.data_ptr, bases), offsets))
-            kernel(Operands(bases, windows, addresses))
+            kernel(Operands(bases, windows, addresses, replaceable))
 
         return launch
+
+    def _is_replaceable(self, view: Window) -> bool:
+        size = self._allocated.get(view.buffer)
+        return size is not None and _fills(view, size)
 
     def _bind_stores(self, stores: Stores) -> Action:
         source, destination = stores.source.buffer, stores.destination.buffer

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
 if TYPE_CHECKING:
     from host_ir.unroll import Window
+
+_ALIGNMENT = 16
 
 
 class Operands(NamedTuple):
@@ -20,6 +22,8 @@ class Operands(NamedTuple):
     bases: Sequence[torch.Tensor]
     windows: Sequence[Window | None]
     addresses: Sequence[int]
+    replaceable: Collection[int] = ()
+    """The places of the outputs that are all of a buffer with memory of its own."""
 
     @staticmethod
     def of(tensors: Sequence[torch.Tensor]) -> Operands:
@@ -28,6 +32,27 @@ class Operands(NamedTuple):
     def tensors(self) -> list[torch.Tensor]:
         pairs = zip(self.bases, self.windows, strict=True)
         return [base if window is None else window.within(base) for base, window in pairs]
+
+    def adopt(self, place: int, tensor: torch.Tensor) -> bool:
+        """Gives an output the memory of a new tensor, in place of a copy, if the two lie alike.
+
+        A kernel that is replayable must not, as a replay would not do it again.
+        """
+        if place not in self.replaceable or tensor.is_conj() or tensor.is_neg():
+            return False
+        base, window, memory = self.bases[place], self.windows[place], tensor.untyped_storage()
+        output = base if window is None else window.within(base)
+        is_whole = memory.nbytes() == tensor.nbytes and memory.data_ptr() % _ALIGNMENT == 0
+        is_new = all(x.untyped_storage().data_ptr() != memory.data_ptr() for x in self.bases)
+        if not (is_whole and is_new and _layout(tensor) == _layout(output)):
+            return False
+        base.set_(memory, 0, base.shape, base.stride())
+        return True
+
+
+def _layout(tensor: torch.Tensor) -> tuple[object, ...]:
+    strides = [step for step, n in zip(tensor.stride(), tensor.shape, strict=True) if n > 1]
+    return tensor.device, tensor.dtype, tensor.shape, strides
 
 
 def borrowed(tensor: torch.Tensor) -> torch.Tensor:

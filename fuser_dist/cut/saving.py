@@ -13,7 +13,8 @@ from dataclasses import dataclass
 
 from fuser_dist.cut.minimum import cheapest_cut
 from fuser_dist.ir.graph import Graph, Node, Value
-from fuser_dist.ir.ops import Contract, Elementwise, Rearrange, Reduce
+from fuser_dist.ir.ops import Aten, Contract, Elementwise, Rearrange, Reduce
+from fuser_dist.ir.ops.convolution import Convolution
 from fuser_dist.sharding.reshard import Kind, Reshard
 from fuser_dist.sharding.tiles import is_slight, is_view, loop_of, sharding_of
 
@@ -61,8 +62,12 @@ def cut(
     def keep(value: Value) -> int | None:
         if value in intact:
             return 0
-        is_passing = is_view(forward.producers.get(value)) or sharding_of(value).loop
-        return None if is_passing else value.type.nbytes
+        maker = forward.producers.get(value)
+        if is_view(maker) or sharding_of(value).loop:
+            return None
+        # Of two values of one size, that which forward stores anyway is the better.
+        is_stored = maker is not None and isinstance(maker.op, Aten | Convolution)
+        return max(value.type.nbytes - is_stored, 0)
 
     def compute(node: Node) -> int | None:
         if node in unrepeatable:

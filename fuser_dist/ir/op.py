@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 import torch
 
-from fuser_dist.errors import InvalidGraph, Unsupported
+from fuser_dist.errors import InvalidGraph
 from fuser_dist.ir.factors import FactorRule
 from fuser_dist.ir.graph import Node, Shape, TensorType, Value
 
@@ -44,6 +44,11 @@ class Op(ABC):
         """Whether the op is there to raise an error, so that it runs though nothing uses it."""
         return False
 
+    @property
+    def allocates(self) -> bool:
+        """Whether `evaluate` makes new tensors, which the program may keep as they are."""
+        return False
+
     @abstractmethod
     def check(self, node: Node) -> None:
         """Raises `InvalidGraph` unless the node's results have the types that this op gives."""
@@ -66,25 +71,12 @@ class Op(ABC):
         """
         raise InvalidGraph(f"{self} was to be made after differentiation")
 
-    def evaluate_into(
-        self, operands: Sequence[torch.Tensor], results: Sequence[torch.Tensor]
-    ) -> None:
-        types = [TensorType(tuple(x.shape), x.dtype) for x in results]
-        values = self.evaluate(operands, types, results[0].device)
-        for result, value in zip(results, values, strict=True):
-            if result.numel() != value.numel():
-                raise Unsupported(
-                    f"{self} gave the shape {list(value.shape)}, where torch had foretold "
-                    f"{list(result.shape)}: call it outside the compiled function"
-                )
-            _copy(result, value)
-
     def work(self, shapes: Sequence[Shape]) -> Work:
         """On operands of these shapes."""
         return Work()
 
     def workspace(self, node: Node) -> int:
-        """About how many bytes `evaluate_into` allocates."""
+        """About how many bytes its evaluation holds, beyond the memory for its results."""
         return sum(x.type.nbytes for x in node.results)
 
     def caveat(self, node: Node) -> str:
@@ -114,18 +106,3 @@ class FillingOp(Op):
     def evaluate_into(
         self, operands: Sequence[torch.Tensor], results: Sequence[torch.Tensor]
     ) -> None: ...
-
-
-def _copy(target: torch.Tensor, source: torch.Tensor) -> None:
-    """Between unlike strides ATen moves single elements, so these are made 16 bytes wide."""
-    is_reordering = target.is_cuda and target.stride() != source.stride()
-    are_alike = (target.shape, target.dtype) == (source.shape, source.dtype)
-    if is_reordering and are_alike and _has_wide_lines(target) and _has_wide_lines(source):
-        target, source = target.view(torch.complex128), source.view(torch.complex128)
-    target.copy_(source)
-
-
-def _has_wide_lines(x: torch.Tensor) -> bool:
-    steps = x.shape[-1], x.storage_offset(), *x.stride()[:-1]
-    is_aligned = x.data_ptr() % 16 == 0 and all(n * x.itemsize % 16 == 0 for n in steps)
-    return is_aligned and x.stride(-1) == 1 and not (x.is_conj() or x.is_neg())

@@ -27,25 +27,15 @@ class Blocks:
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
-        self._is_one_op = len(graph.nodes) == 1 and graph.nodes[0].op.expensive
 
     @cached_property
     def workspace(self) -> int:
-        if self._is_one_op:
-            (node,) = self._graph.nodes
-            return node.op.workspace(node)
         _, blocks = self._division
         return _peak(blocks[0][2]) * (1 + (len(blocks) > 1 and bool(self._division[0].summed)))
 
     def __call__(self, operands: Operands) -> None:
         graph, tensors = self._graph, operands.tensors()
         given = dict(zip(graph.inputs + graph.outputs, tensors, strict=True))
-        if self._is_one_op:
-            (node,) = graph.nodes
-            node.op.evaluate_into(
-                [given[x] for x in node.operands], [given[x] for x in node.results]
-            )
-            return
         thread, blocks = self._division
         sums: dict[Value, torch.Tensor] = {}
         for start, length, block in blocks:

@@ -11,6 +11,7 @@ from fuser_dist.codegen import GeneratedKernel
 from fuser_dist.ir.graph import Graph, Node, Value
 from fuser_dist.ir.ops import Aten
 from fuser_dist.lower.blocks import Blocks
+from fuser_dist.lower.lone_op import LoneOp
 from fuser_dist.lower.views import first
 from fuser_dist.schedulers import Choice, choose
 from fuser_dist.schedulers.scheduler import Placement, Segment, Target
@@ -48,9 +49,11 @@ class Preparer:
     def prepare(self, segment: Segment) -> Prepared:
         if segment not in self._prepared:
             target, generated = self.backend.target, self.backend.generated
-            run: GeneratedKernel | Blocks
+            run: GeneratedKernel | LoneOp | Blocks
             if generated and (scheduler := choose(segment, target).scheduler):
                 run = generated(segment, scheduler, target)
+            elif len(segment.graph.nodes) == 1 and segment.graph.nodes[0].op.expensive:
+                run = LoneOp(segment.graph)
             else:
                 run = Blocks(segment.graph)
             self._prepared[segment] = Prepared(run, run.workspace)

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from fuser_dist.ir.graph import Graph, Node, Value
 from fuser_dist.ir.ops import AddProduct, Concat, Contract, Rearrange, Reshape
+from fuser_dist.ir.ops.convolution import Convolving
 from fuser_dist.ir.ops.cudnn_attention import Cudnn
 from fuser_dist.ir.ops.online_attention import Online
 from fuser_dist.lower.attention import as_projected, online_wishes
@@ -110,6 +111,8 @@ def _wishes(
             return [(inner.operands[index], Matrices(inner).planes(index)) for index in (0, 1)]
         if isinstance(inner.op, Cudnn):
             return [(x, as_projected(x)) for x in inner.operands + inner.results if x.shape[-1] > 1]
+        if isinstance(inner.op, Convolving):
+            return [(x, fresh(x, inner.op.order(x.ndim))) for x in inner.operands + inner.results]
         return []
     if isinstance(node.op, Fused) and isinstance(node.op.graph.nodes[0].op, Online):
         return online_wishes(graph, node.op.graph.nodes[0])

@@ -68,6 +68,12 @@ class Aten(Op):
     def is_assertion(self) -> bool:
         return checks_values(self.overload)
 
+    @property
+    def allocates(self) -> bool:
+        """A user's op may return a tensor that it keeps."""
+        overload: Any = self.overload
+        return overload.namespace == "aten" and not overload.is_view
+
     def check(self, node: Node) -> None:
         require(bool(node.results), "it has a result")
 
@@ -137,6 +143,10 @@ class AtenGradient(Op):
     wanted: tuple[int, ...]
 
     expensive: ClassVar[bool] = True
+
+    @property
+    def allocates(self) -> bool:
+        return self.forward.allocates
 
     def check(self, node: Node) -> None:
         types = [node.operands[i].type for i in self.wanted]

@@ -29,6 +29,10 @@ class Cudnn(Op):
 
     expensive: ClassVar[bool] = True
 
+    @property
+    def allocates(self) -> bool:
+        return True
+
     def check(self, node: Node) -> None:
         require(all(x.ndim == 4 for x in node.operands + node.results), "there are four dimensions")
 

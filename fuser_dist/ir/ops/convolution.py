@@ -1,0 +1,130 @@
+"""Convolutions, which torch's own library computes: cuDNN on a GPU. Their batch may be tiled."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
+
+import torch
+
+from fuser_dist.errors import require
+from fuser_dist.ir.factors import FactorRule
+from fuser_dist.ir.graph import Node, Shape, TensorType, Value
+from fuser_dist.ir.op import Op, Work
+from fuser_dist.ir.ops.aten_rules import Labels, factors_of
+
+if TYPE_CHECKING:
+    from fuser_dist.ir.builder import Builder
+
+CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+"""By the number of dimensions."""
+
+
+class Geometry(NamedTuple):
+    """The last arguments of `aten.convolution`."""
+
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+    transposed: bool
+    output_padding: tuple[int, ...]
+    groups: int
+
+
+@dataclass(frozen=True)
+class Convolving(Op):
+    """The first operands are the images, [batch, channels, ...], and the weight."""
+
+    geometry: Geometry
+    is_channels_last: bool
+    """How its tensors lie, which is as they do in eager."""
+
+    expensive: ClassVar[bool] = True
+
+    @property
+    def allocates(self) -> bool:
+        return True
+
+    def check(self, node: Node) -> None:
+        values = node.operands + node.results
+        require(len({(x.ndim, x.dtype) for x in values}) == 1, "all have one rank and one dtype")
+
+    def order(self, ndim: int) -> list[int]:
+        """Of its tensors' dimensions in memory, outermost first."""
+        return [0, *range(2, ndim), 1] if self.is_channels_last else list(range(ndim))
+
+    def _laid_out(self, x: torch.Tensor) -> torch.Tensor:
+        order = CHANNELS_LAST[x.ndim] if self.is_channels_last else torch.contiguous_format
+        return x.contiguous(memory_format=order)
+
+    def _multiplications(self, images: Shape, weight: Shape) -> int:
+        """About: the images' borders are not told apart."""
+        positions = images[0] * math.prod(images[2:])
+        skipped = 1 if self.geometry.transposed else math.prod(self.geometry.stride)
+        return positions * math.prod(weight) // skipped
+
+
+class Convolution(Convolving):
+    """It has no bias: the kernel that reads its result adds that for nothing."""
+
+    def factors(self, node: Node) -> FactorRule:
+        images, weight = _labels(node.result.ndim)
+        return factors_of(node, [images, weight], [images])
+
+    def evaluate(
+        self, operands: Sequence[torch.Tensor], types: Sequence[TensorType], device: torch.device
+    ) -> Sequence[torch.Tensor]:
+        images, weight = map(self._laid_out, operands)
+        return [torch.convolution(images, weight, None, *self.geometry)]
+
+    def gradient(
+        self, build: Builder, node: Node, cotangents: Sequence[Value | None]
+    ) -> Sequence[Value | None]:
+        assert cotangents[0] is not None
+        wanted = tuple(map(build.needs_gradient, node.operands))
+        op = ConvolutionGradient(self.geometry, self.is_channels_last, wanted)
+        types = [x.type for x in itertools.compress(node.operands, wanted)]
+        gradients = iter(build.emit(op, [*node.operands, cotangents[0]], types, "d_convolution"))
+        return [next(gradients) if is_wanted else None for is_wanted in wanted]
+
+    def work(self, shapes: Sequence[Shape]) -> Work:
+        return Work(self._multiplications(*shapes))
+
+    def __str__(self) -> str:
+        return "convolution"
+
+
+@dataclass(frozen=True)
+class ConvolutionGradient(Convolving):
+    """The third operand is the cotangent."""
+
+    wanted: tuple[bool, ...]
+    """Whether it gives the images' gradient, and whether the weight's."""
+
+    def factors(self, node: Node) -> FactorRule:
+        images, weight = _labels(node.operands[0].ndim)
+        results = list(itertools.compress([images, weight], self.wanted))
+        return factors_of(node, [images, weight, images], results)
+
+    def evaluate(
+        self, operands: Sequence[torch.Tensor], types: Sequence[TensorType], device: torch.device
+    ) -> Sequence[torch.Tensor]:
+        images, weight, cotangent = map(self._laid_out, operands)
+        gradients = torch.ops.aten.convolution_backward(
+            cotangent, images, weight, None, *self.geometry, [*self.wanted, False]
+        )
+        return list(itertools.compress(gradients, self.wanted))
+
+    def work(self, shapes: Sequence[Shape]) -> Work:
+        return Work(sum(self.wanted) * self._multiplications(*shapes[:2]))
+
+    def __str__(self) -> str:
+        return "convolution.backward"
+
+
+def _labels(ndim: int) -> tuple[Labels, Labels]:
+    """Of images, and of the weight."""
+    return ["batch", *[None] * (ndim - 1)], [None] * ndim

@@ -1,0 +1,60 @@
+"""Has ATen evaluate one expensive op, on whole tiles."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+
+from fuser_dist.errors import Unsupported
+from fuser_dist.ir.graph import Graph, TensorType
+from fuser_dist.ir.op import FillingOp
+from host_ir import Operands
+
+
+@dataclass(frozen=True)
+class LoneOp:
+    """Call it on the graph's inputs and outputs."""
+
+    graph: Graph
+
+    @property
+    def workspace(self) -> int:
+        (node,) = self.graph.nodes
+        return node.op.workspace(node)
+
+    def __call__(self, operands: Operands) -> None:
+        (node,), tensors = self.graph.nodes, operands.tensors()
+        places = {x: place for place, x in enumerate(self.graph.inputs + self.graph.outputs)}
+        given = [tensors[places[x]] for x in node.operands]
+        results = [tensors[places[x]] for x in node.results]
+        # The graph's casts are explicit, and the caller's autocast must not add others.
+        with torch._C._DisableAutocast():
+            if isinstance(node.op, FillingOp):
+                node.op.evaluate_into(given, results)
+                return
+            types = [TensorType(tuple(x.shape), x.dtype) for x in results]
+            values = node.op.evaluate(given, types, results[0].device)
+        for x, result, value in zip(node.results, results, values, strict=True):
+            if result.numel() != value.numel():
+                raise Unsupported(
+                    f"{node.op} gave the shape {list(value.shape)}, where torch had foretold "
+                    f"{list(result.shape)}: call it outside the compiled function"
+                )
+            if not (node.op.allocates and operands.adopt(places[x], value)):
+                _copy(result, value)
+
+
+def _copy(target: torch.Tensor, source: torch.Tensor) -> None:
+    """Between unlike strides ATen moves single elements, so these are made 16 bytes wide."""
+    is_reordering = target.is_cuda and target.stride() != source.stride()
+    are_alike = (target.shape, target.dtype) == (source.shape, source.dtype)
+    if is_reordering and are_alike and _has_wide_lines(target) and _has_wide_lines(source):
+        target, source = target.view(torch.complex128), source.view(torch.complex128)
+    target.copy_(source)
+
+
+def _has_wide_lines(x: torch.Tensor) -> bool:
+    steps = x.shape[-1], x.storage_offset(), *x.stride()[:-1]
+    is_aligned = x.data_ptr() % 16 == 0 and all(n * x.itemsize % 16 == 0 for n in steps)
+    return is_aligned and x.stride(-1) == 1 and not (x.is_conj() or x.is_neg())

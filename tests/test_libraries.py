@@ -1,0 +1,125 @@
+"""Ops that torch's own libraries evaluate: convolutions, and how any such result is kept."""
+
+import copy
+from collections import Counter
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import fuser_dist
+from tests.ranks import DEVICE, KERNELS, ON_GPU, S, assert_near, check
+
+LAYERS = {
+    "plain": (lambda: nn.Conv2d(3, 4, 3, padding=1), (5, 3, 6, 7)),
+    "strided, with no bias": (lambda: nn.Conv2d(3, 4, (3, 2), (2, 1), bias=False), (3, 3, 7, 5)),
+    "depthwise": (lambda: nn.Conv2d(4, 8, 3, padding=2, dilation=2, groups=4), (3, 4, 5, 5)),
+    "pointwise": (lambda: nn.Conv2d(6, 4, 1), (3, 6, 1, 1)),
+    "transposed": (lambda: nn.ConvTranspose2d(4, 6, 3, 2, 1, 1, groups=2), (3, 4, 3, 4)),
+    "a line": (lambda: nn.Conv1d(3, 5, 4, padding="same"), (2, 3, 9)),
+    "a volume": (lambda: nn.Conv3d(2, 3, 2, padding=1, padding_mode="reflect"), (3, 2, 3, 4, 3)),
+}
+
+
+def channels_last(x):
+    order = {4: torch.channels_last, 5: torch.channels_last_3d}.get(x.ndim)
+    return x.contiguous(memory_format=order) if order else x
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize("lay_out", [torch.clone, channels_last], ids=["planes", "channels last"])
+@pytest.mark.parametrize("ranks", [1, 4])
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_convolution_and_its_gradients(name, ranks, lay_out):
+    make, shape = LAYERS[name]
+    x = lay_out(torch.randn(shape, dtype=torch.float64)).requires_grad_()
+    result = check(nn.Sequential(make(), nn.SiLU()).double(), [x], [[S(0)]], (ranks,))
+    assert result.explanation.forward.collectives == []
+
+
+@pytest.mark.parametrize("frozen", [0, 1], ids=["images", "weight"])
+def test_a_convolution_with_one_gradient(frozen):
+    arguments = [torch.randn(shape, dtype=torch.float64) for shape in [(2, 3, 5, 5), (4, 3, 2, 2)]]
+    arguments[1 - frozen].requires_grad_()
+    check(F.conv2d, arguments)
+
+
+def block():
+    layers = [nn.Conv2d(8, 8, 3, padding=1), nn.GroupNorm(2, 8), nn.SiLU()]
+    return nn.Sequential(*layers, *copy.deepcopy(layers))
+
+
+@pytest.mark.parametrize("lay_out", [torch.clone, channels_last], ids=["planes", "channels last"])
+def test_generated_kernels_add_the_biases_and_store_as_the_library_reads(lay_out):
+    x = lay_out(torch.randn(2, 8, 6, 6)).requires_grad_()
+    # cuDNN may use TF32.
+    result = check(block(), [x], backend=KERNELS, tolerance=5e-3 if ON_GPU else None)
+    assert len(result.explanation.forward.kernels) == 4
+
+
+class Counted(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = Counter()
+
+    def __torch_dispatch__(self, op, types, arguments=(), keywords=None):
+        self.calls[op.overloadpacket.__name__] += 1
+        return op(*arguments, **keywords or {})
+
+
+def test_a_step_runs_each_convolution_once_and_copies_no_result():
+    convolve = fuser_dist.compile(lambda x, w: F.conv2d(F.conv2d(x, w), w.detach()))
+    x, weight = (torch.randn(shape, device=DEVICE) for shape in [(2, 4, 9, 9), (4, 4, 3, 3)])
+    weight.requires_grad_()
+    cotangent = torch.ones_like(convolve(x, weight))
+    with Counted() as counted:
+        convolve(x, weight).backward(cotangent)
+    assert counted.calls["convolution"] == counted.calls["convolution_backward"] == 2
+    assert not counted.calls["copy_"]
+
+
+KEPT = torch.arange(6.0, device=DEVICE)
+
+
+@torch.library.custom_op("tests::kept", mutates_args=())
+def kept(x: torch.Tensor) -> torch.Tensor:
+    return KEPT
+
+
+kept.register_fake(torch.empty_like)
+
+ALIASING = {
+    "a tensor that an op keeps": kept,
+    "an operand": lambda x: torch.ops.aten.unfold(x, 0, 6, 1),
+}
+
+
+@pytest.mark.parametrize("name", ALIASING)
+def test_a_result_that_is_not_new_is_copied(name):
+    x = torch.arange(6.0, device=DEVICE)
+    result = fuser_dist.compile(lambda x: ALIASING[name](x).clone())(x)
+    assert result.flatten().tolist() == list(range(6))
+    result.zero_()
+    assert x.tolist() == KEPT.tolist() == list(range(6))
+
+
+@torch.library.custom_op("tests::product", mutates_args=())
+def product(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    return x @ weight
+
+
+product.register_fake(lambda x, weight: torch.empty_like(x))
+
+
+def test_the_callers_autocast_does_not_reach_an_op_that_is_outside_it():
+    def exact(x, weight):
+        with torch.autocast(DEVICE.type, enabled=False):
+            return product(x, weight), F.conv1d(x[None], weight[..., None])
+
+    x, weight = torch.randn(2, 8, 8, device=DEVICE)
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        pairs = zip(fuser_dist.compile(exact)(x, weight), exact(x, weight), strict=True)
+    for ours, eagers in pairs:
+        assert_near(ours, eagers, 1e-3)

@@ -8,20 +8,21 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 
 from fuser_dist.ir.builder import Builder
 from fuser_dist.ir.dtypes import HALVES, widened
 from fuser_dist.ir.graph import Graph, Node, TensorType, Value
-from fuser_dist.ir.ops import Contract, Elementwise, Iota, Rearrange, Reshape
+from fuser_dist.ir.ops import Contract, Rearrange, Reshape
 from fuser_dist.ir.ops.attention import Attention
-from fuser_dist.ir.ops.attention_scores import HEAD, KEY, QUERY, Dropout, Labels, Part, Scores
+from fuser_dist.ir.ops.attention_scores import HEAD, KEY, QUERY, Dropout, Part, Scores
 from fuser_dist.ir.ops.cudnn_attention import CudnnAttention
 from fuser_dist.ir.ops.online_attention import OnlineAttention
-from fuser_dist.transforms.attention import Finder, emit_attention, is_float_cast, number_in
+from fuser_dist.transforms.attention import Finder, emit_attention
 from fuser_dist.transforms.attention_dropout import dropped_attention
+from fuser_dist.transforms.masks import Bias, Masks
 from fuser_dist.transforms.simplify import simplify
 
 _MOST_FUSED_TERMS = 256
@@ -30,15 +31,10 @@ _FEWEST_CUDNN_LOGITS = 1 << 26
 """With narrower heads or fewer logits cuDNN gains less than the copy of its results costs."""
 
 
-@dataclass(frozen=True)
-class _Bias:
-    value: Value
-    labels: Labels
-
-
 def attend_online(graph: Graph, trained: Collection[int], blocks: int, by_cudnn: bool) -> Graph:
     """`blocks` is `OnlineAttention`'s. `by_cudnn` lets cuDNN have what it does better."""
     build, finder = Builder(), Finder(graph)
+    masks = Masks(build)
     values = {x: build.input(x.name, x.type) for x in graph.inputs}
     active = {graph.inputs[index] for index in trained}
 
@@ -46,8 +42,8 @@ def attend_online(graph: Graph, trained: Collection[int], blocks: int, by_cudnn:
         is_trained = node.results[0] in active
         if isinstance(node.op, Attention):
             operands = [values[x] for x in node.operands]
-            by_library = _emit_for_cudnn(build, node, operands) if by_cudnn else None
-            return by_library or _emit(build, node, operands, is_trained, blocks)
+            by_library = _emit_for_cudnn(masks, node, operands) if by_cudnn else None
+            return by_library or _emit(masks, node, operands, is_trained, blocks)
         found = dropped_attention(finder, node)
         attended = found and emit_attention(build, values, node, found.logits, found.value)
         if not found or not attended:
@@ -57,7 +53,7 @@ def attend_online(graph: Graph, trained: Collection[int], blocks: int, by_cudnn:
             plain = build.producers[plain.operands[0]]
         starts = found.draws.starts(build, attended.labels[:-1], attended.value.shape[:-1])
         draws = found.draws.dropout, values[found.draws.key], starts
-        out = _emit(build, plain, plain.operands, is_trained, blocks, draws)
+        out = _emit(masks, plain, plain.operands, is_trained, blocks, draws)
         attended = replace(attended, value=build.reshape(out, attended.value.shape))
         if found.is_guarded:
             attended = replace(attended, undefining=())
@@ -77,7 +73,7 @@ def attend_online(graph: Graph, trained: Collection[int], blocks: int, by_cudnn:
 
 
 def _emit(
-    build: Builder,
+    masks: Masks,
     node: Node,
     operands: Sequence[Value],
     is_trained: bool,
@@ -85,10 +81,8 @@ def _emit(
     draws: tuple[Dropout, Value, Value] | None = None,
 ) -> Value:
     assert isinstance(node.op, Attention)
-    heads, biases = list(operands[:3]), list(map(_Bias, operands[3:], node.op.biases))
-    biases = [_as_mask(build, _narrow(build, each)) for each in biases]
-    causal = [each for each in biases if _is_causal(build, each)]
-    biases = [each for each in biases if each not in causal]
+    build, heads = masks.build, list(operands[:3])
+    diagonal, biases = masks.apart(list(map(Bias, operands[3:], node.op.biases)))
     key, value = (_before_copies(build, x) for x in heads[1:])
     if key and value and key.shape[:-1] == value.shape[:-1]:
         groups = key.shape[-4:-2]
@@ -101,7 +95,7 @@ def _emit(
     if biases and heads[0].dtype in HALVES and (query := _scaled_as_made(build, heads[0], scale)):
         # The tensor cores can then add the products to the biases.
         heads[0], scale = query, 1.0
-    scores = Scores(scale, tuple(each.labels for each in biases), 0 if causal else None)
+    scores = Scores(scale, tuple(each.labels for each in biases), diagonal)
     queries = heads[0].shape[:-1]
     types = {Part.OUTPUT: TensorType((*queries, node.result.shape[-1]), node.result.dtype)}
     if is_trained:
@@ -117,11 +111,11 @@ def _emit(
     return build.reshape(output, node.result.shape)
 
 
-def _emit_for_cudnn(build: Builder, node: Node, operands: Sequence[Value]) -> Value | None:
+def _emit_for_cudnn(masks: Masks, node: Node, operands: Sequence[Value]) -> Value | None:
     assert isinstance(node.op, Attention)
-    query, key, value, *biases = operands
-    masks = [_as_mask(build, _narrow(build, x)) for x in map(_Bias, biases, node.op.biases)]
-    if not all(_is_causal(build, each) for each in masks):
+    build, (query, key, value) = masks.build, operands[:3]
+    diagonal, biases = masks.apart(list(map(Bias, operands[3:], node.op.biases)))
+    if biases or diagonal:
         return None
     if query.ndim != 4 or query.dtype not in HALVES or key.shape != value.shape:
         return None
@@ -133,7 +127,7 @@ def _emit_for_cudnn(build: Builder, node: Node, operands: Sequence[Value]) -> Va
     if len(groups) == 2 and groups[0].shape == groups[1].shape:
         key, value = (_one_copy(build, x) for x in groups)
     types = [query.type, TensorType((*queries, 1), torch.float32)]
-    op = CudnnAttention(node.op.scale, is_causal=bool(masks))
+    op = CudnnAttention(node.op.scale, is_causal=diagonal is not None)
     return build.emit(op, [query, key, value], types, node.result.name)[0]
 
 
@@ -150,43 +144,6 @@ def _scaled_as_made(build: Builder, x: Value, scale: float) -> Value | None:
     if terms > _MOST_FUSED_TERMS:
         return None
     return build.cast(build.elementwise("mul", build.cast(x, torch.float32), scale), x.dtype)
-
-
-def _narrow(build: Builder, bias: _Bias) -> _Bias:
-    """Kernels widen a half type themselves."""
-    node = build.producers.get(bias.value)
-    if node and is_float_cast(node) and widened(node.operands[0].dtype) == bias.value.dtype:
-        return _Bias(node.operands[0], bias.labels)
-    return bias
-
-
-def _as_mask(build: Builder, bias: _Bias) -> _Bias:
-    """The condition of `where(mask, 0, -inf)`."""
-    node = build.producers.get(bias.value)
-    if node and node.op == Elementwise("where"):
-        mask, *sides = node.operands
-        numbers = [number_in(x, build.producers) for x in sides]
-        if numbers == [0, -math.inf]:
-            return _Bias(mask, bias.labels)
-    return bias
-
-
-def _is_causal(build: Builder, bias: _Bias) -> bool:
-    """Whether it is the mask `key <= query`."""
-    node = build.producers.get(bias.value)
-    if not node or node.op != Elementwise("le") or bias.labels != (QUERY, KEY):
-        return False
-    return [_counted_dim(build, x) for x in node.operands] == [1, 0]
-
-
-def _counted_dim(build: Builder, x: Value) -> int | None:
-    """That along which its elements are their own positions."""
-    node = build.producers.get(x)
-    if node and isinstance(node.op, Rearrange) and 0 in node.op.dims:
-        inner = build.producers.get(node.operands[0])
-        if inner and inner.op == Iota():
-            return node.op.dims.index(0)
-    return None
 
 
 def _before_copies(build: Builder, x: Value) -> Value | None:
@@ -215,10 +172,10 @@ def _split(build: Builder, x: Value, dim: int, groups: Sequence[int]) -> Value:
     return build.reshape(x, (*x.shape[:dim], *groups, *x.shape[dim + 1 :]))
 
 
-def _with_groups(build: Builder, bias: _Bias, groups: Sequence[int]) -> _Bias:
+def _with_groups(build: Builder, bias: Bias, groups: Sequence[int]) -> Bias:
     """The heads become two axes, so the labels before them move down by one."""
     outer = tuple(label - 1 for label in bias.labels if label <= HEAD)
     labels = outer + tuple(label for label in bias.labels if label >= HEAD)
     if HEAD not in bias.labels:
-        return _Bias(bias.value, labels)
-    return _Bias(_split(build, bias.value, bias.labels.index(HEAD), groups), labels)
+        return Bias(bias.value, labels)
+    return Bias(_split(build, bias.value, bias.labels.index(HEAD), groups), labels)

@@ -142,8 +142,10 @@ def roll(call: Call, x: Term, shifts: Sequence[int], dims: Sequence[int]) -> Val
 
 
 def _triangle(call: Call, x: Term, diagonal: int, comparison: str) -> Term:
-    row, column = (call.term(call.build.iota(x.shape, x.ndim + dim)) for dim in (-2, -1))
-    return (column - row).apply(comparison, diagonal).where(x, call.tensor(0, x.dtype))
+    rows, columns = x.shape[-2:]
+    ends = call.term(call.build.iota((rows, 1))) + min(max(diagonal, -rows), columns)
+    column = call.term(call.build.iota((columns,)))
+    return column.apply(comparison, ends).where(x, call.tensor(0, x.dtype))
 
 
 translates("tril")(lambda call, x, diagonal: _triangle(call, x, diagonal, "le"))

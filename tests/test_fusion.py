@@ -146,6 +146,7 @@ def spelled_gelu(x):
     [
         (partial(F.gelu, approximate="tanh"), 1024, True),
         (spelled_gelu, 1024, True),
+        (lambda x: spelled_gelu(x.view(4, 100, 800)), 1024, True),
         (spelled_gelu, 1025, False),
         (F.gelu, 1024, False),
         (lambda x: spelled_gelu(x) + x, 1024, False),

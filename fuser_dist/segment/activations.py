@@ -16,7 +16,7 @@ import torch.nn.functional as F
 
 from fuser_dist.ir.dtypes import HALVES
 from fuser_dist.ir.graph import Graph, Node, Value
-from fuser_dist.ir.ops import AddProduct, Elementwise, Full
+from fuser_dist.ir.ops import AddProduct, Elementwise, Full, Reshape
 from fuser_dist.ir.ops.elementwise import TABLE
 from fuser_dist.segment.inlining import unviewed
 
@@ -27,10 +27,13 @@ _ALIGNED = 8
 def fold_activations(graph: Graph) -> Graph:
     folded: dict[Node, Node] = {}
     for node in graph.nodes:
-        if _has_epilogue(node) and (result := _gelu_of(graph, node.result)):
+        if not _has_epilogue(node):
+            continue
+        last = _last_view(graph, node)
+        if result := _gelu_of(graph, last.result):
             assert isinstance(node.op, AddProduct)
-            op = replace(node.op, applies_gelu=True)
-            folded[graph.producers[result]] = replace(node, op=op, results=(result,))
+            folded[node] = replace(node, op=replace(node.op, applies_gelu=True))
+            folded[graph.producers[result]] = replace(folded.get(last, last), results=(result,))
     return graph.with_replaced(folded)
 
 
@@ -39,6 +42,15 @@ def _has_epilogue(node: Node) -> bool:
     if not isinstance(node.op, AddProduct) or node.result.dtype not in HALVES:
         return False
     return all(x.shape[-1] % _ALIGNED == 0 for x in node.operands[:2] + node.results)
+
+
+def _last_view(graph: Graph, node: Node) -> Node:
+    """Of the reshapes that alone read a node's result, as a layer on flattened rows has."""
+    while len(users := graph.users[node.result]) == 1 and node.result not in graph.outputs:
+        if not isinstance(users[0].op, Reshape):
+            break
+        node = users[0]
+    return node
 
 
 def _gelu_of(graph: Graph, x: Value) -> Value | None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -140,7 +140,10 @@ class Compilation:
     def forward(self) -> Lowered:
         problem, graph = self.sharded.problem, self.halves.forward
         arguments = list(map(views.argument, graph.inputs, problem.strides))
-        return self._lower("forward", graph, arguments, len(problem.graph.outputs), [])
+        returned, updates = len(problem.graph.outputs), {}
+        if problem.may_overwrite and not problem.trained:
+            updates = dict(enumerate(problem.mutated, problem.returned))
+        return self._lower("forward", graph, arguments, returned, [], updates)
 
     @cached_property
     def saved(self) -> tuple[int, ...]:
@@ -165,7 +168,7 @@ class Compilation:
             ]
             arguments = [*saved, *map(views.fresh, given)]
             graph = bucket_gradients(graph)
-            lowered = self._lower("backward", graph, arguments, len(graph.outputs), donated)
+            lowered = self._lower("backward", graph, arguments, len(graph.outputs), donated, {})
             self._backwards[present] = lowered, kept
         return self._backwards[present]
 
@@ -188,7 +191,13 @@ class Compilation:
         return peak
 
     def _lower(
-        self, name: str, graph: Graph, arguments: list[View], returned: int, donated: list[View]
+        self,
+        name: str,
+        graph: Graph,
+        arguments: list[View],
+        returned: int,
+        donated: list[View],
+        updates: Mapping[int, int],
     ) -> Lowered:
         machine = self.sharded.machine
         target = machine.backend.target
@@ -201,7 +210,7 @@ class Compilation:
             graph = segment(graph, target, is_lean=True)
             graph = _checked(stream_rows(graph, self.scratch, target))
         mesh, backend, pushes = machine.mesh, machine.backend, machine.transport == "symmetric"
-        program = lower(name, graph, arguments, returned, donated, mesh, backend, pushes)
+        program = lower(name, graph, arguments, returned, donated, mesh, backend, pushes, updates)
         return Lowered(graph, program)
 
 

@@ -51,6 +51,8 @@ class Problem:
     """More such bytes, which can move to the host if no plan fits beside them."""
     has_local_shards: bool = False
     """Whether a plain tensor is its rank's own: see `sharding.local_shards`."""
+    may_overwrite: bool = True
+    """Whether a mutated input's new contents may be stored in it, as no other shares its memory."""
 
     def __post_init__(self) -> None:
         for value in self.graph.values:

@@ -110,6 +110,8 @@ def run(function, arguments, placements=None, shape=(1,), backend=QUICKEST, key=
     inputs = [*tensors, *[torch.tensor(key)] * traced.capture.random]
     inputs = [_moved(x, device) for x in inputs]
     tiles = [split(x, each, mesh) for x, each in zip(inputs, problem.shardings, strict=True)]
+    for index in problem.mutated:
+        tiles[index] = list(map(copy.deepcopy, tiles[index]))
     known = [[each[rank] for each in tiles] for rank in range(mesh.size)]
     forward = simulate(compilation.forward.program, known, device)
     results = zip(*forward.results, strict=True)

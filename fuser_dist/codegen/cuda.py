@@ -34,14 +34,16 @@ def format_cuda(kernel: Kernel) -> str:
     bounds = ", ".join(str(each) for each in (kernel.threads, kernel.resident_blocks) if each)
     lines = [f"#include <{header}>" for header in sorted(headers)]
     lines += ["", f'extern "C" __global__ void __launch_bounds__({bounds}) {kernel.name}(']
-    lines += [",\n".join(f"    {_parameter(each)}" for each in kernel.parameters) + ") {"]
+    parameters = (_parameter(each, kernel.has_aliases) for each in kernel.parameters)
+    lines += [",\n".join(f"    {each}" for each in parameters) + ") {"]
     return "\n".join([*lines, *_indented(kernel.body), "}", ""])
 
 
-def _parameter(parameter: Variable | Buffer) -> str:
+def _parameter(parameter: Variable | Buffer, may_alias: bool) -> str:
     type = type_name(parameter.type)
     if isinstance(parameter, Buffer):
-        return f"{'' if parameter.writable else 'const '}{type} __restrict__ {parameter.name}"
+        pointer = type if may_alias else f"{type} __restrict__"
+        return f"{'' if parameter.writable else 'const '}{pointer} {parameter.name}"
     if isinstance(parameter.type, Structure):
         return f"const __grid_constant__ {type} {parameter.name}"
     return f"{type} {parameter.name}"

@@ -37,7 +37,9 @@ class GeneratedKernel:
 
     @cached_property
     def schedule(self) -> Schedule:
-        return self.scheduler.schedule(self._with_copies, self.target)
+        schedule = self.scheduler.schedule(self._with_copies, self.target)
+        kernel = replace(schedule.kernel, has_aliases=self.segment.is_in_place)
+        return replace(schedule, kernel=kernel)
 
     @cached_property
     def launchable(self) -> Launchable:

@@ -72,6 +72,8 @@ class Kernel:
     threads: int
     resident_blocks: int | None = None
     """How many blocks must fit on a multiprocessor at once, which caps a thread's registers."""
+    has_aliases: bool = False
+    """Whether it writes through one parameter what it reads through another."""
 
     @property
     def shared_memory(self) -> int:

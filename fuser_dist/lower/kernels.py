@@ -69,6 +69,7 @@ class SegmentKernel:
     strides: Mapping[Value, Sequence[Int]]
     origins: Mapping[Value, Sequence[Int]]
     """Where tiles start, for the ops that see global positions."""
+    is_in_place: bool
     preparer: Preparer
     _by_arguments: dict[tuple[int, ...], Prepared] = field(default_factory=dict, init=False)
 
@@ -129,7 +130,8 @@ class SegmentKernel:
 
         graph = self.graph.on_tiles(numbers(self.shapes), numbers(self.origins))
         tiles = dict(zip(self.graph.values, graph.values, strict=True))
-        return Segment(graph, {tiles[x]: Placement(n) for x, n in numbers(self.strides).items()})
+        placements = {tiles[x]: Placement(n) for x, n in numbers(self.strides).items()}
+        return Segment(graph, placements, self.is_in_place)
 
 
 def _is_atens_view(node: Node) -> bool:

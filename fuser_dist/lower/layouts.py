@@ -7,6 +7,8 @@ the producer cannot meet costs a generated copy.
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from fuser_dist.ir.graph import Graph, Node, Value
 from fuser_dist.ir.ops import AddProduct, Concat, Contract, Rearrange, Reshape
 from fuser_dist.ir.ops.convolution import Convolving
@@ -23,9 +25,9 @@ from fuser_dist.sharding.tiles import is_view
 from host_ir.program import View
 
 
-def propose(graph: Graph, returned: int) -> dict[Value, View]:
-    """The first `returned` outputs go to the caller, contiguous."""
-    proposals = {value: fresh(value) for value in graph.outputs[:returned]}
+def propose(graph: Graph, outputs: Mapping[Value, View]) -> dict[Value, View]:
+    """`outputs` has where the caller wants some."""
+    proposals = dict(outputs)
     for node in reversed(graph.nodes):
         if _stores_a_kernels_chunks(graph, node):
             proposals.setdefault(node.result, fresh(node.result))

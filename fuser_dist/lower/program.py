@@ -13,6 +13,7 @@ from fuser_dist.ir.ops.online_attention import OnlineGradient
 from fuser_dist.ir.ops.reduce import COMBINERS, identity
 from fuser_dist.ir.term import Scalar
 from fuser_dist.lower import views
+from fuser_dist.lower.in_place import may_overwrite
 from fuser_dist.lower.kernels import Backend, Preparer, SegmentKernel
 from fuser_dist.lower.layouts import in_order, left_to_aten, propose
 from fuser_dist.lower.messages import communicate, part, push, wire_order
@@ -36,18 +37,27 @@ def lower(
     donated: Sequence[View],
     mesh: Mesh,
     backend: Backend,
-    pushes: bool = False,
+    pushes: bool,
+    updates: Mapping[int, int],
 ) -> Program:
     """The first `returned` outputs are contiguous, each in memory of its own. The others, which
     are saved for backward, stay as they lie. `donated` arguments are freed at their last use.
 
     With `pushes`, an all-to-all stores into its peers' memory, unless that outlives the program.
+    `updates` has the places of the arguments that outputs may overwrite, by the outputs' places.
     """
+    in_place = {
+        graph.outputs[output]: arguments[place]
+        for output, place in updates.items()
+        if views.is_distinct(arguments[place])
+        and may_overwrite(graph, graph.inputs[place], graph.outputs[output])
+    }
+    outputs = {value: views.fresh(value) for value in graph.outputs[:returned]} | in_place
 
     def program(is_pushed: Callable[[Buffer], bool]) -> Program:
         given = dict(zip(graph.inputs, arguments, strict=True))
-        lowering = _Lowering(mesh, backend, given, propose(graph, returned), is_pushed)
-        return _write(name, graph, arguments, returned, mesh, lowering)
+        lowering = _Lowering(mesh, backend, given, propose(graph, outputs), is_pushed)
+        return _write(name, graph, arguments, returned, in_place, mesh, lowering)
 
     written = program(lambda _: False)
     if pushes:
@@ -61,6 +71,7 @@ def _write(
     graph: Graph,
     arguments: Sequence[View],
     returned: int,
+    in_place: Mapping[Value, View],
     mesh: Mesh,
     lowering: _Lowering,
 ) -> Program:
@@ -74,6 +85,8 @@ def _write(
     taken = {view.buffer for view in arguments}
     for index, value in enumerate(graph.outputs):
         view, wanted = results[index], views.fresh(value)
+        if view is in_place.get(value):
+            continue
         is_own = view.buffer not in taken and view.offset == 0
         is_whole = view.buffer.size == wanted.buffer.size and views.is_dense(
             view, range(value.ndim)
@@ -161,7 +174,8 @@ class _Lowering:
             elif isinstance(node.op, OnlineGradient) and node.op.adds_into(node, value):
                 before.append(self._fill(0, view))
             elif isinstance(node.op, Put):
-                before.append(self.copy(self._viewed(graph, node.operands[0]), view))
+                table = self._viewed(graph, node.operands[0])
+                before += [self.copy(table, view)] if not views.same(table, view) else []
         return [*before, launch]
 
     def _viewed(self, graph: Graph, value: Value) -> View:
@@ -290,5 +304,6 @@ class _Lowering:
     ) -> Launch:
         placed = zip(graph.inputs + graph.outputs, [*inputs, *outputs], strict=True)
         strides = {x: view.strides for x, view in placed}
-        kernel = SegmentKernel(graph, shapes, strides, origins, self._preparer)
+        is_in_place = any(x == y for x in inputs for y in outputs)
+        kernel = SegmentKernel(graph, shapes, strides, origins, is_in_place, self._preparer)
         return Launch(kernel, tuple(inputs), tuple(outputs), kernel.arguments)

@@ -137,6 +137,16 @@ def is_dense(view: View, order: Order) -> bool:
     return whole is not None and whole[1] == 1
 
 
+def is_distinct(view: View) -> bool:
+    """Whether it is plain to see that no two of its elements share memory."""
+    reach = 1
+    for dim in sorted(proper(view), key=lambda dim: first(view.strides[dim])):
+        if first(view.strides[dim]) < reach:
+            return False
+        reach += first(view.strides[dim]) * (first(view.shape[dim]) - 1)
+    return True
+
+
 def narrowed(view: View, dim: int, start: Int, length: Int, step: int = 1) -> View:
     shape, strides = list(view.shape), list(view.strides)
     shape[dim], strides[dim] = length, strides[dim] * step

@@ -89,7 +89,12 @@ def replay(
     with torch.no_grad(), torch.autocast(device.type, enabled=False):
         captured = recording.capture(tensors, device, returns_dtensors)
     traced = pose(captured, [*tensors, *captured.constants], tiled, mesh, Options())
-    problem = replace(traced.problem, second_operand_wins=True, returns_dtensors=returns_dtensors)
+    problem = replace(
+        traced.problem,
+        second_operand_wins=True,
+        returns_dtensors=returns_dtensors,
+        may_overwrite=False,
+    )
     traced = replace(traced, problem=problem)
     return Replayed(traced, shardings, recording.outputs, recording.sizes)
 

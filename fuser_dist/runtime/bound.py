@@ -240,6 +240,11 @@ def _float_tensor(number: float, device: torch.device) -> torch.Tensor:
 
 
 def _write_back(target: torch.Tensor, contents: torch.Tensor) -> None:
+    tile, new_tile = (x._local_tensor if isinstance(x, DTensor) else x for x in (target, contents))
+    if tile.numel() and tile.data_ptr() == new_tile.data_ptr():
+        # A kernel has stored it there, of which autograd knows nothing.
+        torch.autograd.graph.increment_version([target] if tile is target else [target, tile])
+        return
     is_leaf = target.is_leaf and target.requires_grad
     with torch.set_grad_enabled(torch.is_grad_enabled() and not is_leaf):
         target.copy_(contents)

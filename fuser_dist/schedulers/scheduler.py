@@ -67,6 +67,8 @@ class Segment:
 
     graph: Graph
     placements: Mapping[Value, Placement] = field(default_factory=dict)
+    is_in_place: bool = False
+    """Whether an output lies where an input does."""
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Segment) and self._form == other._form
@@ -77,7 +79,8 @@ class Segment:
     @cached_property
     def _form(self) -> Hashable:
         graph = self.graph
-        return graph.form, tuple(map(self.placements.get, graph.inputs + graph.outputs))
+        placements = tuple(map(self.placements.get, graph.inputs + graph.outputs))
+        return graph.form, placements, self.is_in_place
 
     @cached_property
     def _hash(self) -> int:

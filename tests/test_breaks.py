@@ -32,7 +32,18 @@ def masked_write(x):
     return y
 
 
+def packed(x):
+    lengths = torch.tensor([3, 1, 2, 3, 2])
+    rows = nn.utils.rnn.pack_padded_sequence(x, lengths, batch_first=True, enforce_sorted=False)
+    return nn.utils.rnn.pad_packed_sequence(rows)[0]
+
+
 DYNAMIC = {
+    "vmap": lambda x: torch.vmap(torch.dot)(x, x.cos()) * x[:, 0],
+    "packed": packed,
+    "data": lambda x: x * (x - x.data.mean()),
+    "strides_of_a_view": lambda x: (x.T * 2).T[1:].as_strided((3, 2), (2, 3)).sin(),
+    "strides_and_an_offset": lambda x: (x * 2).T.as_strided((2, 4), (3, 1), 2),
     "branch": branch,
     "loop": converge,
     "mask": lambda x: x[x > 0].square().sum() * x,
@@ -218,7 +229,19 @@ class Untraceable(torch.autograd.Function):
         return g * 3 if g.sum() > 0 else -g
 
 
+class Dirty(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.mark_dirty(x)
+        return x.mul_(2)
+
+    @staticmethod
+    def backward(ctx, g):
+        return g * 3
+
+
 CUSTOM = {
+    "dirty": lambda x: Dirty.apply(y := x.sin()) + y,
     "clipped": lambda x: Clipped.apply(x * 3, x[0].cos(), 0.25).tanh(),
     "unused_results": lambda x: Pair.apply(x)[0],
     "both_results": lambda x: (pair := Pair.apply(x))[0] * pair[2] + pair[1][:, None],
@@ -261,3 +284,91 @@ def test_segments_along_a_negative_axis():
 
     lengths = torch.tensor([[2, 0, 3]], device=DEVICE)
     agree(lambda wrap: wrap(sums)(randn(1, 5, 4), lengths))
+
+
+OTHER_TYPES = {
+    "bits": (lambda x: x.view(torch.int32), torch.float32),
+    "parts": (torch.view_as_real, torch.complex64),
+    "the real part": (lambda x: x.real, torch.complex64),
+    "pairs": (torch.view_as_complex, torch.float32),
+}
+
+
+@pytest.mark.parametrize("name", OTHER_TYPES)
+def test_a_write_through_a_view_of_another_type(name):
+    view, dtype = OTHER_TYPES[name]
+
+    def within_a_graph(x):
+        y = x + 1
+        view(y)[0].zero_()
+        return y
+
+    def in_python(tensors):
+        for x in tensors:
+            if x.abs().sum() > 0:
+                view(x)[1].zero_()
+
+    def story(wrap):
+        x = torch.randn(3, 2, dtype=dtype, device=DEVICE)
+        wrap(in_python)([x])
+        return x, wrap(within_a_graph)(x)
+
+    agree(story)
+
+
+def test_writes_through_data():
+    def story(wrap):
+        def clipped(x):
+            weight.data.clamp_(-0.5, 0.5)
+            bias.data = bias.data * 2
+            return x * weight + bias
+
+        weight, bias = (nn.Parameter(randn(4)) for _ in range(2))
+        compiled = wrap(clipped)
+        for _ in range(2):
+            compiled(randn(4)).sum().backward()
+        return weight, bias, weight.grad, bias.grad
+
+    agree(story)
+
+
+def test_a_clone_keeps_an_argument_that_changes_before_backward():
+    def contrast(keys, queue, pointer):
+        logits = keys @ queue.clone().detach().T
+        with torch.no_grad():
+            queue[int(pointer) : int(pointer) + 2] = keys
+        return logits
+
+    def story(wrap):
+        keys, queue = randn(2, 3, requires_grad=True), randn(6, 3)
+        wrap(contrast)(keys, queue, torch.tensor(1)).square().sum().backward()
+        return keys.grad, queue
+
+    agree(story)
+
+
+@pytest.mark.parametrize("kind", [nn.Embedding, nn.EmbeddingBag])
+def test_a_sparse_gradient_stays_sparse(kind):
+    def story(wrap):
+        table = kind(7, 4, sparse=True).to(DEVICE)
+        optimizer = torch.optim.SparseAdam(table.parameters())
+        wrap(lambda x: table(x).sin())(torch.tensor([[1, 2, 1]], device=DEVICE)).sum().backward()
+        optimizer.step()
+        return table.weight
+
+    agree(story)
+
+
+def test_backward_within_a_call_is_not_traced():
+    weight, x = torch.randn(6, device=DEVICE, requires_grad=True), torch.randn(6, device=DEVICE)
+    step = fuser_dist.compile(lambda x: (weight * x).sin().sum().backward())
+    step(x)
+    assert_near(weight.grad, x * (weight.detach() * x).cos())
+    assert len(step.explain(x).graphs) == 1
+
+
+def test_an_error_within_vmap_ends_it():
+    factored = fuser_dist.compile(lambda x: torch.vmap(torch.linalg.cholesky)(x))
+    with pytest.raises(torch.linalg.LinAlgError):
+        factored(-torch.ones(2, 1, 1))
+    assert not torch._C._are_functorch_transforms_active()

@@ -117,6 +117,9 @@ def _unrepeatable(forward: Graph, is_lean: bool) -> Iterator[Node]:
             # A gradient finds the winners of max and min by comparing, so it needs the same bits.
             if node.op.operator in ("max", "min") or not _is_short(node):
                 yield node
+        elif node.op == Elementwise("copy"):
+            # A user's clone, of an argument that may change before backward.
+            yield node
         elif (
             node.op == Elementwise("add")
             and len(set(depths)) > 1

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+
+import torch
 
 from fuser_dist.errors import Unsupported
 from fuser_dist.ir.builder import Builder
@@ -15,6 +18,8 @@ from fuser_dist.ir.ops import CustomGradient, Detach, Rearrange, Reshape, Slice,
 class Storage:
     value: Value
     """What it holds now."""
+    strides: Sequence[int] | None = None
+    """Those that it has in eager, if it is a tensor of the user's."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,21 @@ class Alias:
 
     def viewed(self, view: Callable[[Value], Value]) -> Alias:
         return Alias(self.storage, lambda value: view(self.view(value)))
+
+    def memory(self, build: Builder) -> Alias:
+        """All the elements of its storage, in the order in which they lie in eager."""
+        shape, strides = self.storage.value.shape, self.storage.strides or ()
+        order = sorted(range(len(strides)), key=lambda dim: -strides[dim])
+        dense = (
+            torch.empty_permuted(shape, order, device="meta") if len(order) == len(shape) else None
+        )
+        if dense is None or any(
+            n > 1 and a != b for n, a, b in zip(shape, strides, dense.stride(), strict=True)
+        ):
+            raise Unsupported(f"as_strided depends on memory that has gaps, at {build.source}")
+        return Alias(
+            self.storage, lambda x: build.reshape(build.rearrange(x, order), (math.prod(shape),))
+        )
 
     def write(self, build: Builder, new: Value) -> None:
         """Undoes the view's steps, last to first, with `new` in place of its elements."""

@@ -83,6 +83,13 @@ class Call:
     def has_hidden_writes(self) -> bool:
         return any(each.name in _RUNNING_STATISTICS for each in self.overload._schema.arguments)
 
+    @property
+    def has_sparse_gradient(self) -> bool:
+        if not any(x.requires_grad for x in self.results):
+            return False
+        named = self.named(self.likes)
+        return named.get("sparse") is True or named.get("sparse_grad") is True
+
     def named(self, given: Any) -> dict[str, Any]:
         """Each of the schema's arguments, from arguments and keywords like the call's."""
         arguments, keywords = given

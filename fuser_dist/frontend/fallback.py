@@ -18,7 +18,9 @@ def leave_to_aten(call: Call, arguments: tuple[Any, ...], keywords: dict[str, An
     overload, where = call.overload, call.build.source
     if overload.namespace in ("c10d", "_c10d_functional"):
         raise Unsupported(f"{overload} communicates, at {where}: compile single-device code")
-    if overload.name().startswith("aten::as_strided") and not _is_whole(call.likes[0][0]):
+    is_by_strides = overload.name().startswith("aten::as_strided")
+    is_flattened = overload is torch.ops.aten.as_strided.default
+    if is_by_strides and not is_flattened and not _is_whole(call.likes[0][0]):
         raise Unsupported(f"as_strided of a view depends on its memory, at {where}: clone it first")
     operands: list[Value] = []
     places: list[Operand] = []

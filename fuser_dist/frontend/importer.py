@@ -73,7 +73,7 @@ class Importer:
 
     def _input(self, name: str, like: torch.Tensor) -> Alias:
         value = self._build.input(name, TensorType(tuple(like.shape), like.dtype))
-        self._inputs.append((value, Alias(Storage(value))))
+        self._inputs.append((value, Alias(Storage(value, like.stride()))))
         return self._inputs[-1][1]
 
     def _run(self, module: fx.GraphModule, inputs: Sequence[Alias], outer: Context | None) -> Any:
@@ -131,6 +131,8 @@ class Importer:
         """`given` holds the arguments and keywords, and so does what is returned, with aliases."""
         if not call.results and not call.written(given) and not checks_values(call.overload):
             return None
+        if call.has_sparse_gradient:
+            raise Unsupported("its gradient is sparse")
         if self._draws_by_torch and (draw := draw_for(call)):
             return self._drawn(call, given, draw, context)
         if not translation_of(call) and not call.has_hidden_writes:
@@ -171,6 +173,9 @@ class Importer:
         (base, *rest), keywords = given
         if call.overload._schema.is_mutable and any(base is x for _, x in self._inputs):
             raise Unsupported(f"{call.overload} changes an argument's shape")
+        if call.overload is torch.ops.aten.as_strided.default:
+            base, place = base.memory(self._build), call.results[0]
+            rest, keywords = [place.shape, place.stride(), place.storage_offset()], {}
 
         def view(index: int, value: Value) -> Value:
             return _values(call, ((Alias(Storage(value)), *rest), keywords), detached)[index]
@@ -183,6 +188,8 @@ class Importer:
             values[: len(call.results)] = _trained_as_in_eager(call, given, values)
         for target, new in zip(targets, values[len(values) - len(targets) :], strict=True):
             old = target.read()
+            if new.shape != old.shape and any(target.storage is x.storage for _, x in self._inputs):
+                raise Unsupported(f"{call.overload} changes an argument's shape")
             if call.has_hidden_writes:
                 new = self._build.detach(new)
             target.write(
@@ -190,7 +197,8 @@ class Importer:
             )
         if targets and not call.has_hidden_writes and len(targets) == len(call.results):
             return targets
-        return [Alias(Storage(value)) for value in values]
+        likes = zip(values, call.results, strict=False)
+        return [Alias(Storage(value, like.stride())) for value, like in likes]
 
 
 def _values(call: Call, given: Any, detached: bool) -> list[Value]:

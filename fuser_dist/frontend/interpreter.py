@@ -83,6 +83,10 @@ def _captured(node: fx.Node, trace: Trace, values: dict[fx.Node, Any]) -> Any:
         raise NotCaptured("torch cannot tell its result's shape without running it", node) from None
     except Unsupported as error:
         raise NotCaptured(str(error), node) from None
+    except RuntimeError as error:
+        if "its data is not allocated" not in str(error):
+            raise
+        raise NotCaptured("it reads a tensor's memory", node) from None
 
 
 def _evaluate(node: fx.Node, trace: Trace, values: dict[fx.Node, Any]) -> Any:

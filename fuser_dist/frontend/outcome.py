@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -119,6 +119,7 @@ def _capture(
         leaves, structure = pytree.tree_flatten(tuple(returned))
         with torch._C.DisableTorchFunction():
             outputs, results = arrange(list(filter(torch.is_tensor, leaves)), fakes, is_tiled)
+        _refuse_copies_of_plain_views(stretch, returned, results, is_tiled)
         located = iter(results)
         found.extend([tuple(next(located) if torch.is_tensor(x) else x for x in leaves), structure])
         return outputs
@@ -126,3 +127,19 @@ def _capture(
     tensor_names, float_names = ([names[place] for place in each] for each in (places, floats))
     captured = capture(call, tensors, tensor_names, device, float_names, in_parts)
     return Outcome(captured, places, floats, *found)
+
+
+def _refuse_copies_of_plain_views(
+    stretch: Stretch,
+    returned: Sequence[Any],
+    results: Sequence[Result],
+    is_tiled: Callable[[int, torch.Tensor], bool],
+) -> None:
+    """Nothing would notice a write to one, as to a tensor's bits. So torch has to take the view."""
+    pairs = zip(stretch.outputs, returned, strict=True)
+    made = [
+        (node, x) for node, each in pairs for x in pytree.tree_leaves(each) if torch.is_tensor(x)
+    ]
+    for (node, tensor), result in zip(made, results, strict=True):
+        if result.copy_of and not is_tiled(result.copy_of[0], tensor):
+            raise NotCaptured("its result is a view that strides cannot describe", node)

@@ -77,13 +77,18 @@ def whole_graph(graph: fx.Graph) -> Stretch:
 
 
 def tidy(module: fx.GraphModule) -> None:
-    """Takes out what was there for Dynamo alone, and keeps a tuple's items next to it."""
+    """Takes out what was there for Dynamo alone, and keeps a tuple's items next to it.
+
+    `Tensor.data` becomes `detach`, as our tracer cannot follow it.
+    """
     for part in module.modules():
         if isinstance(part, fx.GraphModule):
             for node in list(part.graph.nodes):
                 if node.target is whole:
                     node.replace_all_uses_with(node.args[0])
                     part.graph.erase_node(node)
+                elif name_of(node) == "_get_data_attr":
+                    node.op, node.target = "call_method", "detach"
                 elif _unpacks(node) and node.args[0].op != "placeholder":
                     node.args[0].append(node)
             part.recompile()

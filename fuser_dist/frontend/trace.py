@@ -7,12 +7,13 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import fx
+from torch._functorch import pyfunctorch
 from torch._ops import HigherOrderOperator as HigherOrderOperator
 from torch._ops import OpOverload as OpOverload
 from torch._subclasses import fake_tensor
@@ -150,6 +151,21 @@ def is_transformed() -> bool:
     """Whether forward-mode differentiation or one of `torch.func`'s transforms is under way."""
     is_forward_mode = torch.autograd.forward_ad._current_level >= 0
     return is_forward_mode or torch._C._are_functorch_transforms_active()
+
+
+def outside_transforms() -> AbstractContextManager[Any]:
+    return pyfunctorch.temporarily_clear_interpreter_stack()
+
+
+@contextmanager
+def transforms_ended_on_error() -> Iterator[None]:
+    """A graph starts and ends a transform of `torch.func` by nodes of their own."""
+    depth = torch._C._functorch.get_dynamic_layer_stack_depth()
+    try:
+        yield
+    except BaseException:
+        torch._C._functorch.pop_dynamic_layer_stack_and_undo_to_depth(depth)
+        raise
 
 
 def is_autocast(overload: OpOverload, device: torch.device) -> bool:

@@ -14,7 +14,12 @@ from torch.distributed.tensor import DTensor
 from fuser_dist.errors import GatherWarning, Unsupported
 from fuser_dist.explain.units import format_bytes
 from fuser_dist.frontend.dynamo import Break
-from fuser_dist.frontend.trace import pytree
+from fuser_dist.frontend.trace import (
+    HigherOrderOperator,
+    is_transformed,
+    outside_transforms,
+    pytree,
+)
 from fuser_dist.frontend.wholes import ON_THE_OBJECT
 from fuser_dist.ir.graph import Source, TensorType
 from fuser_dist.runtime.invocation import Invocation
@@ -84,22 +89,30 @@ def _run_on_wholes(
     if mesh is None:
         return function(*arguments, **keywords)
 
-    wholes = {key: x.to_local() if is_alone else x.full_tensor() for key, x in tiled.items()}
-    targets = [x for x in written if isinstance(x, DTensor)]
-    wholes |= {id(x): wholes[id(x)].clone() for x in targets}
+    # A user's own gradient rule may write to any of its operands.
+    may_write = leaves if isinstance(function, HigherOrderOperator) else written
+    with outside_transforms():
+        wholes = {key: x.to_local() if is_alone else x.full_tensor() for key, x in tiled.items()}
+        wholes |= {id(x): wholes[id(x)].clone() for x in may_write if isinstance(x, DTensor)}
+    versions = {key: x._version for key, x in wholes.items() if not x.is_inference()}
     arguments, keywords = pytree.tree_map_only(
         DTensor, lambda x: wholes[id(x)], (arguments, keywords)
     )
     result = function(*arguments, **keywords)
-    for target in targets:
-        new = DTensor.from_local(wholes[id(target)], mesh)
-        target.copy_(new.redistribute(placements=target.placements))
+    changed = {key for key, version in versions.items() if wholes[key]._version != version}
+    targets = [x for key, x in tiled.items() if key in changed.union(map(id, written))]
+    with outside_transforms():
+        for target in targets:
+            if wholes[id(target)].shape != target.shape:
+                raise Unsupported(f"{name} cannot change a tiled tensor's shape, at {why.source}")
+            new = DTensor.from_local(wholes[id(target)], mesh)
+            target.copy_(new.redistribute(placements=target.placements))
     originals = {id(x): x for x in written} | {id(wholes[id(x)]): x for x in targets}
 
     def returned(x: torch.Tensor) -> torch.Tensor:
         if id(x) in originals:
             return originals[id(x)]
-        return x if invocation.options.tiling else _replicated(x, mesh)
+        return x if invocation.options.tiling or is_transformed() else _replicated(x, mesh)
 
     return pytree.tree_map_only(torch.Tensor, returned, result)
 

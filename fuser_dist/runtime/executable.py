@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor, Placement
 
 from fuser_dist.cache import remembered
 from fuser_dist.errors import FuserError, Unsupported
+from fuser_dist.frontend import dynamo
 from fuser_dist.ir.printer import format_node
 from fuser_dist.pipeline import Compilation
 from fuser_dist.problem import Machine, Problem
@@ -280,6 +281,7 @@ class _Step(torch.autograd.Function):
         return outputs
 
     @staticmethod
+    @dynamo.untraced
     def backward(ctx: Any, *cotangents: torch.Tensor | None) -> Any:
         if torch.is_grad_enabled():
             raise Unsupported(
@@ -288,4 +290,9 @@ class _Step(torch.autograd.Function):
             )
         saved = list(ctx.saved_tensors)
         ctx.maybe_clear_saved_tensors()
-        return None, *ctx.executable.backward(saved, cotangents)
+        # A compiled function may call backward, and Dynamo must not trace us then.
+        callback = dynamo.set_callback(None)
+        try:
+            return None, *ctx.executable.backward(saved, cotangents)
+        finally:
+            dynamo.set_callback(callback)

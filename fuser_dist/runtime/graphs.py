@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -31,6 +32,7 @@ from fuser_dist.frontend.trace import (
     is_ordinary,
     is_transformed,
     modes,
+    transforms_ended_on_error,
 )
 from fuser_dist.runtime import tile_memory
 from fuser_dist.runtime.bound import Bound
@@ -185,6 +187,8 @@ class Steps:
             for index, part in enumerate(parts)
             for node in (part.inputs if isinstance(part, Stretch) else part.all_input_nodes)
         }
+        has_transform = any(map(is_transform, stretch.nodes))
+        self._unwinding = transforms_ended_on_error if has_transform else nullcontext
         self._dead: list[list[fx.Node]] = [[] for _ in parts]
         for node in last_uses.keys() - set(stretch.outputs):
             self._dead[last_uses[node]].append(node)
@@ -192,6 +196,10 @@ class Steps:
     def __call__(
         self, arguments: Sequence[Any], invocation: Invocation, is_last: bool
     ) -> Sequence[Any]:
+        with self._unwinding():
+            return self._run(arguments, invocation, is_last)
+
+    def _run(self, arguments: Sequence[Any], invocation: Invocation, is_last: bool) -> list[Any]:
         values = dict(zip(self._stretch.inputs, arguments, strict=True))
         pending = iter(self._parts)
         try:

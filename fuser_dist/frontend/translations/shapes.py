@@ -6,19 +6,32 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from fuser_dist.frontend.call import Call
 from fuser_dist.frontend.translations.table import translates
 from fuser_dist.ir.graph import Shape, Value
+from fuser_dist.ir.ops import Detach, Rearrange, Reshape, Slice
 from fuser_dist.ir.ops.views import resized
 from fuser_dist.ir.term import Scalar, Term
 
+_SHARING_MEMORY = (Detach, Rearrange, Reshape, Slice)
 
-@translates(
-    "alias clone contiguous lift_fresh lift_fresh_copy resolve_conj resolve_neg", computes=False
-)
+
+@translates("alias contiguous lift_fresh lift_fresh_copy resolve_conj resolve_neg", computes=False)
 @translates("expand expand_as broadcast_to", computes=False)
 def same(call: Call, x: Term, *_: Any) -> Term:
     return x
+
+
+@translates("clone", computes=False)
+def clone(call: Call, x: Term) -> Term:
+    """Backward must not read an argument in its copy's place, as the caller may then change it."""
+    base = x.value
+    while (node := call.build.producers.get(base)) and isinstance(node.op, _SHARING_MEMORY):
+        base = node.operands[0]
+    is_reordering = call.likes[1].get("memory_format") not in (None, torch.preserve_format)
+    return x.apply("copy") if torch.is_grad_enabled() and not node and not is_reordering else x
 
 
 @translates("to _to_copy type_as", computes=False)

@@ -69,6 +69,35 @@ sample("layer_norm_2d", lambda x: F.layer_norm(x, (5, 6)), CUBE)
 sample("norm_of_transposed", lambda x: F.layer_norm(x.transpose(0, 2), (3,)), CUBE)
 sample("rms_norm", lambda x, w: F.rms_norm(x, (6,), w, 1e-6), CUBE, "f6")
 sample("group_norm", lambda x, w: F.group_norm(x, 2, w), "f3x4x5", "f4")
+# Eager has its slope only to float32, whatever the dtype.
+sample("hardsigmoid", lambda x: F.hardsigmoid(x.detach() * 3) * x, X)
+sample("prelu", F.prelu, CUBE, "f5")
+sample("logaddexp", torch.logaddexp, X, ROW)
+sample("logits_loss", F.binary_cross_entropy_with_logits, X, "p5x7")
+sample(
+    "weighted_logits_loss",
+    lambda x, y, w: F.binary_cross_entropy_with_logits(
+        x, y, w.detach(), reduction="sum", pos_weight=w.detach() + 1
+    ),
+    X,
+    "p5x7",
+    "p7",
+)
+sample(
+    "shifts",
+    lambda x, n: (x << n, x >> n, x.byte() >> 4, x.int() << 30, x.char() >> n.char() * 2),
+    "n5x7",
+    "n7",
+)
+sample(
+    "complex_rotation",
+    lambda x, angles: torch.view_as_real(
+        torch.view_as_complex(x.unflatten(-1, (3, 2)))
+        * torch.polar(torch.ones_like(angles), angles)[None]
+    ).flatten(-2),
+    CUBE,
+    "f5x3",
+)
 sample("mse_loss", F.mse_loss, X, X)
 sample("l1_loss", lambda x, y: F.l1_loss(x, y, reduction="sum"), X, X)
 sample("cross_entropy", F.cross_entropy, "f7x5", "i7")
@@ -165,6 +194,7 @@ IMAGES = "f2x4x4x6"
 sample("shuffles", lambda x: (F.pixel_shuffle(x, 2), F.pixel_unshuffle(x, 2)), IMAGES)
 sample("channel_shuffle", lambda x: F.channel_shuffle(x, 2), IMAGES)
 sample("upsample", lambda x: F.interpolate(x, scale_factor=(2, 4)).relu(), IMAGES)
+sample("adaptive_pool", lambda x: [F.adaptive_avg_pool2d(x, n) for n in (2, (3, 4))], IMAGES)
 sample("average_pool", lambda x: (F.avg_pool2d(x, (2, 3)), F.avg_pool2d(x, 3)), IMAGES)
 sample("instance_norm", lambda x, w, b: F.instance_norm(x, weight=w, bias=b), IMAGES, "f4", "f4")
 sample("celu", lambda x: F.celu(x, 0.5), X)

@@ -251,6 +251,16 @@ def test_a_response_norms_roots_are_not_taken_for_each_pixel():
     assert all({"sqrt", "div"}.isdisjoint(kernel.ops) for kernel in last_kernels)
 
 
+def test_a_rotation_in_complex_numbers_is_one_pass():
+    def rotate(x, turns):
+        pairs = torch.view_as_complex(x.float().unflatten(-1, (-1, 2)))
+        return torch.view_as_real(pairs * turns[:, None]).flatten(-2).type_as(x)
+
+    arguments = [torch.randn(2, 5, 3, 8).to(BF16), torch.randn(5, 4, dtype=torch.complex64)]
+    result = check(rotate, arguments, wide=False, backend=KERNELS)
+    assert [x.runs_as for x in result.kernels] == ["ExprEval", "pointwise"]
+
+
 def modulated(x, scale, shift):
     return F.layer_norm(x, x.shape[-1:]) * scale + shift
 

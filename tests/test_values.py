@@ -86,6 +86,15 @@ EDGES = {
     "max": (lambda x: x.max(1).values, [[-INF, -INF], [INF, INF], [1.0, 1.0]]),
     "min": (lambda x: x.min(1).values, [[-INF, -INF], [INF, INF], [1.0, 1.0]]),
     "clamp": (lambda x: x.clamp(0, 1), [math.nan, 0.0, 1.0, INF]),
+    **{
+        function.__name__: (function, [-800.0, -30.0, -3.5, -2.5, 0.0, 2.5, 3.5, 30.0, 800.0])
+        for function in (F.hardswish, F.hardsigmoid, F.mish, F.logsigmoid)
+    },
+    "logits": (
+        lambda x: F.binary_cross_entropy_with_logits(x, (x < 1).to(x.dtype), reduction="none"),
+        [-800.0, 0.0, 0.5, 800.0],
+    ),
+    "logaddexp": (lambda x: torch.logaddexp(x, x.detach().flip(0)), [-INF, 1.0, 2.0, 1.0, 800.0]),
 }
 
 

@@ -14,6 +14,7 @@ import torch
 from fuser_dist.ir.dtypes import widened
 from fuser_dist.ir.graph import Graph, Node, Shape, TensorType, Value
 from fuser_dist.ir.ops import (
+    Aten,
     Contract,
     Elementwise,
     Full,
@@ -24,6 +25,7 @@ from fuser_dist.ir.ops import (
     Take,
 )
 from fuser_dist.ir.ops.rules import Labels
+from fuser_dist.transforms.complex_products import real_product
 from fuser_dist.transforms.rewriter import DEPTH
 from fuser_dist.transforms.slices import Slicer
 
@@ -79,6 +81,8 @@ class _Simplifier(Slicer):
                 return self._sliced(operands[0], node.op, DEPTH)
             case Take(lookup) if math.prod(node.result.shape) < math.prod(operands[0].shape):
                 return self._taken(operands[0], operands[1:], lookup.dims, DEPTH)
+            case Aten() if len(operands) == 1:
+                return real_product(self, node, operands[0])
         return None
 
     def rearrange(self, x: Value, dims: Iterable[int | None], shape: Shape | None = None) -> Value:

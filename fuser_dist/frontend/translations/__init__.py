@@ -1,12 +1,14 @@
 """ATen's ops in terms of the IR's. Importing a module registers its translations."""
 
 from fuser_dist.frontend.translations import (  # noqa: F401
+    activations,
     arithmetic,
     bands,
     generators,
     images,
     indexing,
     layers,
+    losses,
     products,
     reductions,
     shapes,

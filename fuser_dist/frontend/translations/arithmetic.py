@@ -79,6 +79,8 @@ for _name in TABLE.keys() - {"copy", "cast", "where", "uniform", "trunc_divide"}
 for _name in ("and", "or", "xor"):
     translates(f"logical_{_name}")(partial(_logical, f"bitwise_{_name}"))
     translates(f"__{_name}__ __i{_name}__")(partial(_row, f"bitwise_{_name}"))
+for _name in ("left", "right"):
+    translates(f"__{_name[0]}shift__ __i{_name[0]}shift__")(partial(_row, f"bitwise_{_name}_shift"))
 
 
 @translates("round")
@@ -177,10 +179,10 @@ def nan_to_num(
     return x.apply("ne", x).where(nan or 0, y)
 
 
-def _formula(names: str) -> Callable[[Callable[..., Term]], None]:
+def formula(names: str) -> Callable[[Callable[..., Term]], Callable[..., Term]]:
     """Registers a function of floating tensors, which is computed in float32 or wider."""
 
-    def register(function: Callable[..., Term]) -> None:
+    def register(function: Callable[..., Term]) -> Callable[..., Term]:
         @translates(names)
         def translation(call: Call, *arguments: Any, **options: Any) -> Term | None:
             if not call.dtype.is_floating_point:
@@ -190,22 +192,16 @@ def _formula(names: str) -> Callable[[Callable[..., Term]], None]:
                 *(x.to(dtype) if isinstance(x, Term) else x for x in arguments), **options
             )
 
+        return function
+
     return register
 
 
-@translates("silu")
-def _silu(call: Call, x: Term) -> Term:
-    return x * x.apply("sigmoid")
+formula("addcmul")(lambda x, a, b, value: x + a * value * b)
+formula("addcdiv")(lambda x, a, b, value: x + a * value / b)
 
 
-_formula("leaky_relu")(lambda x, slope: (x > 0).where(x, x * slope))
-_formula("hardtanh")(lambda x, low, high: (x <= low).where(low, (x >= high).where(high, x)))
-_formula("threshold")(lambda x, threshold, value: (x <= threshold).where(value, x))
-_formula("addcmul")(lambda x, a, b, value: x + a * value * b)
-_formula("addcdiv")(lambda x, a, b, value: x + a * value / b)
-
-
-@_formula("lerp")
+@formula("lerp")
 def _lerp(start: Term, end: Term, weight: Term | float) -> Term:
     """From the nearer end, so that both ends are exact."""
     if not isinstance(weight, Term):
@@ -215,31 +211,22 @@ def _lerp(start: Term, end: Term, weight: Term | float) -> Term:
     return is_near.where(start, end) + (end - start) * is_near.where(weight, weight - 1)
 
 
-@_formula("gelu")
-def _gelu(x: Term, approximate: str) -> Term:
-    if approximate == "tanh":
-        return x * 0.5 * (1 + ((x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)).apply("tanh"))
-    return x * 0.5 * (1 + (x * math.sqrt(0.5)).apply("erf"))
+formula("frac")(lambda x: x - x.apply("trunc"))
 
 
-# A branch that is not taken must stay finite, or its gradient is zero times infinity.
-@_formula("softplus")
-def _softplus(x: Term, beta: float, threshold: float) -> Term:
-    linear = x * beta > threshold
-    return linear.where(x, linear.where(0, x * beta).apply("exp").apply("log1p") / beta)
+@formula("logaddexp")
+def _logaddexp(a: Term, b: Term) -> Term:
+    """Two like infinities have no difference."""
+    gap = a.apply("eq", b).where(0, a - b)
+    return a.apply("maximum", b) + softplus_excess(gap)
 
 
-def _exponential_unit(x: Term, alpha: float, scale: float, input_scale: float) -> Term:
-    negative = ((x > 0).where(0, x) * input_scale).apply("expm1") * alpha
-    return (x > 0).where(x, negative) * scale
+def softplus_excess(x: Term) -> Term:
+    """What softplus adds to ReLU."""
+    return (-x.apply("abs")).apply("exp").apply("log1p")
 
 
-_formula("elu")(_exponential_unit)
-_formula("celu")(lambda x, alpha: _exponential_unit(x, alpha, 1, 1 / alpha))
-_formula("frac")(lambda x: x - x.apply("trunc"))
-
-
-@_formula("xlogy.Tensor")
+@formula("xlogy.Tensor")
 def _xlogy(x: Term, y: Term) -> Term:
     """Zero wherever x is, unless y is NaN. There x has a slope only if y is positive."""
     has_no_logarithm = (y <= 0) | y.apply("eq", math.inf)

@@ -74,3 +74,11 @@ def average_pool(
     windows = build.reshape(wide.value, (*batch, rows, down, columns, across))
     total = call.term(build.reduce("sum", windows, [x.ndim - 1, x.ndim + 1]))
     return total / (divisor or down * across)
+
+
+@translates("_adaptive_avg_pool2d")
+def adaptive_average_pool(call: Call, x: Term, size: Sequence[int]) -> Term | None:
+    if 0 in call.shape:
+        return None
+    window = [whole // parts for whole, parts in zip(x.shape[-2:], size, strict=True)]
+    return average_pool(call, x, window, (), (), False, False, None)

@@ -1,4 +1,4 @@
-"""Norms, softmax, attention and losses, as compositions.
+"""Norms, softmax and attention, as compositions.
 
 Norms and softmax state their gradients: term by term they would take more passes over a row.
 """
@@ -23,8 +23,6 @@ from fuser_dist.ir.ops import CustomGradient
 from fuser_dist.ir.ops.attention import scaled_dot_product_attention
 from fuser_dist.ir.ops.views import resized
 from fuser_dist.ir.term import Term
-
-_NONE, _MEAN, _SUM = range(3)
 
 
 @dataclass(frozen=True)
@@ -237,58 +235,3 @@ def _shared_among_heads(x: Term, heads: int) -> Term:
     copies = x.build.unsqueeze(x.value, [x.ndim - 2])
     copies = x.build.broadcast(copies, resized(copies.shape, x.ndim - 2, heads // x.shape[-3]))
     return Term(x.build, x.build.reshape(copies, resized(x.shape, x.ndim - 3, heads)))
-
-
-def _reduced(losses: Term, reduction: int) -> Term:
-    if reduction == _NONE:
-        return losses
-    total = Term(losses.build, losses.build.reduce("sum", losses.value, range(losses.ndim)))
-    return total if reduction == _SUM else total / math.prod(losses.shape)
-
-
-def _difference(call: Call, x: Term, target: Term) -> Term:
-    return x.to(widened(call.dtype)) - target.to(widened(call.dtype))
-
-
-@translates("mse_loss")
-def mse_loss(call: Call, x: Term, target: Term, reduction: int) -> Term:
-    return _reduced(_difference(call, x, target).apply("square"), reduction)
-
-
-def _rounded_off(error: Term, width: float, curvature: float, slope: float) -> Term:
-    """A parabola within `width` of zero, and straight lines beyond."""
-    # A branch that is not taken must stay finite, or its gradient is zero times infinity.
-    is_straight = error.apply("abs") >= width
-    near, far = is_straight.where(0, error), is_straight.where(error, 0)
-    return is_straight.where((far.apply("abs") - width / 2) * slope, near * (curvature / 2) * near)
-
-
-@translates("huber_loss")
-def huber_loss(call: Call, x: Term, target: Term, reduction: int, delta: float) -> Term:
-    return _reduced(_rounded_off(_difference(call, x, target), delta, 1, delta), reduction)
-
-
-@translates("smooth_l1_loss")
-def smooth_l1_loss(call: Call, x: Term, target: Term, reduction: int, beta: float) -> Term:
-    error = _difference(call, x, target)
-    losses = _rounded_off(error, beta, 1 / beta, 1) if beta else error.apply("abs")
-    return _reduced(losses, reduction)
-
-
-@translates("nll_loss nll_loss_nd nll_loss2d")
-def nll_loss(
-    call: Call, x: Term, target: Term, weight: Term | None, reduction: int, ignored: int
-) -> Term:
-    build, wide, target = call.build, widened(call.dtype), target.to(torch.int64)
-    counted = target.apply("ne", ignored)
-    index = [counted.where(target, 0).value]
-    dims = [0, None, *range(1, target.ndim)] if target.ndim else [None]
-    scale = (
-        call.term(build.take(weight.value, index, [None])).to(wide)
-        if weight
-        else call.tensor(1, wide)
-    )
-    losses = counted.where(-call.term(build.take(x.value, index, dims)).to(wide) * scale, 0)
-    if reduction == _MEAN:
-        return _reduced(losses, _SUM) / _reduced(counted.where(scale, 0), _SUM)
-    return _reduced(losses, reduction)

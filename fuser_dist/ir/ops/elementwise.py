@@ -128,6 +128,8 @@ TABLE: dict[str, Row] = {
     "bitwise_and": Row(2, torch.bitwise_and, "({0} & {1})"),
     "bitwise_or": Row(2, torch.bitwise_or, "({0} | {1})"),
     "bitwise_xor": Row(2, torch.bitwise_xor, "({0} ^ {1})"),
+    "bitwise_left_shift": Row(2, torch.bitwise_left_shift, "shift_left({0}, {1})"),
+    "bitwise_right_shift": Row(2, torch.bitwise_right_shift, "shift_right({0}, {1})"),
 }
 # fmt: on
 

@@ -72,6 +72,22 @@ __device__ inline T floor_divide(T a, T b) {
   }
 }
 
+// A count that C++ leaves undefined shifts all the bits out, as in torch.
+template <class T>
+__device__ inline bool shifts_all(T count) {
+  return static_cast<unsigned long long>(count) >= 8 * sizeof(T);
+}
+
+template <class T>
+__device__ inline T shift_left(T x, T count) {
+  return shifts_all(count) ? T(0) : T(static_cast<unsigned long long>(x) << count);
+}
+
+template <class T>
+__device__ inline T shift_right(T x, T count) {
+  return shifts_all(count) ? T(x >> (8 * sizeof(T) - 1) >> 1) : T(x >> count);
+}
+
 __device__ inline void check_index(int64 index, int64 extent) {
   if (uint64(index) >= uint64(extent)) fail_out_of_range();
 }

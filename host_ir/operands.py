@@ -38,7 +38,8 @@ class Operands(NamedTuple):
 
         A kernel that is replayable must not, as a replay would not do it again.
         """
-        if place not in self.replaceable or tensor.is_conj() or tensor.is_neg():
+        is_lazy = tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor()
+        if place not in self.replaceable or is_lazy or tensor.layout is not torch.strided:
             return False
         base, window, memory = self.bases[place], self.windows[place], tensor.untyped_storage()
         output = base if window is None else window.within(base)

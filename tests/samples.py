@@ -71,6 +71,7 @@ sample("rms_norm", lambda x, w: F.rms_norm(x, (6,), w, 1e-6), CUBE, "f6")
 sample("group_norm", lambda x, w: F.group_norm(x, 2, w), "f3x4x5", "f4")
 # Eager has its slope only to float32, whatever the dtype.
 sample("hardsigmoid", lambda x: F.hardsigmoid(x.detach() * 3) * x, X)
+sample("sgn", lambda x: x.sgn() * x, X)
 sample("prelu", F.prelu, CUBE, "f5")
 sample("logaddexp", torch.logaddexp, X, ROW)
 sample("logits_loss", F.binary_cross_entropy_with_logits, X, "p5x7")

@@ -261,6 +261,31 @@ def test_a_rotation_in_complex_numbers_is_one_pass():
     assert [x.runs_as for x in result.kernels] == ["ExprEval", "pointwise"]
 
 
+def test_a_group_norm_takes_in_a_projection_that_is_added_to_every_pixel():
+    def block(x, embedding, weight):
+        return F.silu(F.group_norm(x + F.linear(embedding, weight)[..., None, None], 4))
+
+    arguments = [torch.randn(x).to(BF16) for x in [(3, 64, 5, 6), (3, 32), (64, 32)]]
+    result = check(block, arguments, backend=KERNELS)
+    assert [x.runs_as for x in result.kernels] == ["row_tile", "normalization"]
+
+
+def test_a_few_tokens_through_a_large_layer_go_to_cublas():
+    arguments = [torch.randn(x).to(BF16) / 8 for x in [(2, 1024), (2048, 1024)]]
+    assert check(F.linear, arguments).runs_as() == {"cuBLAS"}
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_torchs_attention_layer_copies_no_heads(ranks):
+    class Attending(torch.nn.MultiheadAttention):
+        def forward(self, x):
+            return super().forward(x, x, x, need_weights=False)[0]
+
+    x = torch.randn(7, 3, 32, requires_grad=True)
+    result = check(Attending(32, 4), [x], [[S(1)]], (ranks,))
+    assert not any(x.ops == ("copy",) for x in result.explanation.forward.kernels)
+
+
 def modulated(x, scale, shift):
     return F.layer_norm(x, x.shape[-1:]) * scale + shift
 

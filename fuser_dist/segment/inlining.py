@@ -21,6 +21,7 @@ from fuser_dist.ir.ops import (
     Full,
     Put,
     Rearrange,
+    Reduce,
     Reshape,
     Slice,
     Take,
@@ -154,9 +155,18 @@ def _beside_products(graph: Graph, joinable: Collection[Node]) -> set[Node]:
             near, far = (node.operands, node.results) if forward else (node.results, node.operands)
             if node not in joinable and not isinstance(node.op, Rearrange):
                 continue
+            if _spans_rows(node, forward):
+                continue
             if isinstance(node.op, Contract) or not values.isdisjoint(near):
                 found.add(node)
                 values.update(far)
         return found
 
     return reached(graph.nodes, forward=True) | reached(reversed(graph.nodes), forward=False)
+
+
+def _spans_rows(node: Node, forward: bool) -> bool:
+    """Whether it takes a product's row to many rows, or sums many for a product's one."""
+    if forward and isinstance(node.op, Rearrange):
+        return node.result.type.nbytes > node.operands[0].type.nbytes
+    return not forward and isinstance(node.op, Reduce)

@@ -6,6 +6,7 @@ becomes two projections by halves of the weights, and neither half is ever store
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 
@@ -173,7 +174,24 @@ class _Simplifier(Slicer):
                 return self.reshape(y, shape)
             case Elementwise(), operands if self._undoes(x, shape, depth):
                 return self._again(x, [self._reshaped(y, shape, depth - 1) for y in operands])
+            case Rearrange(dims), (y,) if _permutes(dims, y) and (parts := _parts(x.shape, shape)):
+                return self._split_first(y, dims, parts) or self.reshape(x, shape)
         return self.reshape(x, shape)
+
+    def _split_first(
+        self, x: Value, dims: Sequence[int | None], parts: Sequence[Shape]
+    ) -> Value | None:
+        """Heads that are merged with the batch, moved and split off again need never be merged.
+
+        `parts` are those of each dimension of `x` once it is permuted.
+        """
+        match self._made_by(x):
+            case Reshape(), (y,):
+                own = [parts[dims.index(dim)] for dim in range(x.ndim)]
+                ends = [0, *itertools.accumulate(map(len, own))]
+                moved = [new for dim in dims for new in range(ends[dim or 0], ends[(dim or 0) + 1])]
+                return self.rearrange(self.reshape(y, sum(own, ())), moved)
+        return None
 
     def _undoes(self, x: Value, shape: Shape, depth: int) -> bool:
         match self._made_by(x) if depth and self._is_private(x) else None:
@@ -218,6 +236,19 @@ class _Simplifier(Slicer):
 
 def _permutes(dims: Sequence[int | None], x: Value) -> bool:
     return len(dims) == x.ndim and None not in dims
+
+
+def _parts(whole: Shape, split: Shape) -> list[Shape] | None:
+    """What each dimension becomes, if a reshape only splits some."""
+    parts, left = [], list(split)
+    for extent in whole:
+        part: Shape = ()
+        while left and (not part or math.prod(part) < extent):
+            part += (left.pop(0),)
+        if not part or math.prod(part) != extent:
+            return None
+        parts.append(part)
+    return None if left else parts
 
 
 def _is_exact(narrow: torch.dtype, wide: torch.dtype) -> bool:

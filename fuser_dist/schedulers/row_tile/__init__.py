@@ -10,6 +10,7 @@ consumer   built from `rows`, `fragments`, `products` and `sums`
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from functools import lru_cache
 
@@ -24,10 +25,15 @@ from fuser_dist.schedulers.row_tile.emit import emit
 from fuser_dist.schedulers.row_tile.geometry import Geometry, contiguous_dim
 from fuser_dist.schedulers.row_tile.lifting import lift
 from fuser_dist.schedulers.row_tile.plan import Plan, choose_plan
-from fuser_dist.schedulers.row_tile.program import OuterSum
+from fuser_dist.schedulers.row_tile.program import OuterSum, RowProgram
 from fuser_dist.schedulers.scheduler import Refused, Scheduler, Segment, Target
 
 NO_PRODUCT = "it has no product"
+
+_LONG_READ, _LONG_ROW = 4 << 20, 2 << 10
+"""Bytes."""
+_ROWS_FOR_HALF = 96
+"""With fewer for each multiprocessor, over half of them get no block."""
 
 
 class RowTile(Scheduler):
@@ -61,7 +67,17 @@ def _plan(graph: Graph, target: Target) -> Plan:
     if (architecture := ARCHITECTURES.get(target.capability)) is None:
         raise Refused(f"there are no row tiles for {name_of(target.capability)}")
     program = lift(graph)
+    if _leaves_the_gpu_idle(graph, program, target):
+        raise Refused("cuBLAS spreads a few long rows over more of the GPU")
     has_outer_sums = any(isinstance(result, OuterSum) for result in program.results)
     if has_outer_sums and not architecture.mma.has_outer_products:
         raise Refused("without wgmma, cuBLAS is faster for a weight's gradient")
     return choose_plan(program, architecture, target)
+
+
+def _leaves_the_gpu_idle(graph: Graph, program: RowProgram, target: Target) -> bool:
+    """As when the rows are a layer's weights, and what they are multiplied by is a few tokens."""
+    rows = math.prod(program.extents)
+    nbytes = max(x.type.nbytes for x in graph.inputs)
+    is_long = nbytes >= max(_LONG_READ, rows * _LONG_ROW)
+    return is_long and rows < _ROWS_FOR_HALF * target.multiprocessors

@@ -286,6 +286,15 @@ def test_torchs_attention_layer_copies_no_heads(ranks):
     assert not any(x.ops == ("copy",) for x in result.explanation.forward.kernels)
 
 
+def test_an_image_is_rolled_in_one_pass_between_products():
+    def shifted(x, weight):
+        return F.linear(F.linear(x, weight).view(2, 6, 7, 64).roll((-2, -3), (1, 2)), weight)
+
+    arguments = [torch.randn(x).to(BF16) / 4 for x in [(2, 42, 64), (64, 64)]]
+    result = check(shifted, arguments, backend=KERNELS)
+    assert [x.runs_as for x in result.kernels] == ["row_tile", "pointwise", "row_tile"]
+
+
 def modulated(x, scale, shift):
     return F.layer_norm(x, x.shape[-1:]) * scale + shift
 

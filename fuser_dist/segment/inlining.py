@@ -46,8 +46,8 @@ def inlining(graph: Graph, fusible: Collection[Node]) -> Inlining:
     moves = set(filter(_may_be_inlined, graph.nodes))
     if not moves:
         return found
-    moves -= _beside_products(graph, {*fusible, *moves})
     gathers = {node for node in moves if _gathers(graph, node)}
+    moves -= _beside_products(graph, {*fusible, *moves} - gathers)
     splits = {node for node in moves if _is_shuffled(graph, node)}
     unstored = _read_only_by_kernels(graph, {*fusible, *gathers, *splits}, moves)
     in_kernels = set(fusible)

@@ -1,17 +1,17 @@
 """The wide benchmark: pieces of ordinary models, for which no kernel was written.
 
 program    what a program states, and a `Case`: one of them at one size, forward or as a step
-language, vision, diffusion, definitions, others    the programs
+language, vision, diffusion, definitions, others, layers    the programs
 counts     a case's launches and bytes, with no GPU
 timing     a case's time beside eager PyTorch and torch.compile
 command    the cases that were asked for, as a table
 """
 
-from fuser_dist.cli.benchmarks.wide import definitions, diffusion, language, others, vision
+from fuser_dist.cli.benchmarks.wide import definitions, diffusion, language, layers, others, vision
 from fuser_dist.cli.benchmarks.wide.program import Program
 
 PROGRAMS: dict[str, type[Program]] = {
     program.name: program
-    for family in (language, vision, diffusion, definitions, others)
+    for family in (language, vision, diffusion, definitions, others, layers)
     for program in family.PROGRAMS
 }

@@ -13,7 +13,11 @@ These ATen ops are translated, with their in-place and `out=` forms and their gr
 whatever torch decomposes into them. They shard by their factor rules and fuse with their
 neighbours. ATen evaluates any other op, as it does arithmetic on complex and 8-bit floating types,
 and `explain` says so. Pointwise ops, scans, sorts, `topk`, `cdist`, convolutions, pooling and
-upsampling then work on tiles along their batch dimensions. The rest get whole operands.
+upsampling then work on tiles along their batch dimensions. The rest get whole operands. Backward
+runs such an op again, unless it is a convolution.
+
+A convolution is cuDNN's, in the memory format that eager would use. Kernels add its bias. One that
+only mixes the channels of a single image is a matrix product, whose pixels can be sharded too.
 
 `grouped_mm` runs as one ATen product for each group, after reading the offsets on the host. Its
 groups, rows, columns and sum can each be sharded. With sharded groups, as in expert parallelism,
@@ -23,8 +27,9 @@ Attention that is written out is recognised: a product, constant scales, added b
 fill with -inf, a softmax and a product. Its logits are then never stored.
 
 `unfold` is translated only where it takes a band of a mask that is made from constants. That mask
-is then never formed. `convolution` is translated only where it mixes the channels of one image,
-`avg_pool2d` where its windows cover the image once, and `upsample_nearest2d` by powers of two.
+is then never formed. Average pooling is translated where its windows cover the image once, and
+`upsample_nearest2d` by powers of two. `view_as_real` of a complex product, as in a rotary embedding,
+is computed in real numbers.
 
 | Kind | Ops |
 |---|---|
@@ -38,6 +43,7 @@ is then never formed. `convolution` is translated only where it mixes the channe
   is a lookup, or has a reduction of its own, is stored first.
 - A norm's backward includes the sums for its weight and bias, which are added in a fixed order,
   unless the rows are transposed or do not fit in registers.
+- A costly value that is broadcast, such as a table of cosines, is stored first.
 - In a sum of products that no other kernel reads, cuBLAS adds each to the last in place.
 - cuBLAS adds a bias to its product. In half types with widths that are multiples of 8 it applies
   the tanh form of GELU too, however that is spelled, unless backward needs the sum. It has no
@@ -50,6 +56,13 @@ have the same strides. A norm's weight does not, so such a norm moves an element
 
 `fuser-dist bench --wide --count` prints the launches and bytes of the programs of the wide
 benchmark, and needs no GPU.
+
+## Updates in place
+
+In a call without gradients, a kernel stores an argument's new contents straight into it, if they are
+elementwise work or a scatter and nothing reads the old ones later. So an optimizer's step takes no
+memory, and `cache[:, positions] = keys` writes only those entries. Any other update, such as that of
+a slice, computes the whole tensor apart and copies it back.
 
 ## Indexing
 

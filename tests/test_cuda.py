@@ -60,6 +60,11 @@ def test_a_chain_of_integer_divisions():
     assert_compiles(digits, [torch.arange(4096)], (9, 0))
 
 
+def test_floats_of_eight_bits():
+    x = torch.randn(64, 256).to(torch.float8_e4m3fn)
+    assert_compiles(lambda x: x.roll(3, 1).float().softmax(-1).to(torch.float8_e5m2), [x], (9, 0))
+
+
 def test_streamed_weights():
     assert_compiles(randomized(Transition(128), BF16), pairs(9, 128, dtype=BF16)[:1], (9, 0))
 

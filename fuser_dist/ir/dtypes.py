@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 
 HALVES = (torch.bfloat16, torch.float16)
+QUARTERS = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 
 def widened(dtype: torch.dtype) -> torch.dtype:

@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-from fuser_dist.ir.dtypes import HALVES
+from fuser_dist.ir.dtypes import HALVES, QUARTERS
 from fuser_dist.kernel.types import Pointer, Space, Type, is_integer
 
 Bounds = tuple[float, float]
@@ -285,14 +285,15 @@ def lift(value: Operand, type: torch.dtype | None = None) -> Expression:
 
 
 def convert(value: Operand, type: torch.dtype) -> Expression:
-    """`value` as another type. As in torch, a half type is reached and left through float."""
+    """`value` as another type. As in torch, a narrow float is reached and left through float."""
     value = lift(value)
     if value.type == type:
         return value
     exact = type.itemsize >= 4 and not type.is_complex and is_integer(value.type)
     if exact and isinstance(value, Literal) and 0 <= value.value < 2**24:
         return lift(value.value, type)
-    if (type in HALVES or value.type in HALVES) and torch.float32 not in (type, value.type):
+    ends = type, value.type
+    if any(each in HALVES + QUARTERS for each in ends) and torch.float32 not in ends:
         value = Convert(value, torch.float32)
     return Convert(value, type)
 

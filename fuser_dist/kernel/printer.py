@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 import torch
 
+from fuser_dist.ir.dtypes import QUARTERS
 from fuser_dist.kernel.expressions import (
     Address,
     Binary,
@@ -116,6 +117,8 @@ def _format_literal(value: float, type: torch.dtype) -> str:
         if value < 0:
             return f"{NAMES[type]}({value})"
         return str(value) if value < 2**16 else f"{value:#x}u"
+    if type in QUARTERS:
+        return f"{NAMES[type]}({_format_literal(value, torch.float32)})"
     if math.isfinite(value):
         suffix = "f" if type == torch.float32 else ""
         return f"{float(value)!r}{suffix}"

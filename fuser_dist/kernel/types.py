@@ -9,6 +9,9 @@ import torch
 
 Space = Literal["global", "shared", "register"]
 
+_SATURATES = not torch.tensor(1e3, device="cpu").to(torch.float8_e4m3fn).float().isnan()
+"""Versions of torch differ in what a cast makes of too large a number."""
+
 NAMES = {
     torch.bool: "bool",
     torch.int8: "int8",
@@ -19,6 +22,8 @@ NAMES = {
     torch.uint16: "uint16",
     torch.uint32: "uint32",
     torch.uint64: "uint64",
+    torch.float8_e4m3fn: "float8_e4m3fn_saturating" if _SATURATES else "float8_e4m3fn",
+    torch.float8_e5m2: "float8_e5m2",
     torch.bfloat16: "bfloat16",
     torch.float16: "float16",
     torch.float32: "float",

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import torch
 
+from fuser_dist.ir.dtypes import QUARTERS
 from fuser_dist.ir.graph import Graph, Node, Value
+from fuser_dist.ir.op import Op
 from fuser_dist.ir.ops import (
     Accumulate,
     Concat,
@@ -41,10 +43,8 @@ def check_ops(graph: Graph, deterministic: bool) -> None:
         ):
             caveat = op.caveat(node)
             raise Refused(f"no kernel is generated for {op}" + (f"; {caveat}" if caveat else ""))
-        moves = isinstance(op, Rearrange | Reindexing | Full | Take | Put)
-        moves |= str(op) in ("copy", "where")
         for value in values:
-            if value.dtype not in NAMES or (value.dtype.is_complex and not moves):
+            if not _takes(op, value.dtype):
                 raise Refused(f"kernels do not compute in {value.dtype}")
             if 0 in value.shape:
                 raise Refused(f"{value} is empty")
@@ -65,6 +65,15 @@ def check_ops(graph: Graph, deterministic: bool) -> None:
             and node.result.dtype == torch.bool
         ):
             raise Refused(f"{op} is of bools")
+
+
+def _takes(op: Op, dtype: torch.dtype) -> bool:
+    moves = isinstance(op, Rearrange | Reindexing | Take | Put) or str(op) in ("copy", "where")
+    if dtype.is_complex:
+        return dtype in NAMES and (moves or isinstance(op, Full))
+    if dtype in QUARTERS:
+        return moves or str(op) == "cast"
+    return dtype in NAMES
 
 
 def table_of(graph: Graph, node: Node) -> tuple[Value, list[int | None]]:

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import torch
 
-from fuser_dist.ir.dtypes import HALVES
+from fuser_dist.ir.dtypes import HALVES, QUARTERS
 from fuser_dist.ir.graph import Graph, Node, Value
 from fuser_dist.ir.ops import Contract, Elementwise, Full, Iota, Rearrange, Reduce
 from fuser_dist.kernel.types import NAMES
@@ -45,7 +45,7 @@ def lift(graph: Graph) -> RowProgram:
         if not isinstance(node.op, Contract | Elementwise | Full | Iota | Rearrange | Reduce):
             raise Refused(f"{node.op} is not local to a row")
     for value in graph.values:
-        if value.dtype not in NAMES or value.dtype.is_complex:
+        if value.dtype not in NAMES or value.dtype.is_complex or value.dtype in QUARTERS:
             raise Refused(f"{value} is a {value.dtype}")
         if 0 in value.shape:
             raise Refused(f"{value} is empty")

@@ -8,9 +8,12 @@ import torch
 
 from fuser_dist.errors import Unsupported
 from fuser_dist.frontend.call import Call
+from fuser_dist.frontend.trace import pytree
 from fuser_dist.ir.graph import Value
 from fuser_dist.ir.ops import Aten
 from fuser_dist.ir.ops.aten import PASSED, Operand
+from fuser_dist.ir.ops.aten_rules import rule_of
+from fuser_dist.ir.ops.formats import has_channels_last
 
 
 def leave_to_aten(call: Call, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> list[Value]:
@@ -18,10 +21,8 @@ def leave_to_aten(call: Call, arguments: tuple[Any, ...], keywords: dict[str, An
     overload, where = call.overload, call.build.source
     if overload.namespace in ("c10d", "_c10d_functional"):
         raise Unsupported(f"{overload} communicates, at {where}: compile single-device code")
-    is_by_strides = overload.name().startswith("aten::as_strided")
-    is_flattened = overload is torch.ops.aten.as_strided.default
-    if is_by_strides and not is_flattened and not _is_whole(call.likes[0][0]):
-        raise Unsupported(f"as_strided of a view depends on its memory, at {where}: clone it first")
+    if overload.name().startswith("aten::as_strided"):
+        raise Unsupported(f"{overload} depends on where its operand lies in memory, at {where}")
     operands: list[Value] = []
     places: list[Operand] = []
 
@@ -39,7 +40,10 @@ def leave_to_aten(call: Call, arguments: tuple[Any, ...], keywords: dict[str, An
     given: Any = abstract(arguments), {name: abstract(x) for name, x in keywords.items()}
     written = tuple(place.position for place in call.written(given))
     seeded = torch.Tag.nondeterministic_seeded in overload.tags
-    op = Aten(overload, _frozen(given[0]), _frozen(list(given[1].items())), written, seeded)
+    likes = [x for x in pytree.tree_leaves((call.likes, call.results)) if torch.is_tensor(x)]
+    is_channels_last = bool(rule_of(overload)) and not seeded and all(map(has_channels_last, likes))
+    spelled = _frozen(given[0]), _frozen(list(given[1].items()))
+    op = Aten(overload, *spelled, written, seeded, is_channels_last)
     types = call.types + [operands[position].type for position in written] or [PASSED]
     name = overload.overloadpacket.__name__
     return list(
@@ -51,7 +55,3 @@ def leave_to_aten(call: Call, arguments: tuple[Any, ...], keywords: dict[str, An
 
 def _frozen(nested: Any) -> Any:
     return tuple(map(_frozen, nested)) if isinstance(nested, list | tuple) else nested
-
-
-def _is_whole(tensor: torch.Tensor) -> bool:
-    return tensor.is_contiguous() and tensor.untyped_storage().nbytes() == tensor.nbytes

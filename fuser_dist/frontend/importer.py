@@ -37,6 +37,8 @@ from fuser_dist.ir.graph import Graph, TensorType, Value
 from fuser_dist.ir.ops import CustomGradient
 from fuser_dist.ir.ops.aten import checks_values, tensors_in
 
+_BY_STRIDES = (torch.ops.aten.as_strided.default, torch.ops.aten.as_strided_.default)
+
 
 class Importer:
     def __init__(self, trace: Trace, floats: Mapping[float, str], draws_by_torch: bool) -> None:
@@ -173,7 +175,10 @@ class Importer:
         (base, *rest), keywords = given
         if call.overload._schema.is_mutable and any(base is x for _, x in self._inputs):
             raise Unsupported(f"{call.overload} changes an argument's shape")
-        if call.overload is torch.ops.aten.as_strided.default:
+        if call.overload in _BY_STRIDES:
+            is_placed = call.named(given)["storage_offset"] is not None
+            if is_placed and any(base.storage is x.storage for _, x in self._inputs):
+                raise Unsupported("its offset counts from the start of an argument's storage")
             base, place = base.memory(self._build), call.results[0]
             rest, keywords = [place.shape, place.stride(), place.storage_offset()], {}
 

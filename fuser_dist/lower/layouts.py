@@ -10,9 +10,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from fuser_dist.ir.graph import Graph, Node, Value
-from fuser_dist.ir.ops import AddProduct, Concat, Contract, Rearrange, Reshape
+from fuser_dist.ir.ops import AddProduct, Aten, AtenGradient, Concat, Contract, Rearrange, Reshape
 from fuser_dist.ir.ops.convolution import Convolving
 from fuser_dist.ir.ops.cudnn_attention import Cudnn
+from fuser_dist.ir.ops.formats import memory_order
 from fuser_dist.ir.ops.online_attention import Online
 from fuser_dist.lower.attention import as_projected, online_wishes
 from fuser_dist.lower.messages import part, wire_order
@@ -113,8 +114,10 @@ def _wishes(
             return [(inner.operands[index], Matrices(inner).planes(index)) for index in (0, 1)]
         if isinstance(inner.op, Cudnn):
             return [(x, as_projected(x)) for x in inner.operands + inner.results if x.shape[-1] > 1]
-        if isinstance(inner.op, Convolving):
-            return [(x, fresh(x, inner.op.order(x.ndim))) for x in inner.operands + inner.results]
+        op = inner.op.forward if isinstance(inner.op, AtenGradient) else inner.op
+        if isinstance(op, Convolving) or (isinstance(op, Aten) and op.is_channels_last):
+            values = inner.operands + inner.results
+            return [(x, fresh(x, memory_order(x.ndim, op.is_channels_last))) for x in values]
         return []
     if isinstance(node.op, Fused) and isinstance(node.op.graph.nodes[0].op, Online):
         return online_wishes(graph, node.op.graph.nodes[0])

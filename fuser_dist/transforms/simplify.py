@@ -210,6 +210,11 @@ class _Simplifier(Slicer):
                 return self._again(
                     table, [self._taken(y, indices, dims, depth - 1) for y in operands]
                 )
+            case Rearrange(order), (y,) if _permutes(order, y) and y in self.producers:
+                places = [order.index(dim) for dim in range(y.ndim)]
+                indexed = [place for place, dim in enumerate(dims) if dim is None]
+                moved = [indices[indexed.index(place)] for place in places if place in indexed]
+                return self._taken(y, moved, [dims[place] for place in places], depth - 1)
             case Reshape(), (y,):
                 if items := self._taken_unmerged(y, table.shape, indices, dims, depth - 1):
                     return items

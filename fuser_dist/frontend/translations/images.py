@@ -1,10 +1,11 @@
-"""Ops on images that are reshapes at heart. Their other forms are left to ATen."""
+"""Ops on images that are reshapes or reductions at heart. Their other forms are left to ATen."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
 from fuser_dist.frontend.call import Call
+from fuser_dist.frontend.translations.reductions import with_argument
 from fuser_dist.frontend.translations.table import translates
 from fuser_dist.ir.dtypes import widened
 from fuser_dist.ir.graph import Value
@@ -82,3 +83,9 @@ def adaptive_average_pool(call: Call, x: Term, size: Sequence[int]) -> Term | No
         return None
     window = [whole // parts for whole, parts in zip(x.shape[-2:], size, strict=True)]
     return average_pool(call, x, window, (), (), False, False, None)
+
+
+@translates("adaptive_max_pool2d")
+def global_max_pool(call: Call, x: Term, size: Sequence[int]) -> list[Value] | None:
+    """Of a whole image, which ATen gives to a single thread."""
+    return with_argument("max", call, x, [-2, -1], True) if call.shape[-2:] == (1, 1) else None

@@ -14,7 +14,8 @@ from fuser_dist.frontend.call import Call
 from fuser_dist.frontend.translations.table import translates
 from fuser_dist.ir.dtypes import widened
 from fuser_dist.ir.graph import Value
-from fuser_dist.ir.ops.convolution import CHANNELS_LAST, Convolution, Geometry
+from fuser_dist.ir.ops.convolution import Convolution, Geometry
+from fuser_dist.ir.ops.formats import has_channels_last
 from fuser_dist.ir.ops.grouped import grouped_product
 from fuser_dist.ir.term import Scalar, Term
 
@@ -145,7 +146,9 @@ def convolution(
     groups: int,
 ) -> Term | None:
     """One that only mixes the channels of a single image is a matrix product, as it lies."""
-    places, like = range(x.ndim - 2), call.results[0]
+    if 0 in x.shape[1:]:
+        return None
+    places = range(x.ndim - 2)
     image, result = Labelled(x, ["n", "in", *places]), ["n", "out", *places]
     is_pointwise = {*weight.shape[2:], *stride, groups} == {1} and not any(padding)
     if is_pointwise and not transposed and x.shape[0] == 1:
@@ -154,8 +157,6 @@ def convolution(
     else:
         steps = tuple(stride), tuple(padding), tuple(dilation)
         geometry = Geometry(*steps, transposed, tuple(output_padding), groups)
-        order = CHANNELS_LAST.get(x.ndim, torch.contiguous_format)
-        is_channels_last = like.is_contiguous(memory_format=order) and not like.is_contiguous()
-        op = Convolution(geometry, is_channels_last)
+        op = Convolution(geometry, has_channels_last(call.results[0]))
         product = call.term(call.build.emit(op, [x.value, weight.value], call.types[0]))
     return product if bias is None else product + Labelled(bias, ["out"]).arranged(result)

@@ -57,13 +57,19 @@ def mean(call: Call, x: Term, dims: Dims = None, _: bool = False) -> Value:
     return shaped(call, total / math.prod(x.shape[dim] for dim in dims), dims)
 
 
-def position_of(operator: Operator, x: Term, dims: Sequence[int]) -> Term:
-    """Where the first of the largest or smallest elements lies, in row-major order over `dims`."""
-    build, x = x.build, x.detach()
+def _positions(x: Term, dims: Sequence[int]) -> Term:
+    """Of its elements, in row-major order over `dims`."""
+    build = x.build
     position = Term(build, build.full(0, torch.int64, x.shape))
     for dim in dims:
         steps = Term(build, build.iota(x.shape, dim))
         position = steps if dim == dims[0] else position * x.shape[dim] + steps
+    return position
+
+
+def position_of(operator: Operator, x: Term, dims: Sequence[int]) -> Term:
+    """Where the first of the largest or smallest elements lies."""
+    position, x = _positions(x, dims), x.detach()
     wins = x.apply("eq", x.reduce(operator, dims)) | x.apply("ne", x)
     return wins.where(position, torch.iinfo(torch.int64).max).reduce("min", dims)
 
@@ -73,20 +79,20 @@ def _argument(operator: Operator, call: Call, x: Term, dim: int | None, _: bool)
     return shaped(call, position_of(operator, x, dims), dims)
 
 
-def _with_argument(operator: Operator, call: Call, x: Term, dim: int, _: bool) -> list[Value]:
+def with_argument(operator: Operator, call: Call, x: Term, dim: Dims, _: bool) -> list[Value]:
     """The gradient goes to the one element that the index names."""
     dims = listed(x, dim)
     extreme, position = x.reduce(operator, dims), position_of(operator, x, dims)
     if dims and call.build.needs_gradient(x.value):
-        chosen = position.apply("eq", call.term(call.build.iota(x.shape, dims[0])))
+        chosen = position.apply("eq", _positions(x, dims))
         extreme = extreme.with_gradient_of(chosen.where(x, 0).reduce("sum", dims))
     return [shaped(call, each, dims) for each in (extreme, position)]
 
 
 translates("argmax")(partial(_argument, "max"))
 translates("argmin")(partial(_argument, "min"))
-translates("max.dim")(partial(_with_argument, "max"))
-translates("min.dim")(partial(_with_argument, "min"))
+translates("max.dim")(partial(with_argument, "max"))
+translates("min.dim")(partial(with_argument, "min"))
 
 
 @translates("var_mean.correction")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -30,7 +31,8 @@ def clone(call: Call, x: Term) -> Term:
     base = x.value
     while (node := call.build.producers.get(base)) and isinstance(node.op, _SHARING_MEMORY):
         base = node.operands[0]
-    is_reordering = call.likes[1].get("memory_format") not in (None, torch.preserve_format)
+    is_asked = call.likes[1].get("memory_format") not in (None, torch.preserve_format)
+    is_reordering = is_asked and call.likes[0][0].stride() != call.results[0].stride()
     return x.apply("copy") if torch.is_grad_enabled() and not node and not is_reordering else x
 
 
@@ -189,6 +191,23 @@ def diag_embed(call: Call, x: Term, offset: int, first: int, second: int) -> Val
     pair = [first % len(call.shape), second % len(call.shape)]
     zeros = call.build.full(0, x.dtype, call.shape)
     return call.build.put(zeros, x.value, *_on_diagonal(call, x.shape, offset, pair))
+
+
+@translates("as_strided.default", computes=False)
+def as_strided(call: Call, memory: Term, shape: Shape, strides: Shape, offset: int) -> Value | None:
+    """The importer gives it its operand's storage as a vector. An argument's may go on beyond."""
+    last = offset + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
+    if 0 in shape or last >= memory.shape[0]:
+        return None
+    build, order = call.build, sorted(range(len(shape)), key=lambda dim: -strides[dim])
+    if call.results[0].permute(order).is_contiguous():
+        span = build.slice(memory.value, 0, offset, offset + math.prod(shape))
+        block = build.reshape(span, tuple(shape[dim] for dim in order))
+        return build.rearrange(block, map(order.index, range(len(shape))))
+    places = call.term(build.full(offset, torch.int64, call.shape))
+    for dim, stride in enumerate(strides):
+        places += call.term(build.iota(call.shape, dim)) * stride
+    return build.take(memory.value, [places.value], [None])
 
 
 @translates("flip", computes=False)

@@ -1,6 +1,7 @@
 """The ops of the fusion IR, each with its type rule, factor rule, evaluation and gradient."""
 
-from fuser_dist.ir.ops.aten import Aten, AtenGradient
+from fuser_dist.ir.ops.aten import Aten
+from fuser_dist.ir.ops.aten_gradient import AtenGradient
 from fuser_dist.ir.ops.contract import AddProduct, Contract
 from fuser_dist.ir.ops.elementwise import Elementwise
 from fuser_dist.ir.ops.generators import Full, Iota

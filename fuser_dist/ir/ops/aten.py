@@ -13,7 +13,9 @@ from fuser_dist.errors import require
 from fuser_dist.ir.factors import FactorRule
 from fuser_dist.ir.graph import Node, TensorType, Value
 from fuser_dist.ir.op import Op
+from fuser_dist.ir.ops.aten_gradient import gradients_of
 from fuser_dist.ir.ops.aten_rules import Batching, factors_of, rule_of
+from fuser_dist.ir.ops.formats import memory_format
 from fuser_dist.ir.ops.rules import opaque
 
 if TYPE_CHECKING:
@@ -56,6 +58,8 @@ class Aten(Op):
     seeded: bool = False
     """Whether the call draws random numbers. The last operand then seeds the generator, so that
     every rank, and any recomputation, draws the same ones."""
+    is_channels_last: bool = False
+    """Whether all its tensors are images that lie so in eager."""
     _spelling: str = field(init=False, repr=False)
 
     expensive: ClassVar[bool] = True
@@ -97,10 +101,14 @@ class Aten(Op):
     ) -> Sequence[torch.Tensor]:
         if types and all(0 in type.shape for type in types) and self.batching(operands):
             return [torch.empty(type.shape, dtype=type.dtype, device=device) for type in types]
-        # Many of ATen's ops mishandle, or refuse, a layout that the user's tensor never had.
-        tensors = [
-            (x.clone() if i in self.written else x).contiguous() for i, x in enumerate(operands)
-        ]
+        return self.call(list(map(self.laid_out, operands)), device)
+
+    def laid_out(self, x: torch.Tensor) -> torch.Tensor:
+        """Many of ATen's ops mishandle, or refuse, a layout that the user's tensor never had."""
+        return x.contiguous(memory_format=memory_format(x.ndim, self.is_channels_last))
+
+    def call(self, operands: Sequence[torch.Tensor], device: torch.device) -> list[torch.Tensor]:
+        tensors = [x.clone() if i in self.written else x for i, x in enumerate(operands)]
         bind = partial(_bound, tensors=tensors, device=device)
         gpus = [device] if self.seeded and device.type == "cuda" else []
         with torch.random.fork_rng(gpus, enabled=self.seeded):
@@ -120,70 +128,10 @@ class Aten(Op):
     def gradient(
         self, build: Builder, node: Node, cotangents: Sequence[Value | None]
     ) -> Sequence[Value | None]:
-        given = {i: g for i, g in enumerate(cotangents) if g}
-        wanted = [i for i, x in enumerate(node.operands) if build.needs_gradient(x)]
-        op = AtenGradient(self, tuple(given), tuple(wanted))
-        types = [node.operands[i].type for i in wanted]
-        gradients = build.emit(op, [*node.operands, *given.values()], types)
-        return [
-            gradients[wanted.index(i)] if i in wanted else None for i in range(len(node.operands))
-        ]
+        return gradients_of(self, build, node, cotangents)
 
     def __str__(self) -> str:
         return str(self.overload).removesuffix(".default")
-
-
-@dataclass(frozen=True)
-class AtenGradient(Op):
-    """Runs `forward` again under autograd. Takes its operands and then the cotangents of the
-    results `given`; returns the gradients of the operands `wanted`."""
-
-    forward: Aten
-    given: tuple[int, ...]
-    wanted: tuple[int, ...]
-
-    expensive: ClassVar[bool] = True
-
-    @property
-    def allocates(self) -> bool:
-        return self.forward.allocates
-
-    def check(self, node: Node) -> None:
-        types = [node.operands[i].type for i in self.wanted]
-        require(types == [x.type for x in node.results], "gradients have their operands' types")
-
-    def factors(self, node: Node) -> FactorRule:
-        count = len(node.operands) - len(self.given)
-        if batching := self.forward.batching(node.operands[:count]):
-            given = zip(self.given, node.operands[count:], strict=True)
-            cotangents = [batching.of_result(i, x.ndim) for i, x in given]
-            results = [batching.operands[index] for index in self.wanted]
-            return factors_of(node, [*batching.operands, *cotangents], results)
-        return opaque(node)
-
-    def evaluate(
-        self, operands: Sequence[torch.Tensor], types: Sequence[TensorType], device: torch.device
-    ) -> Sequence[torch.Tensor]:
-        count = len(operands) - len(self.given)
-        if not any(cotangent.numel() for cotangent in operands[count:]):
-            return [torch.zeros_like(operands[i]) for i in self.wanted]
-        primals = [x.detach().requires_grad_(i in self.wanted) for i, x in enumerate(operands)]
-        with torch.enable_grad():
-            results = self.forward.evaluate(primals[:count], (), device)
-        pairs = zip(self.given, primals[count:], strict=True)
-        live = {i: g.contiguous() for i, g in pairs if results[i].requires_grad}
-        if not live:
-            return [torch.zeros_like(primals[i]) for i in self.wanted]
-        gradients = torch.autograd.grad(
-            [results[i] for i in live],
-            [primals[i] for i in self.wanted],
-            list(live.values()),
-            materialize_grads=True,
-        )
-        return [gradient.detach().to_dense() for gradient in gradients]
-
-    def __str__(self) -> str:
-        return f"{self.forward}.backward"
 
 
 def _bound(argument: object, tensors: Sequence[torch.Tensor], device: torch.device) -> object:

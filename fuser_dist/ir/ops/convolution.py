@@ -15,12 +15,10 @@ from fuser_dist.ir.factors import FactorRule
 from fuser_dist.ir.graph import Node, Shape, TensorType, Value
 from fuser_dist.ir.op import Op, Work
 from fuser_dist.ir.ops.aten_rules import Labels, factors_of
+from fuser_dist.ir.ops.formats import memory_format
 
 if TYPE_CHECKING:
     from fuser_dist.ir.builder import Builder
-
-CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
-"""By the number of dimensions."""
 
 
 class Geometry(NamedTuple):
@@ -52,13 +50,8 @@ class Convolving(Op):
         values = node.operands + node.results
         require(len({(x.ndim, x.dtype) for x in values}) == 1, "all have one rank and one dtype")
 
-    def order(self, ndim: int) -> list[int]:
-        """Of its tensors' dimensions in memory, outermost first."""
-        return [0, *range(2, ndim), 1] if self.is_channels_last else list(range(ndim))
-
     def _laid_out(self, x: torch.Tensor) -> torch.Tensor:
-        order = CHANNELS_LAST[x.ndim] if self.is_channels_last else torch.contiguous_format
-        return x.contiguous(memory_format=order)
+        return x.contiguous(memory_format=memory_format(x.ndim, self.is_channels_last))
 
     def _multiplications(self, images: Shape, weight: Shape) -> int:
         """About: the images' borders are not told apart."""

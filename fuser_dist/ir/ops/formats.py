@@ -1,0 +1,24 @@
+"""The two ways in which torch lays out images: in planes, or with their channels last."""
+
+from __future__ import annotations
+
+import torch
+
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+"""By the number of dimensions."""
+
+
+def has_channels_last(x: torch.Tensor) -> bool:
+    """And could not be taken for planes."""
+    if x.ndim not in _CHANNELS_LAST:
+        return False
+    return x.is_contiguous(memory_format=_CHANNELS_LAST[x.ndim]) and not x.is_contiguous()
+
+
+def memory_format(ndim: int, is_channels_last: bool) -> torch.memory_format:
+    return _CHANNELS_LAST[ndim] if is_channels_last else torch.contiguous_format
+
+
+def memory_order(ndim: int, is_channels_last: bool) -> list[int]:
+    """Of the dimensions, outermost first."""
+    return [0, *range(2, ndim), 1] if is_channels_last else list(range(ndim))

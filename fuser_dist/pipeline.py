@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from fuser_dist.cut.bucket import bucket_gradients
-from fuser_dist.cut.saving import Cut, cut
+from fuser_dist.cut.saving import Cut, Writes, cut
 from fuser_dist.cut.unused import without_cotangents
 from fuser_dist.ir.graph import Graph
 from fuser_dist.ir.verify import verify
@@ -34,6 +34,7 @@ from fuser_dist.transforms.biases import add_biases_unrounded
 from fuser_dist.transforms.differentiate import Joint, differentiate
 from fuser_dist.transforms.half_attention import attend_in_float16
 from fuser_dist.transforms.online_attention import attend_online
+from fuser_dist.transforms.passing import pass_gradients_on
 from fuser_dist.transforms.simplify import simplify
 from fuser_dist.transforms.tiling import tile_long_values
 from host_ir import Program, View, usage
@@ -75,6 +76,8 @@ def shard(problem: Problem, machine: Machine) -> Sharded:
         axes = len(machine.mesh.shape)
         graph = tile_long_values(graph, problem.long_dims, problem.returned, problem.tiling, axes)
     joint = differentiate(_checked(constrain_placed(graph, machine.mesh)), problem.trained)
+    if problem.is_plain:
+        joint = pass_gradients_on(joint, problem.graph)
     graph = _checked(add_biases_unrounded(simplify(joint.graph, is_sharded)))
     results = graph.outputs[: len(problem.graph.outputs)]
 
@@ -134,7 +137,8 @@ class Compilation:
         problem = self.sharded.problem
         joint = _checked(stream_contractions(self.planned.graph, self.planned.plans))
         inputs, outputs = len(problem.shardings), len(problem.graph.outputs)
-        return cut(joint, inputs, outputs, problem.mutated, problem.state, self.scratch is not None)
+        writes = Writes(problem.mutated, problem.state, problem.kept)
+        return cut(joint, inputs, outputs, writes, self.scratch is not None)
 
     @cached_property
     def forward(self) -> Lowered:

@@ -53,6 +53,10 @@ class Problem:
     """Whether a plain tensor is its rank's own: see `sharding.local_shards`."""
     may_overwrite: bool = True
     """Whether a mutated input's new contents may be stored in it, as no other shares its memory."""
+    kept: tuple[int, ...] = ()
+    """The outputs that eager keeps for backward, so that their holder may not write to them."""
+    is_plain: bool = False
+    """Whether no argument or result is a DTensor, so that one's gradient can be another's."""
 
     def __post_init__(self) -> None:
         for value in self.graph.values:

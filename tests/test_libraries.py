@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
 import fuser_dist
 from tests.ranks import DEVICE, KERNELS, ON_GPU, S, assert_near, check
@@ -123,3 +124,61 @@ def test_the_callers_autocast_does_not_reach_an_op_that_is_outside_it():
         pairs = zip(fuser_dist.compile(exact)(x, weight), exact(x, weight), strict=True)
     for ours, eagers in pairs:
         assert_near(ours, eagers, 1e-3)
+
+
+def turned(x):
+    return x.permute(0, 3, 1, 2)
+
+
+BY_ATEN = {
+    "max_pool2d_with_indices": lambda x: F.max_pool2d(turned(x), 3, 2, 1),
+    "avg_pool2d": lambda x: F.avg_pool2d(x, 3, 1, 1),
+    "upsample_bilinear2d": lambda x: F.interpolate(turned(x), scale_factor=1.5, mode="bilinear"),
+    "reflection_pad2d": lambda x: F.pad(x, (1, 2, 0, 1), mode="reflect"),
+    "cumsum": lambda x: x.cumsum(1),
+    "logcumsumexp": lambda x: x.logcumsumexp(2),
+    "topk": lambda x: x.topk(2).values,
+    "_cdist_forward": lambda x: torch.cdist(x, x[:, :, :2].detach() + 1, p=1.5),
+}
+
+
+@pytest.mark.parametrize("name", BY_ATEN)
+def test_backward_does_not_repeat_a_pooling_or_a_scan(name):
+    def function(x):
+        return BY_ATEN[name](x.sin()).cos()
+
+    x = torch.randn(3, 5, 6, 4, dtype=torch.float64, requires_grad=True)
+    assert not check(function, [x], [[S(0)]], (2,)).explanation.forward.collectives
+    x, compiled, counts = x.to(DEVICE), fuser_dist.compile(function), []
+    for each in (compiled, function):
+        loss = each(x).sum()
+        with Counted() as counted:
+            torch.autograd.grad(loss, x)
+        counts.append(counted.calls[name])
+    assert counts[0] == counts[1]
+
+
+def test_pooling_keeps_channels_last():
+    layers = nn.Conv2d(4, 4, 3), nn.MaxPool2d(3, 2), nn.Conv2d(4, 4, 2), nn.SiLU()
+    net = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1))
+    net.double().to(memory_format=torch.channels_last)
+    x = channels_last(torch.randn(3, 4, 11, 11, dtype=torch.float64)).requires_grad_()
+    assert not check(net, [x], [[S(0)]], (2,)).explanation.forward.collectives
+    compiled, x = fuser_dist.compile(net.to(DEVICE)), x.to(DEVICE)
+    compiled(x)
+    with Counted() as counted:
+        torch.autograd.grad(compiled(x).square().sum(), x)
+    assert not counted.calls["clone"]
+
+
+def test_a_convolution_of_no_channels():
+    given = [torch.randn(shape, device=DEVICE) for shape in [(2, 0, 5, 5), (4, 0, 3, 3), (4,)]]
+    torch.testing.assert_close(fuser_dist.compile(F.conv2d)(*given), F.conv2d(*given))
+
+
+@pytest.mark.parametrize("name", ["max_pool2d_with_indices", "upsample_bilinear2d"])
+def test_a_checkpoint_around_a_first_call(name):
+    x = torch.randn(3, 5, 6, 4, dtype=torch.float64, device=DEVICE, requires_grad=True)
+    ours = checkpoint(fuser_dist.compile(BY_ATEN[name]), x, use_reentrant=False)
+    gradients = (torch.autograd.grad(y.square().sum(), x) for y in (ours, BY_ATEN[name](x)))
+    torch.testing.assert_close(*gradients)

@@ -16,6 +16,7 @@ from fuser_dist.frontend.stretch import (
     is_switch,
     name_of,
     operands_of,
+    reads_data,
     switch,
     switch_back,
     whole_graph,
@@ -62,13 +63,19 @@ def interpret(stretch: Stretch, trace: Trace, arguments: Sequence[Any]) -> Any:
     """The stretch's outputs. Raises `NotCaptured` with a node that only torch can run."""
     values = dict(zip(stretch.inputs, arguments, strict=True))
     before, pending = modes(), iter(stretch.nodes)
+    versions: dict[fx.Node, int] = {}
     try:
         for node in pending:
             trace.origin = node
             values[node] = _captured(node, trace, values)
+            if reads_data(node):
+                versions[node] = values[node]._version
     finally:
         switch_back(pending, values)
         trace.origin = None
+    for node, version in versions.items():
+        if values[node]._version != version:
+            raise NotCaptured("a write to `data` is hidden from autograd", node)
     if modes() != before:
         raise NotCaptured("it switches a mode for good", next(filter(is_switch, stretch.nodes)))
     return fx.map_arg(stretch.outputs, values.__getitem__)

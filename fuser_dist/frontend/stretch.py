@@ -49,7 +49,8 @@ class Stretch:
         return parts
 
     def hoisted(self) -> list[Stretch | fx.Node]:
-        """First the arithmetic on Python's numbers, and then one stretch of all else."""
+        """First the arithmetic on Python's numbers and the arguments' `data`, and then one stretch
+        of all else."""
         numeric = {x: None for x in self.inputs if dynamo.is_wrapped_number(x) or _is_number(x)}
         for node in self.nodes:
             is_returned = node.target is torch.scalar_tensor and all(
@@ -57,8 +58,9 @@ class Stretch:
             )
             if (_is_number(node) or is_returned) and numeric.keys() >= {*node.all_input_nodes}:
                 numeric[node] = None
-        rest = stretch_of([node for node in self.nodes if node not in numeric])
-        return [*(node for node in self.nodes if node in numeric), rest]
+        first = {*numeric, *filter(_is_arguments_data, self.nodes)}
+        rest = stretch_of([node for node in self.nodes if node not in first])
+        return [*(node for node in self.nodes if node in first), rest]
 
 
 def stretch_of(nodes: Sequence[fx.Node]) -> Stretch:
@@ -79,7 +81,7 @@ def whole_graph(graph: fx.Graph) -> Stretch:
 def tidy(module: fx.GraphModule) -> None:
     """Takes out what was there for Dynamo alone, and keeps a tuple's items next to it.
 
-    `Tensor.data` becomes `detach`, as our tracer cannot follow it.
+    `Tensor.data` is read as an attribute, which our tracer can follow, and once for an argument.
     """
     for part in module.modules():
         if isinstance(part, fx.GraphModule):
@@ -88,7 +90,11 @@ def tidy(module: fx.GraphModule) -> None:
                     node.replace_all_uses_with(node.args[0])
                     part.graph.erase_node(node)
                 elif name_of(node) == "_get_data_attr":
-                    node.op, node.target = "call_method", "detach"
+                    node.target, node.args = getattr, (node.args[0], "data")
+                    first = next(filter(reads_data, sorted(node.args[0].users)))
+                    if first is not node and _is_arguments_data(node):
+                        node.replace_all_uses_with(first)
+                        part.graph.erase_node(node)
                 elif _unpacks(node) and node.args[0].op != "placeholder":
                     node.args[0].append(node)
             part.recompile()
@@ -148,6 +154,19 @@ def switch_back(rest: Iterable[fx.Node], values: dict[fx.Node, Any]) -> None:
 def is_transform(node: fx.Node) -> bool:
     """Whether one of `torch.func`'s transforms starts here, whose tensors we cannot read."""
     return bool(_TRANSFORM.search(name_of(node)))
+
+
+def reads_data(node: fx.Node) -> bool:
+    """It gives the same memory as a tensor of its own, whose writes autograd does not count."""
+    return node.target is getattr and node.args[1] == "data"
+
+
+def _is_arguments_data(node: fx.Node) -> bool:
+    """Of one that no node gives another shape or other memory."""
+    if not reads_data(node):
+        return False
+    (tensor,) = node.all_input_nodes
+    return tensor.op == "placeholder" and not any(name_of(x).endswith("_") for x in tensor.users)
 
 
 def _is_number(node: fx.Node) -> bool:

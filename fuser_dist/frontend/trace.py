@@ -66,14 +66,18 @@ class Trace:
         """The node of Dynamo's graph that is being run."""
         self.inner: fx.Node | None = None
         """The node being run, if `origin` holds graphs of its own."""
+        self.kept: tuple[int, ...] = ()
+        """The places of the recorded function's results that autograd has saved."""
         self._mode = _fake_mode()
         self._fakes: dict[int, torch.Tensor] = {}
         self._reals: dict[int, torch.Tensor] = {}
 
     def fake(self, real: torch.Tensor) -> torch.Tensor:
         """A new, whole tensor like `real`, which may be a DTensor."""
+        with torch._C.DisableTorchFunction():
+            is_leaf = is_trained_leaf(real)
         with self._mode, _unrecorded():
-            return _blank(real, self.device if real.is_meta else real.device, real.is_leaf)
+            return _blank(real, self.device if real.is_meta else real.device, is_leaf)
 
     def constant(self, real: torch.Tensor) -> torch.Tensor:
         """The one fake for a tensor that is not an argument."""
@@ -98,13 +102,21 @@ class Trace:
         tensors: Sequence[torch.Tensor],
     ) -> fx.GraphModule:
         """The graph from `tensors` to the results of `function`."""
+        saved: list[torch.Tensor] = []
+
+        def note_saved(tensor: torch.Tensor) -> None:
+            if self.inner is None:  # Within a checkpoint, eager saves nothing.
+                saved.append(tensor)
 
         def recorded(*fakes: torch.Tensor) -> list[torch.Tensor]:
-            # The hooks of a checkpoint around this call must not see what the trace saves.
-            own_hooks = torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda x: x)
-            with own_hooks, _Recorder(self):
+            with _saving_to(note_saved), _Recorder(self):
                 # A result that is a real tensor is swapped like an argument.
-                return [torch.ops.aten.alias(x) for x in function(fakes)]
+                results = [torch.ops.aten.alias(x) for x in function(fakes)]
+            with torch._C.DisableTorchFunction():
+                storages = set(map(storage_of, filter(is_ordinary, saved)))
+                self.kept = tuple(i for i, x in enumerate(results) if storage_of(x) in storages)
+            saved.clear()
+            return results
 
         fakes = list(map(self.fake, tensors))
         with _modes_kept(), self._mode:
@@ -126,6 +138,11 @@ def fake_results_forgotten() -> Iterator[None]:
 
 def is_fake(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, fake_tensor.FakeTensor)
+
+
+def is_trained_leaf(tensor: torch.Tensor) -> bool:
+    """Never under `no_grad`, where to ask a view that has been written to would raise."""
+    return torch.is_grad_enabled() and tensor.requires_grad and tensor.is_leaf
 
 
 def is_ordinary(tensor: torch.Tensor) -> bool:
@@ -205,7 +222,7 @@ def decomposition(
         with torch._C.DisableTorchFunction():
             return overload._op_dk(composite, *arguments, **keywords)
 
-    with _fake_mode():
+    with _fake_mode(), _saving_to(lambda _: None):
         # Some ops choose their parts by whether a gradient is wanted.
         fakes = [_blank(x, x.device, is_leaf=False) for x in tensors]
         try:
@@ -276,6 +293,11 @@ def _blank(like: torch.Tensor, device: torch.device, is_leaf: bool) -> torch.Ten
         return blank.requires_grad_()
     computed: torch.Tensor = _Computed.apply(blank, torch.empty((), requires_grad=True))
     return computed
+
+
+def _saving_to(note: Callable[[torch.Tensor], None]) -> AbstractContextManager[None]:
+    """The hooks of a checkpoint around the call must not see what a trace saves for backward."""
+    return torch.autograd.graph.saved_tensors_hooks(note, lambda x: x)
 
 
 def _fake_mode() -> fake_tensor.FakeTensorMode:

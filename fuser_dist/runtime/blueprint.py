@@ -28,6 +28,7 @@ class Blueprint:
     outputs: tuple[Sharding, ...]
     differentiable: tuple[int, ...]
     gradients: tuple[int, ...]
+    passed: tuple[tuple[int, int], ...]
     saved: tuple[int, ...]
     spread: tuple[tuple[int, ...], ...]
     """For the outputs and then the gradients: see `spread_by_atomics`."""
@@ -47,6 +48,7 @@ def blueprint_of(compilation: Compilation) -> Blueprint:
         outputs=tuple(sharded.outputs),
         differentiable=joint.differentiable,
         gradients=joint.gradients,
+        passed=joint.passed,
         saved=compilation.saved,
         spread=spread_by_atomics(compilation.planned.graph, machine.mesh) if may_spread else (),
         warning=warning_of_wholes(compilation),

@@ -18,6 +18,7 @@ from fuser_dist.frontend.outcome import capture_stretch
 from fuser_dist.frontend.placing import meshes_named
 from fuser_dist.frontend.sources import users_line_of
 from fuser_dist.frontend.stretch import Stretch
+from fuser_dist.frontend.trace import is_trained_leaf
 from fuser_dist.runtime import prediction, tile_memory
 from fuser_dist.runtime.by_torch import share_write
 from fuser_dist.runtime.copies import take_first
@@ -64,7 +65,7 @@ class Bound:
         self._used = [places[index] for index in traced.used]
         used = [given[place] for place in self._used]
         state = _state_among(used, invocation) if traced.problem.trained else ()
-        self._problem = replace(traced.problem, state=state)
+        self._problem = replace(traced.problem, state=state, is_plain=mesh is None)
         self._converted = [
             index
             for index, (x, value) in enumerate(zip(used, self._problem.graph.inputs, strict=False))
@@ -245,8 +246,7 @@ def _write_back(target: torch.Tensor, contents: torch.Tensor) -> None:
         # A kernel has stored it there, of which autograd knows nothing.
         torch.autograd.graph.increment_version([target] if tile is target else [target, tile])
         return
-    is_leaf = target.is_leaf and target.requires_grad
-    with torch.set_grad_enabled(torch.is_grad_enabled() and not is_leaf):
+    with torch.set_grad_enabled(torch.is_grad_enabled() and not is_trained_leaf(target)):
         target.copy_(contents)
 
 

@@ -208,6 +208,10 @@ class Executable:
         for place, tile in zip(kept, tiles, strict=True):
             index = self.blueprint.gradients[place]
             gradients[index] = _wrap(self._inputs[index], tile)
+        if self.blueprint.passed:
+            known = [*cotangents, *gradients]
+            for index, place in self.blueprint.passed:
+                gradients[index] = known[place]
         return gradients
 
     def _is_shared(self, tiled: _Tiled | None) -> bool:

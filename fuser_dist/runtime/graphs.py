@@ -66,8 +66,8 @@ class Graph:
         tidy(module)
         self._module, self._break = module, dynamo.break_after(module)
         self._stretch = stretch = whole_graph(module.graph)
-        *numeric, _ = parts = stretch.hoisted()
-        self._plan: Plan = Steps(stretch, parts, {}) if numeric else Piece(stretch)
+        *first, _ = parts = stretch.hoisted()
+        self._plan: Plan = Steps(stretch, parts, {}) if first else Piece(stretch)
         self._is_checked = self._has_local_shards = False
 
     def __call__(self, *arguments: Any) -> Any:

@@ -99,6 +99,7 @@ def pose(
         held=options.held,
         idle=options.idle,
         has_local_shards=options.has_local_shards,
+        kept=traced.kept if torch.is_grad_enabled() else (),
     )
     if tiling := options.tiling:
         long_dims = tuple(long_dims_of(x, tiling.least) for x in chosen) + ((),) * traced.random

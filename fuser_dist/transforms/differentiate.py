@@ -20,6 +20,9 @@ class Joint:
     graph: Graph
     differentiable: tuple[int, ...]
     gradients: tuple[int, ...]
+    passed: tuple[tuple[int, int], ...] = ()
+    """More inputs with gradients, each with the place of its own among those of all the outputs
+    and then of all the inputs: see `passing`."""
 
 
 class _Reverse(Builder):

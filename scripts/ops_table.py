@@ -13,11 +13,12 @@ These ATen ops are translated, with their in-place and `out=` forms and their gr
 whatever torch decomposes into them. They shard by their factor rules and fuse with their
 neighbours. ATen evaluates any other op, as it does arithmetic on complex and 8-bit floating types,
 and `explain` says so. Pointwise ops, scans, sorts, `topk`, `cdist`, convolutions, pooling and
-upsampling then work on tiles along their batch dimensions. The rest get whole operands. Backward
-runs such an op again, unless it is a convolution.
+upsampling then work on tiles along their batch dimensions. The rest get whole operands, and
+backward runs them again.
 
 A convolution is cuDNN's, in the memory format that eager would use. Kernels add its bias. One that
 only mixes the channels of a single image is a matrix product, whose pixels can be sharded too.
+Pooling and upsampling keep channels last too.
 
 `grouped_mm` runs as one ATen product for each group, after reading the offsets on the host. Its
 groups, rows, columns and sum can each be sharded. With sharded groups, as in expert parallelism,
@@ -27,9 +28,10 @@ Attention that is written out is recognised: a product, constant scales, added b
 fill with -inf, a softmax and a product. Its logits are then never stored.
 
 `unfold` is translated only where it takes a band of a mask that is made from constants. That mask
-is then never formed. Average pooling is translated where its windows cover the image once, and
-`upsample_nearest2d` by powers of two. `view_as_real` of a complex product, as in a rotary embedding,
-is computed in real numbers.
+is then never formed. Average pooling is translated where its windows cover the image once,
+`adaptive_max_pool2d` for a whole image, and `upsample_nearest2d` by powers of two. `view_as_real`
+of a complex product, as in a rotary embedding, is computed in real numbers. Casts from and to
+`float8_e4m3fn` and `float8_e5m2` fuse, though not into a kernel that multiplies by a weight.
 
 | Kind | Ops |
 |---|---|
@@ -59,10 +61,10 @@ benchmark, and needs no GPU.
 
 ## Updates in place
 
-In a call without gradients, a kernel stores an argument's new contents straight into it, if they are
-elementwise work or a scatter and nothing reads the old ones later. So an optimizer's step takes no
-memory, and `cache[:, positions] = keys` writes only those entries. Any other update, such as that of
-a slice, computes the whole tensor apart and copies it back.
+In a call without gradients, a kernel stores an argument's new contents straight into it, if they
+are elementwise work or a scatter and nothing reads the old ones later. So an optimizer's step takes
+no memory, and `cache[:, positions] = keys` writes only those entries. Any other update, such as
+that of a slice, computes the whole tensor apart and copies it back.
 
 ## Indexing
 

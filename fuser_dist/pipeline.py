@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import compress
 
 from fuser_dist.cut.bucket import bucket_gradients
-from fuser_dist.cut.saving import Cut, Writes, cut
+from fuser_dist.cut.saving import Cut, cut
 from fuser_dist.cut.unused import without_cotangents
 from fuser_dist.ir.graph import Graph
 from fuser_dist.ir.verify import verify
@@ -137,17 +138,17 @@ class Compilation:
         problem = self.sharded.problem
         joint = _checked(stream_contractions(self.planned.graph, self.planned.plans))
         inputs, outputs = len(problem.shardings), len(problem.graph.outputs)
-        writes = Writes(problem.mutated, problem.state, problem.kept)
-        return cut(joint, inputs, outputs, writes, self.scratch is not None)
+        return cut(joint, inputs, outputs, problem.mutated, problem.state, self.scratch is not None)
 
     @cached_property
     def forward(self) -> Lowered:
         problem, graph = self.sharded.problem, self.halves.forward
         arguments = list(map(views.argument, graph.inputs, problem.strides))
-        returned, updates = len(problem.graph.outputs), {}
+        updates = {}
         if problem.may_overwrite and not problem.trained:
             updates = dict(enumerate(problem.mutated, problem.returned))
-        return self._lower("forward", graph, arguments, returned, [], updates)
+        orders = list(map(problem.output_order, range(len(problem.graph.outputs))))
+        return self._lower("forward", graph, arguments, orders, [], updates)
 
     @cached_property
     def saved(self) -> tuple[int, ...]:
@@ -170,9 +171,12 @@ class Compilation:
                 for view, index in zip(saved, self.saved, strict=True)
                 if index >= len(forward.arguments) + len(self.sharded.outputs)
             ]
-            arguments = [*saved, *map(views.fresh, given)]
+            problem, joint = self.sharded.problem, self.sharded.joint
+            as_outputs = [problem.output_order(i) for i in compress(joint.differentiable, present)]
+            as_inputs = [problem.input_order(i) for i in compress(joint.gradients, kept)]
+            arguments = [*saved, *map(views.fresh, given, as_outputs)]
             graph = bucket_gradients(graph)
-            lowered = self._lower("backward", graph, arguments, len(graph.outputs), donated, {})
+            lowered = self._lower("backward", graph, arguments, as_inputs, donated, {})
             self._backwards[present] = lowered, kept
         return self._backwards[present]
 
@@ -199,13 +203,13 @@ class Compilation:
         name: str,
         graph: Graph,
         arguments: list[View],
-        returned: int,
+        orders: Sequence[views.Order],
         donated: list[View],
         updates: Mapping[int, int],
     ) -> Lowered:
         machine = self.sharded.machine
         target = machine.backend.target
-        graph = split_floats(with_copies(graph, returned), target, self.scratch is not None)
+        graph = split_floats(with_copies(graph, len(orders)), target, self.scratch is not None)
         graph = _checked(fold_activations(fold_addends(in_one_pass(graph), target)))
         if self.scratch is None:
             graph = _checked(segment(graph, target))
@@ -214,7 +218,7 @@ class Compilation:
             graph = segment(graph, target, is_lean=True)
             graph = _checked(stream_rows(graph, self.scratch, target))
         mesh, backend, pushes = machine.mesh, machine.backend, machine.transport == "symmetric"
-        program = lower(name, graph, arguments, returned, donated, mesh, backend, pushes, updates)
+        program = lower(name, graph, arguments, orders, donated, mesh, backend, pushes, updates)
         return Lowered(graph, program)
 
 

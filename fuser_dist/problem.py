@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from fuser_dist.errors import Unsupported
 from fuser_dist.ir.graph import Graph
+from fuser_dist.ir.ops.formats import order_by
 from fuser_dist.lower.kernels import Backend
 from fuser_dist.sharding.cost import Topology, elements
 from fuser_dist.sharding.placements import from_placements, to_placements
@@ -53,10 +54,10 @@ class Problem:
     """Whether a plain tensor is its rank's own: see `sharding.local_shards`."""
     may_overwrite: bool = True
     """Whether a mutated input's new contents may be stored in it, as no other shares its memory."""
-    kept: tuple[int, ...] = ()
-    """The outputs that eager keeps for backward, so that their holder may not write to them."""
     is_plain: bool = False
     """Whether no argument or result is a DTensor, so that one's gradient can be another's."""
+    orders: tuple[tuple[int, ...], ...] = ()
+    """Of the first outputs' dimensions in memory, outermost first. Any others are contiguous."""
 
     def __post_init__(self) -> None:
         for value in self.graph.values:
@@ -66,6 +67,14 @@ class Problem:
     @property
     def returned(self) -> int:
         return len(self.graph.outputs) - len(self.mutated)
+
+    def input_order(self, index: int) -> tuple[int, ...]:
+        strides = self.strides[index]
+        return order_by(strides) if strides else tuple(range(self.graph.inputs[index].ndim))
+
+    def output_order(self, index: int) -> tuple[int, ...]:
+        is_given = index < len(self.orders)
+        return self.orders[index] if is_given else tuple(range(self.graph.outputs[index].ndim))
 
     @property
     def argument_bytes(self) -> int:

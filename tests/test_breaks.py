@@ -38,7 +38,14 @@ def packed(x):
     return nn.utils.rnn.pad_packed_sequence(rows)[0]
 
 
+def clamped_data(x):
+    y = x * 2
+    y.data.clamp_(max=0.5)
+    return y.sin()
+
+
 DYNAMIC = {
+    "written_data": clamped_data,
     "vmap": lambda x: torch.vmap(torch.dot)(x, x.cos()) * x[:, 0],
     "packed": packed,
     "data": lambda x: x * (x - x.data.mean()),

@@ -1,9 +1,9 @@
-"""What shares memory in eager: gradients that are passed on, saved outputs, `data` and strides."""
+"""What shares memory in eager: gradients that are passed on, results, `data` and strides."""
 
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.utils.checkpoint import checkpoint
+from torch.utils import _pytree as pytree
 
 from tests.test_state import C, agree, randn
 
@@ -58,29 +58,31 @@ def test_gradients_accumulate_apart(name):
     agree(story)
 
 
-def test_backward_reads_a_sum_that_eager_saves_and_not_its_terms():
-    def story(wrap):
-        *terms, weight = given = leaves()
-        terms = [x * 2 for x in terms]
-        total, normed = wrap(add_and_norm)(*terms, weight)
-        terms[0].zero_()
-        return torch.autograd.grad((total * normed).sum(), given)
-
-    agree(story)
-
-
-@pytest.mark.parametrize("name", ["a result that eager does not save", "within a checkpoint"])
-def test_a_result_may_be_written_to(name):
-    def function(x):
-        if name == "within a checkpoint":
-            return checkpoint(torch.exp, x, use_reentrant=False)
-        return x.exp() * 1
-
+def test_a_result_may_be_written_to_if_only_an_unused_one_needs_it():
     def story(wrap):
         x = randn(5, requires_grad=True)
-        return torch.autograd.grad(wrap(function)(x).add_(1).square().sum(), x)
+        hidden, _ = wrap(lambda x: (y := x.sin() * 2, y.norm()))(x)
+        return torch.autograd.grad(hidden.add_(1).square().sum(), x)
 
     agree(story)
+
+
+def centred_and_then_moved(x, centre):
+    y = (x - centre).tanh()
+    centre.data.mul_(0.5).add_(x.data)
+    return y
+
+
+def centred_and_then_replaced(x, centre):
+    y = (x - centre).tanh()
+    centre.data = x.detach() * 2
+    return y
+
+
+def masked_before_its_use(x, weight):
+    y = x * weight
+    y.data.masked_fill_(x > 0, -3)
+    return y.softmax(0) * x
 
 
 def clamped_after_its_use(x, weight):
@@ -101,7 +103,11 @@ def stepped(x, weight):
     return x.sin()
 
 
-@pytest.mark.parametrize("function", [clamped_after_its_use, doubled_result, stepped])
+HIDDEN_WRITES = [centred_and_then_moved, centred_and_then_replaced, masked_before_its_use]
+HIDDEN_WRITES += [clamped_after_its_use, doubled_result, stepped]
+
+
+@pytest.mark.parametrize("function", HIDDEN_WRITES)
 def test_autograd_does_not_see_a_write_to_data(function):
     def story(wrap):
         compiled, given = wrap(function), [randn(5, requires_grad=True) for _ in range(2)]
@@ -140,6 +146,7 @@ STRIDED = {
     "at an offset in its storage": lambda x: x.as_strided((2, 2), (2, 1), 5) * 1,
     "past its end": lambda x: x[:2].as_strided((3, 2), (2, 1)) * 1,
     "past the argument's end": lambda x: x.as_strided((10,), (1,)) * 1,
+    "of another dtype": lambda x: torch.complex(x, x + 9).imag.as_strided((3,), (2,)) * 1,
     "of a part": lambda x: torch.cat([x, y := x + 1]).sum() * y.as_strided((2, 2), (3, 1), 1),
 }
 
@@ -154,3 +161,37 @@ def test_as_strided_counts_from_where_eager_does(name):
         return results, torch.autograd.grad(sum(x.square().sum() for x in results), memory)
 
     agree(story)
+
+
+def viewed_after_a_break(x):
+    y = x.transpose(0, 2) * 2
+    return y.transpose(0, 2).view(-1).sin() if y.sum() < 1e9 else y
+
+
+LAYOUTS = {
+    "turned": lambda x: x.permute(2, 0, 1).sin(),
+    "like its argument": torch.sin,
+    "twice, in two orders": lambda x: (x.cos().contiguous(), x.cos()),
+    "a product": lambda x: (x @ x[0].T).mT,
+    "of a part": lambda x: x.mT[:, 1:] * 2,
+    "viewed after a break": lambda x: viewed_after_a_break(x.contiguous()),
+}
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2), (2, 0, 1)], ids=str)
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_results_lie_as_eagers_do(name, order):
+    def story(wrap):
+        x = randn(3, 4, 5).permute(order).requires_grad_()
+        results = pytree.tree_leaves(wrap(LAYOUTS[name])(x))
+        sum(y.square().sum() for y in results).backward()
+        return results, [y.stride() for y in results], x.grad
+
+    agree(story)
+
+
+def test_a_gradient_lies_as_its_argument_does():
+    x = randn(3, 4, 5).permute(2, 0, 1).requires_grad_()
+    (gradient,) = torch.autograd.grad(C(lambda x: x.sin().sum(0))(x).sum(), x)
+    assert gradient.stride() == x.stride()
+    torch.testing.assert_close(gradient, x.cos())

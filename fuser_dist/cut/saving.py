@@ -1,8 +1,8 @@
 """What backward is handed by forward, and what it computes again.
 
 Saved are the operands and results of large contractions, in whichever sharding is smallest, and a
-residual stream. So is an output that eager keeps. Norms, gates and projections by small weights are
-recomputed: they fuse into kernels that read the same memory anyway.
+residual stream. Norms, gates and projections by small weights are recomputed: they fuse into
+kernels that read the same memory anyway.
 """
 
 from __future__ import annotations
@@ -34,21 +34,18 @@ class Cut:
     saved: tuple[Value, ...]
 
 
-@dataclass(frozen=True)
-class Writes:
-    """What the caller does to its tensors between forward and backward, by their indices."""
-
-    overwritten: Collection[int]
-    """The inputs that it will change, which are saved as copies."""
-    state: Collection[int]
-    """Those that it may change, unless a gradient rule reads them: then eager forbids it too."""
-    kept: Collection[int]
-    """The outputs that it may not change."""
-
-
-def cut(joint: Graph, inputs: int, outputs: int, writes: Writes, is_lean: bool) -> Cut:
-    """`inputs` and `outputs` count the joint graph's primal ones. `is_lean` says that memory is
-    short, so that products are repeated even by cuBLAS."""
+def cut(
+    joint: Graph,
+    inputs: int,
+    outputs: int,
+    overwritten: Collection[int],
+    state: Collection[int],
+    is_lean: bool,
+) -> Cut:
+    """`inputs` and `outputs` count the joint graph's primal ones. The caller will change the
+    inputs at the indices `overwritten` after forward, so those are saved as copies. It may
+    change those at `state`, unless a gradient rule reads them: then eager forbids it too.
+    `is_lean` says that memory is short, so that products are repeated even by cuBLAS."""
     primals, cotangents = joint.inputs[:inputs], joint.inputs[inputs:]
     results, gradients = joint.outputs[:outputs], joint.outputs[outputs:]
     # Forward can also keep, whole, what passes through one of its loops in chunks.
@@ -58,9 +55,8 @@ def cut(joint: Graph, inputs: int, outputs: int, writes: Writes, is_lean: bool) 
     forward = Graph(primals, joint.cone([*results, *wholes, *joint.assertions]).nodes, results)
     known = set(forward.values)
     needed = [value for value in joint.cone(gradients, known).inputs if value in known]
-    intact = {value for index, value in enumerate(primals) if index not in writes.overwritten}
-    intact -= {primals[index] for index in writes.state} - {_origin(x, forward) for x in needed}
-    kept = {results[index] for index in writes.kept}
+    intact = {value for index, value in enumerate(primals) if index not in overwritten}
+    intact -= {primals[index] for index in state} - {_origin(x, forward) for x in needed}
     unrepeatable = set(_unrepeatable(forward, is_lean))
 
     def keep(value: Value) -> int | None:
@@ -69,8 +65,6 @@ def cut(joint: Graph, inputs: int, outputs: int, writes: Writes, is_lean: bool) 
         maker = forward.producers.get(value)
         if is_view(maker) or sharding_of(value).loop:
             return None
-        if value in kept:
-            return 0
         # Of two values of one size, that which forward stores anyway is the better.
         is_stored = maker is not None and isinstance(maker.op, Aten | Convolution)
         return max(value.type.nbytes - is_stored, 0)

@@ -28,8 +28,8 @@ class Capture:
     draws: Mapping[int, Draw]
     """The constants that are drawn anew for each call, by their places and in their order."""
     mutated: tuple[int, ...]
-    kept: tuple[int, ...]
-    """The outputs that autograd saves for backward."""
+    orders: tuple[tuple[int, ...], ...]
+    """Of each result's dimensions in eager's memory, outermost first."""
     writers: frozenset[fx.Node]
     """The nodes of Dynamo's graph that update a tensor in place."""
     floats_read: frozenset[tuple[fx.Node | None, float]]
@@ -62,7 +62,7 @@ def capture(
         importer.random,
         importer.draws,
         importer.mutated,
-        trace.kept,
+        importer.orders,
         frozenset(importer.writers),
         frozenset(importer.floats_read),
     )

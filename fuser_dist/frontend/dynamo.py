@@ -15,12 +15,14 @@ import gc
 import linecache
 import re
 import types
-from collections import Counter
+import weakref
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, Protocol, TypeVar
+from unittest import mock
 
 import torch
 from torch import fx, nn
@@ -125,7 +127,7 @@ class Callback:
     def _trace(self, frame: Any, cache_entry: Any, frame_state: Any) -> tuple[Any, Conversion]:
         reasons = torch._dynamo.utils.graph_break_reasons
         earlier, self._has_graph = len(reasons), False
-        with our_settings(), all_guarded() as writes:
+        with our_settings(), all_guarded() as writes, _finalizers_noted(frame.f_code):
             result = self._convert(frame, cache_entry, torch._dynamo.hooks.Hooks(), frame_state)
         found = reasons[earlier:][-1:]
         del reasons[earlier:]
@@ -143,6 +145,7 @@ class Callback:
 surplus: set[types.CodeType] = set()
 """The functions that have too many traces."""
 _traces: Counter[types.CodeType] = Counter()
+_finalizers: defaultdict[types.CodeType, list[weakref.finalize[Any, Any]]] = defaultdict(list)
 _passed_over: set[types.CodeType] = set()
 
 
@@ -192,6 +195,25 @@ def drop_surplus_traces() -> None:
     while surplus:
         eval_frame.reset_code(code := surplus.pop())
         del _traces[code]
+        for finalizer in _finalizers.pop(code, ()):
+            finalizer.detach()
+
+
+def drop_all_traces_soon() -> None:
+    surplus.update(_traces)
+
+
+@contextmanager
+def _finalizers_noted(code: types.CodeType) -> Iterator[None]:
+    """Each would keep a trace's guards for as long as a class or a function that they check."""
+
+    def finalize(*arguments: Any) -> Any:
+        _finalizers[code].append(weakref.finalize(*arguments))
+        return _finalizers[code][-1]
+
+    noting = types.SimpleNamespace(**vars(weakref) | {"finalize": finalize})
+    with mock.patch.object(torch._dynamo.guards, "weakref", noting):
+        yield
 
 
 def show_all_frames() -> None:

@@ -36,6 +36,7 @@ from fuser_dist.ir.dtypes import is_inexact, widened
 from fuser_dist.ir.graph import Graph, TensorType, Value
 from fuser_dist.ir.ops import CustomGradient
 from fuser_dist.ir.ops.aten import checks_values, tensors_in
+from fuser_dist.ir.ops.formats import order_by
 
 _BY_STRIDES = (torch.ops.aten.as_strided.default, torch.ops.aten.as_strided_.default)
 
@@ -47,6 +48,7 @@ class Importer:
         self.draws: dict[int, Draw] = {}
         self._draws_by_torch = draws_by_torch
         self.mutated: tuple[int, ...] = ()
+        self.orders: tuple[tuple[int, ...], ...] = ()
         self.writers: set[fx.Node] = set()
         self.floats_read: set[tuple[fx.Node | None, float]] = set()
         self._trace = trace
@@ -66,6 +68,8 @@ class Importer:
         placeholders = module.graph.find_nodes(op="placeholder")
         inputs = list(map(self._input, names, map(_like, placeholders)))
         outputs = [alias.read() for alias in self._run(module, inputs, None)]
+        (returned,) = module.graph.find_nodes(op="output")[0].args
+        self.orders = tuple(_order_in_memory(_like(node)) for node in returned)
         written = {i: x.read() for i, (old, x) in enumerate(self._inputs) if x.read() is not old}
         self.mutated = tuple(written)
         graph = self._build.finish([*outputs, *written.values()])
@@ -179,6 +183,8 @@ class Importer:
             is_placed = call.named(given)["storage_offset"] is not None
             if is_placed and any(base.storage is x.storage for _, x in self._inputs):
                 raise Unsupported("its offset counts from the start of an argument's storage")
+            if call.dtype != base.storage.value.dtype:
+                raise Unsupported("its storage holds another dtype")
             base, place = base.memory(self._build), call.results[0]
             rest, keywords = [place.shape, place.stride(), place.storage_offset()], {}
 
@@ -242,6 +248,10 @@ def _flat(
 ) -> list[Value | None]:
     """The value keeps its own cotangent, and the other operands get zeros."""
     return [*cotangents, *(build.full(0, x.dtype, x.shape) for x in operands[2:])]
+
+
+def _order_in_memory(like: torch.Tensor) -> tuple[int, ...]:
+    return tuple(range(like.ndim)) if like.is_contiguous() else order_by(like.stride())
 
 
 def _like(node: fx.Node) -> Any:

@@ -30,6 +30,7 @@ from fuser_dist.frontend.trace import (
     is_ordinary,
     modes,
     pytree,
+    storage_of,
 )
 from fuser_dist.frontend.wholes import ON_THE_OBJECT
 
@@ -59,8 +60,11 @@ def runtime_floats(stretch: Stretch, arguments: Sequence[Any]) -> tuple[int, ...
     )
 
 
-def interpret(stretch: Stretch, trace: Trace, arguments: Sequence[Any]) -> Any:
-    """The stretch's outputs. Raises `NotCaptured` with a node that only torch can run."""
+def interpret(stretch: Stretch, trace: Trace, arguments: Sequence[Any], on_mesh: bool) -> Any:
+    """The stretch's outputs. Raises `NotCaptured` with a node that only torch can run.
+
+    Torch would take the `data` of a gathered copy, so `on_mesh` that stays in the graph.
+    """
     values = dict(zip(stretch.inputs, arguments, strict=True))
     before, pending = modes(), iter(stretch.nodes)
     versions: dict[fx.Node, int] = {}
@@ -68,17 +72,29 @@ def interpret(stretch: Stretch, trace: Trace, arguments: Sequence[Any]) -> Any:
         for node in pending:
             trace.origin = node
             values[node] = _captured(node, trace, values)
-            if reads_data(node):
+            if reads_data(node) and not on_mesh:
                 versions[node] = values[node]._version
     finally:
         switch_back(pending, values)
         trace.origin = None
     for node, version in versions.items():
         if values[node]._version != version:
-            raise NotCaptured("a write to `data` is hidden from autograd", node)
+            _check_hidden_write(node, values[node], trace, arguments)
     if modes() != before:
         raise NotCaptured("it switches a mode for good", next(filter(is_switch, stretch.nodes)))
     return fx.map_arg(stretch.outputs, values.__getitem__)
+
+
+def _check_hidden_write(
+    node: fx.Node, data: torch.Tensor, trace: Trace, arguments: Sequence[Any]
+) -> None:
+    """A write to `data` changes what autograd has saved, and raises no error in backward."""
+    with torch._C.DisableTorchFunction():
+        taken = {storage_of(x) for x in arguments if isinstance(x, torch.Tensor)}
+        if storage_of(data) in taken:
+            raise NotCaptured("a write to it is hidden from autograd", node)
+    if saver := trace.saver_of(data):
+        raise NotCaptured("what it saves for backward is written to through `data`", saver)
 
 
 def _captured(node: fx.Node, trace: Trace, values: dict[fx.Node, Any]) -> Any:

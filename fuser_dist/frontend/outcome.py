@@ -111,7 +111,8 @@ def _capture(
     def call(trace: Trace, fakes: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         swapped: dict[int, Any] = dict(zip(places, fakes, strict=True))
         swapped |= {place: stand_in(index) for index, place in enumerate(floats)}
-        returned = interpret(stretch, trace, [swapped.get(i, x) for i, x in enumerate(arguments)])
+        given = [swapped.get(place, x) for place, x in enumerate(arguments)]
+        returned = interpret(stretch, trace, given, on_mesh)
         for node, value in zip(stretch.outputs, returned, strict=True):
             is_made = isinstance(value, torch.Tensor) and not any(value is x for x in fakes)
             if is_made and value.device.type != device.type:

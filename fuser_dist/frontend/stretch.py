@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.distributed.tensor import DTensor
 
 from fuser_dist.errors import Unsupported
 from fuser_dist.frontend import dynamo
@@ -161,12 +162,19 @@ def reads_data(node: fx.Node) -> bool:
     return node.target is getattr and node.args[1] == "data"
 
 
+def may_change_unseen(node: fx.Node) -> bool:
+    """Whether Dynamo's graph reads or sets the `data` of this tensor."""
+    return any(reads_data(user) or name_of(user) == "set_" for user in node.users)
+
+
 def _is_arguments_data(node: fx.Node) -> bool:
-    """Of one that no node gives another shape or other memory."""
+    """Of a plain one, to which no node gives another shape or other memory."""
     if not reads_data(node):
         return False
     (tensor,) = node.all_input_nodes
-    return tensor.op == "placeholder" and not any(name_of(x).endswith("_") for x in tensor.users)
+    if tensor.op != "placeholder" or isinstance(tensor.meta.get("example_value"), DTensor):
+        return False
+    return not any(name_of(user).endswith("_") for user in tensor.users)
 
 
 def _is_number(node: fx.Node) -> bool:

@@ -66,8 +66,7 @@ class Trace:
         """The node of Dynamo's graph that is being run."""
         self.inner: fx.Node | None = None
         """The node being run, if `origin` holds graphs of its own."""
-        self.kept: tuple[int, ...] = ()
-        """The places of the recorded function's results that autograd has saved."""
+        self._saved: list[tuple[torch.Tensor, fx.Node | None]] = []
         self._mode = _fake_mode()
         self._fakes: dict[int, torch.Tensor] = {}
         self._reals: dict[int, torch.Tensor] = {}
@@ -96,27 +95,23 @@ class Trace:
             raise Unsupported("a tensor was made in a way that cannot be captured")
         return self._reals.get(id(constant), constant)
 
+    def saver_of(self, fake: torch.Tensor) -> fx.Node | None:
+        """The first node for whose backward autograd has saved that memory."""
+        with torch._C.DisableTorchFunction():
+            saved = ((storage_of(x), node) for x, node in self._saved if is_ordinary(x))
+            return next((node for storage, node in saved if storage == storage_of(fake)), None)
+
     def record(
         self,
         function: Callable[[Sequence[torch.Tensor]], Sequence[torch.Tensor]],
         tensors: Sequence[torch.Tensor],
     ) -> fx.GraphModule:
         """The graph from `tensors` to the results of `function`."""
-        saved: list[torch.Tensor] = []
-
-        def note_saved(tensor: torch.Tensor) -> None:
-            if self.inner is None:  # Within a checkpoint, eager saves nothing.
-                saved.append(tensor)
 
         def recorded(*fakes: torch.Tensor) -> list[torch.Tensor]:
-            with _saving_to(note_saved), _Recorder(self):
+            with _saving_to(lambda x: self._saved.append((x, self.origin))), _Recorder(self):
                 # A result that is a real tensor is swapped like an argument.
-                results = [torch.ops.aten.alias(x) for x in function(fakes)]
-            with torch._C.DisableTorchFunction():
-                storages = set(map(storage_of, filter(is_ordinary, saved)))
-                self.kept = tuple(i for i, x in enumerate(results) if storage_of(x) in storages)
-            saved.clear()
-            return results
+                return [torch.ops.aten.alias(x) for x in function(fakes)]
 
         fakes = list(map(self.fake, tensors))
         with _modes_kept(), self._mode:

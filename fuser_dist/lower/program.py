@@ -33,15 +33,15 @@ def lower(
     name: str,
     graph: Graph,
     arguments: Sequence[View],
-    returned: int,
+    orders: Sequence[views.Order],
     donated: Sequence[View],
     mesh: Mesh,
     backend: Backend,
     pushes: bool,
     updates: Mapping[int, int],
 ) -> Program:
-    """The first `returned` outputs are contiguous, each in memory of its own. The others, which
-    are saved for backward, stay as they lie. `donated` arguments are freed at their last use.
+    """The first outputs are dense in `orders`, each in memory of its own. The others, which are
+    saved for backward, stay as they lie. `donated` arguments are freed at their last use.
 
     With `pushes`, an all-to-all stores into its peers' memory, unless that outlives the program.
     `updates` has the places of the arguments that outputs may overwrite, by the outputs' places.
@@ -52,12 +52,13 @@ def lower(
         if views.is_distinct(arguments[place])
         and may_overwrite(graph, graph.inputs[place], graph.outputs[output])
     }
-    outputs = {value: views.fresh(value) for value in graph.outputs[:returned]} | in_place
+    outputs = dict(zip(graph.outputs, map(views.fresh, graph.outputs, orders), strict=False))
+    outputs |= in_place
 
     def program(is_pushed: Callable[[Buffer], bool]) -> Program:
         given = dict(zip(graph.inputs, arguments, strict=True))
         lowering = _Lowering(mesh, backend, given, propose(graph, outputs), is_pushed)
-        return _write(name, graph, arguments, returned, in_place, mesh, lowering)
+        return _write(name, graph, arguments, orders, in_place, mesh, lowering)
 
     written = program(lambda _: False)
     if pushes:
@@ -70,7 +71,7 @@ def _write(
     name: str,
     graph: Graph,
     arguments: Sequence[View],
-    returned: int,
+    orders: Sequence[views.Order],
     in_place: Mapping[Value, View],
     mesh: Mesh,
     lowering: _Lowering,
@@ -84,16 +85,16 @@ def _write(
     results = [lowering.views[value] for value in graph.outputs]
     taken = {view.buffer for view in arguments}
     for index, value in enumerate(graph.outputs):
-        view, wanted = results[index], views.fresh(value)
+        is_returned = index < len(orders)
+        order = orders[index] if is_returned else range(value.ndim)
+        view, wanted = results[index], views.fresh(value, order)
         if view is in_place.get(value):
             continue
         is_own = view.buffer not in taken and view.offset == 0
-        is_whole = view.buffer.size == wanted.buffer.size and views.is_dense(
-            view, range(value.ndim)
-        )
-        if index < returned and is_own and is_whole:
+        is_whole = view.buffer.size == wanted.buffer.size and views.is_dense(view, order)
+        if is_returned and is_own and is_whole:
             results[index] = replace(wanted, buffer=view.buffer)
-        elif index < returned or view.buffer in {each.buffer for each in arguments}:
+        elif is_returned or view.buffer in {each.buffer for each in arguments}:
             body.append(lowering.copy(view, wanted))
             results[index] = wanted
         taken.add(results[index].buffer)

@@ -183,6 +183,9 @@ def _piece(function: Callable[..., Any], template: _Template, source: Source | N
     return Piece(whole_graph(graph))
 
 
+forget_ops = _piece.cache_clear
+
+
 def _with_plain_slices(index: Any) -> Any:
     """A slice whose end is a tensor would be left to torch, which takes whole operands."""
     if type(index) is tuple:

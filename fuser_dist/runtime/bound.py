@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from fuser_dist.errors import FuserError, Unsupported
 from fuser_dist.frontend.outcome import capture_stretch
 from fuser_dist.frontend.placing import meshes_named
 from fuser_dist.frontend.sources import users_line_of
-from fuser_dist.frontend.stretch import Stretch
+from fuser_dist.frontend.stretch import Stretch, may_change_unseen
 from fuser_dist.frontend.trace import is_trained_leaf
 from fuser_dist.runtime import prediction, tile_memory
 from fuser_dist.runtime.by_torch import share_write
@@ -64,8 +65,9 @@ class Bound:
         traced = pose(capture, [known[i] for i in places], shardings, grid, invocation.options)
         self._used = [places[index] for index in traced.used]
         used = [given[place] for place in self._used]
-        state = _state_among(used, invocation) if traced.problem.trained else ()
-        self._problem = replace(traced.problem, state=state, is_plain=mesh is None)
+        exposed = compress(arguments, map(may_change_unseen, stretch.inputs))
+        state = _state_among(used, exposed, invocation) if traced.problem.trained else ()
+        self._problem = replace(traced.problem if mesh else traced.plain_problem, state=state)
         self._converted = [
             index
             for index, (x, value) in enumerate(zip(used, self._problem.graph.inputs, strict=False))
@@ -207,14 +209,14 @@ def _plain_name(node: fx.Node) -> str:
     return re.sub(noise, "", re.sub(r"^[lg]_", "", node.name)).strip("_") or "argument"
 
 
-def _state_among(inputs: Sequence[Any], invocation: Invocation) -> tuple[int, ...]:
-    """The tensors that are neither weights nor the call's own arguments."""
+def _state_among(
+    inputs: Sequence[Any], exposed: Iterable[Any], invocation: Invocation
+) -> tuple[int, ...]:
+    """The tensors that are neither weights nor the call's own arguments, and the `exposed`."""
     passed = {id(x) for x in (*invocation.arguments, *invocation.keywords.values())}
-    return tuple(
-        index
-        for index, x in enumerate(inputs)
-        if type(x) in (torch.Tensor, DTensor) and not x.requires_grad and id(x) not in passed
-    )
+    others = (x for x in inputs if type(x) in (torch.Tensor, DTensor) and not x.requires_grad)
+    state = set(map(id, others)) - passed | set(map(id, exposed))
+    return tuple(index for index, x in enumerate(inputs) if id(x) in state)
 
 
 def _needs_conversion(argument: Any, name: str, team: Team) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import random
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -15,7 +16,7 @@ from torch.distributed.tensor import DTensor
 from fuser_dist.explain import CallExplanation, Explanation
 from fuser_dist.frontend import dynamo
 from fuser_dist.frontend.trace import is_ordinary, pytree, storage_of
-from fuser_dist.runtime.between import Between, run_as_graph
+from fuser_dist.runtime.between import Between, forget_ops, run_as_graph
 from fuser_dist.runtime.graphs import Graph
 from fuser_dist.runtime.invocation import History, Invocation, current
 from fuser_dist.runtime.rehearsal import Rehearsal, Stop
@@ -61,6 +62,15 @@ def call(
         return result
     finally:
         dynamo.set_callback(outer)
+
+
+def forget_shapes() -> None:
+    """Frees all that was traced and compiled, unless another thread is within a call."""
+    dynamo.drop_all_traces_soon()
+    forget_ops()
+    if not _under_way:
+        dynamo.drop_surplus_traces()
+        gc.collect()
 
 
 def rehearse(

@@ -6,7 +6,7 @@ import hashlib
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -107,10 +107,10 @@ class Executable:
             if axes and self._copies and self._is_shared(wrappers[place])
         }
 
-    @cached_property
+    @property
     def compilation(self) -> Compilation:
-        """With a blueprint from the disk, only `explain` and an unusual backward call need it."""
-        return fit(self.problem, self.machine)
+        """Once there is a blueprint, only `explain` and an unusual backward call need it."""
+        return _compilation_of(self)
 
     @cached_property
     def description(self) -> str:
@@ -258,6 +258,12 @@ class Executable:
             if place in self._spread:
                 tiles[index] = tiles[index].contiguous()
                 take_first(tiles[index], self._spread[place], self.team)
+
+
+@lru_cache(8)
+def _compilation_of(executable: Executable) -> Compilation:
+    """Few are kept, since all its stages take as much memory as the trace and the program."""
+    return fit(executable.problem, executable.machine)
 
 
 def random_key(device: torch.device) -> torch.Tensor:

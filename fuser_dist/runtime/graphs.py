@@ -156,6 +156,8 @@ class Piece:
             with torch.inference_mode(False), torch.set_grad_enabled(is_trained):
                 bound = Bound(self._stretch, arguments, invocation)
         except NotCaptured as refusal:
+            if "as_strided" in name_of(refusal.node):
+                return self._split(self._stretch.nodes, "as_strided needs eager's own memory")
             return self._split([refusal.node], str(refusal))
         floats = {place for place, x in enumerate(arguments) if type(x) is float}
         self._fixed = tuple(sorted({*self._fixed, *floats.difference(bound.outcome.floats)}))

@@ -63,6 +63,11 @@ class Traced:
     used: tuple[int, ...]
     """Among the inputs of the capture's graph."""
 
+    @property
+    def plain_problem(self) -> Problem:
+        """For a call with no mesh, whose results lie as they do in eager."""
+        return replace(self.problem, is_plain=True, orders=self.capture.orders)
+
 
 def pose(
     traced: Capture,
@@ -99,7 +104,6 @@ def pose(
         held=options.held,
         idle=options.idle,
         has_local_shards=options.has_local_shards,
-        kept=traced.kept if torch.is_grad_enabled() else (),
     )
     if tiling := options.tiling:
         long_dims = tuple(long_dims_of(x, tiling.least) for x in chosen) + ((),) * traced.random

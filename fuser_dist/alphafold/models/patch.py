@@ -31,6 +31,8 @@ from fuser_dist.transforms.tiling import Tiling
 
 _ALWAYS_LONG = 1024
 """No model has a tensor of tokens with so many channels before them."""
+MOST_SIZES = 8
+"""Of a whole model's inputs, for which traces and programs are kept. Each takes over 100 MB."""
 _STEPS_OF_MEMORY = 20
 """What a rank holds is counted in so many parts of its memory, as each count is a new plan."""
 
@@ -52,6 +54,18 @@ class Shared:
 
     def __deepcopy__(self, memo: object) -> Shared:
         return replace(self, idle={}, narrowed=[])
+
+
+_sizes: set[tuple[torch.Size, ...]] = set()
+"""For the process, since `fold` sends its ranks a new copy of the model with each input."""
+
+
+def _make_room_for(features: dict[str, Any]) -> None:
+    size = tuple(x.shape for x in features.values() if isinstance(x, torch.Tensor))
+    if size not in _sizes and len(_sizes) >= MOST_SIZES:
+        _sizes.clear()
+        calling.forget_shapes()
+    _sizes.add(size)
 
 
 class Patch:
@@ -124,6 +138,7 @@ class Patch:
         dims = {name: found for name, x in named if (found := inputs.dims_of_argument(name, x))}
         if features:
             shared.tokens = features[self._family.tokens].shape[-1]
+            _make_room_for(features)
         elif dims:
             shared.tokens = next(x.shape[dims[name][1]] for name, x in named if name in dims)
         tiled = {name: self._tiled(x, dims[name]) for name, x in named if name in dims}

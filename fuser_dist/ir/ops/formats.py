@@ -1,6 +1,8 @@
-"""The two ways in which torch lays out images: in planes, or with their channels last."""
+"""The orders in which torch lays tensors out. Images lie in planes, or with their channels last."""
 
 from __future__ import annotations
+
+from collections.abc import Sequence
 
 import torch
 
@@ -22,3 +24,9 @@ def memory_format(ndim: int, is_channels_last: bool) -> torch.memory_format:
 def memory_order(ndim: int, is_channels_last: bool) -> list[int]:
     """Of the dimensions, outermost first."""
     return [0, *range(2, ndim), 1] if is_channels_last else list(range(ndim))
+
+
+def order_by(strides: Sequence[int]) -> tuple[int, ...]:
+    """For a dense tensor like one with these. A broadcast has no order to keep."""
+    dims = range(len(strides))
+    return tuple(dims if 0 in strides else sorted(dims, key=lambda dim: -strides[dim]))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 
@@ -37,7 +37,7 @@ def explain(case: Case) -> Explanation:
     machine = Machine(cluster((1,)))
     with torch.set_grad_enabled(case.step):
         traced, _ = project(module, inputs, [None] * len(inputs), machine.mesh, Options())
-    return Explanation(fit(replace(traced.problem, is_plain=True), machine))
+    return Explanation(fit(traced.plain_problem, machine))
 
 
 def count(explanation: Explanation) -> Counts:

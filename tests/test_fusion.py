@@ -340,3 +340,21 @@ def test_nvrtc_spills_next_to_nothing(name, size):
     for source in {kernel.source for kernel in kernels(large(name, size).compilation)}:
         _, log = nvrtc.compile_source(source, options)
         assert int(re.search(r"(\d+) bytes stack frame", log)[1]) <= 32
+
+
+LOOKUPS = {
+    "one_hot of argmax": lambda x, table: F.one_hot(x.argmax(-1), x.shape[-1]) * x,
+    "gather at argmax": lambda x, table: x - x.gather(1, x.argmax(1, keepdim=True)),
+    "nearest code": lambda x, table: x - F.embedding(x.argmin(1), table),
+    "last token": lambda x, table: x - x.gather(1, (x > -9).sum(1, keepdim=True) - 1),
+    "down the columns": lambda x, table: x - x.gather(0, x.argmax(0, keepdim=True)),
+    "flipped": lambda x, table: x.flip(1).softmax(1),
+    "by shifted indices": lambda x, table: x.gather(1, (x.abs() + 1).long().clamp(max=3) - 1) * 2,
+}
+
+
+@pytest.mark.parametrize("shape", [(4, 6), (100, 8), (37, 515)], ids=str)
+@pytest.mark.parametrize("name", LOOKUPS)
+def test_threads_past_the_end_look_nothing_up(name, shape):
+    x, table = torch.randn(shape), torch.randn(shape[1], shape[1])
+    check(LOOKUPS[name], [x, table], backend=KERNELS)

@@ -187,7 +187,9 @@ class Values:
                 return chosen
             case Take() if access and access.tensor:
                 taken = build.variable(value.name, convert(zero(self._build, value.dtype), type))
-                with self._looked_up(node, operands) as within:
+                # A row that does not exist has reduced nothing, so its totals are no indices.
+                is_real = at.exists if self._follows_totals(use) else lift(True)
+                with build.when(is_real), self._looked_up(node, operands) as within:
                     offset = self._indexer.offset(
                         access, self._vectors.shifted(at.indices, lane), within
                     )
@@ -218,11 +220,12 @@ class Values:
 
     def _varies(self, root: Use) -> bool:
         """Whether it differs between a vector's lanes, or is not known before the passes are."""
-        return any(
-            self._domain.is_total(use.value)
-            or (use in self._space.reads and self._vectors.axis in self._space.reads[use].strides)
-            for use in self._domain.cone([root])
-        )
+        reads = (self._space.reads.get(use) for use in self._domain.cone([root]))
+        runs_along = any(access and self._vectors.axis in access.strides for access in reads)
+        return runs_along or self._follows_totals(root)
+
+    def _follows_totals(self, root: Use) -> bool:
+        return any(self._domain.is_total(use.value) for use in self._domain.cone([root]))
 
     def _is_staged(self, access: Access) -> bool:
         return self.stage is not None and access in self.stage.tiles

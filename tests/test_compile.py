@@ -1,6 +1,8 @@
 """`compile` on one device: what training code does, and what it is refused."""
 
 import copy
+import gc
+import itertools
 import pickle
 
 import pytest
@@ -12,7 +14,9 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import fuser_dist
-from fuser_dist.frontend import dynamo
+from fuser_dist.frontend.traces import _traces
+from fuser_dist.runtime import calling
+from fuser_dist.runtime.graphs import Graph
 from tests.ranks import DEVICE, assert_near, pairs
 from tests.test_triangle import update
 
@@ -155,6 +159,34 @@ def test_inference_mode(layer, arguments):
 def test_double_backward_is_refused(layer, arguments):
     with pytest.raises(fuser_dist.Unsupported, match="twice"):
         torch.autograd.grad(layer[0](*arguments).sum(), arguments[0], create_graph=True)
+
+
+def test_batched_gradients_are_refused():
+    x = randn(5, requires_grad=True)
+    with pytest.raises(fuser_dist.Unsupported, match="one gradient at a time"):
+        torch.autograd.grad(fuser_dist.compile(torch.sin)(x), x, randn(2, 5), is_grads_batched=True)
+
+
+def test_a_sparse_gradient_may_arrive():
+    x, rows = randn(5, 3, requires_grad=True), torch.tensor([1, 1, 3], device=DEVICE)
+    F.embedding(rows, fuser_dist.compile(torch.sin)(x), sparse=True).sum().backward()
+    assert_near(x.grad, *torch.autograd.grad(x.sin()[rows].sum(), x))
+
+
+def test_dropped_traces_are_freed_and_made_again():
+    def scaled(x, factor):
+        return x * (factor + 1)
+
+    def graphs_alive():
+        calling.forget_shapes()
+        return sum(type(each) is Graph for each in gc.get_objects())
+
+    functions, x = [scaled, lambda x, factor: x / factor], randn(5)
+    before = graphs_alive()
+    for _ in range(2):
+        for function, factor in itertools.product(functions, (0.5, 1.5, 2.5)):
+            assert_near(fuser_dist.compile(function)(x, factor), function(x, factor))
+        assert graphs_alive() == before
 
 
 def test_an_argument_updated_in_place_keeps_its_gradient():
@@ -314,6 +346,6 @@ def test_a_dispatch_mode_sees_only_what_runs_and_costs_one_trace():
         with FlopCounterMode(display=False) as counter:
             result = compiled(x, weight)
         assert counter.get_total_flops() == 2 * result.numel() * weight[0].numel()
-        traces.append(dynamo._traces.total())
+        traces.append(sum(each.count for each in _traces.values()))
     assert traces == traces[:1] * 3
     assert_near(result, F.conv1d(x, weight).sin(), 1e-2)

@@ -5,8 +5,8 @@ We give CPython a frame callback of our own in place of `torch.compile`'s. That 
 to Python for good, and tells nobody, after an error or eight recompilations. Ours reports each such
 frame whenever it runs, and its settings apply to our frames alone.
 
-Only this file and those that it reaches through `dynamo_settings` and `guards` use Dynamo's private
-names. Torch imports Dynamo on first use.
+Only this file and those that it reaches through `dynamo_settings`, `guards` and `traces` use
+Dynamo's private names. Torch imports Dynamo on first use.
 """
 
 from __future__ import annotations
@@ -15,19 +15,17 @@ import gc
 import linecache
 import re
 import types
-import weakref
-from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, Protocol, TypeVar
-from unittest import mock
 
 import torch
 from torch import fx, nn
 from torch._C._dynamo import eval_frame
 
+from fuser_dist.frontend import traces
 from fuser_dist.frontend.dynamo_settings import our_settings
 from fuser_dist.frontend.guards import all_guarded, guard_global_hooks
 from fuser_dist.frontend.modes import outside_dispatch_modes
@@ -36,9 +34,6 @@ from fuser_dist.frontend.wholes import whole
 from fuser_dist.ir.graph import Source
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-
-MOST_TRACES = 256
-"""Of one function. Past it they are dropped, and traced again when they are needed."""
 
 _BRANCHES = re.compile(r"generic_jump|Data-dependent branching")
 _READS_A_VALUE = re.compile(
@@ -116,9 +111,6 @@ class Callback:
                 except Exception as error:
                     listener.left_to_python[kind] = _failure(frame.f_code, error)
                 else:
-                    _traces[frame.f_code] += 1
-                    if _traces[frame.f_code] > MOST_TRACES:
-                        surplus.add(frame.f_code)
                     listener.converted(conversion)
                     return result
         listener.runs_in_python(listener.left_to_python[kind])
@@ -127,7 +119,7 @@ class Callback:
     def _trace(self, frame: Any, cache_entry: Any, frame_state: Any) -> tuple[Any, Conversion]:
         reasons = torch._dynamo.utils.graph_break_reasons
         earlier, self._has_graph = len(reasons), False
-        with our_settings(), all_guarded() as writes, _finalizers_noted(frame.f_code):
+        with our_settings(), all_guarded() as writes, traces.adding_to(frame.f_code):
             result = self._convert(frame, cache_entry, torch._dynamo.hooks.Hooks(), frame_state)
         found = reasons[earlier:][-1:]
         del reasons[earlier:]
@@ -142,10 +134,6 @@ class Callback:
         return self._backend(module, examples)
 
 
-surplus: set[types.CodeType] = set()
-"""The functions that have too many traces."""
-_traces: Counter[types.CodeType] = Counter()
-_finalizers: defaultdict[types.CodeType, list[weakref.finalize[Any, Any]]] = defaultdict(list)
 _passed_over: set[types.CodeType] = set()
 
 
@@ -188,32 +176,6 @@ def _entry(kind: Hashable) -> Callable[..., Any]:
 
 def _enter(function: Callable[..., Any], arguments: Any, keywords: Any) -> Any:
     return function(*arguments, **keywords)
-
-
-def drop_surplus_traces() -> None:
-    """No thread may be within a callback."""
-    while surplus:
-        eval_frame.reset_code(code := surplus.pop())
-        del _traces[code]
-        for finalizer in _finalizers.pop(code, ()):
-            finalizer.detach()
-
-
-def drop_all_traces_soon() -> None:
-    surplus.update(_traces)
-
-
-@contextmanager
-def _finalizers_noted(code: types.CodeType) -> Iterator[None]:
-    """Each would keep a trace's guards for as long as a class or a function that they check."""
-
-    def finalize(*arguments: Any) -> Any:
-        _finalizers[code].append(weakref.finalize(*arguments))
-        return _finalizers[code][-1]
-
-    noting = types.SimpleNamespace(**vars(weakref) | {"finalize": finalize})
-    with mock.patch.object(torch._dynamo.guards, "weakref", noting):
-        yield
 
 
 def show_all_frames() -> None:

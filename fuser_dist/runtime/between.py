@@ -16,7 +16,7 @@ import torch
 from torch import fx
 from torch.distributed.tensor import DTensor
 
-from fuser_dist.errors import FuserError
+from fuser_dist.errors import FuserError, Unsupported
 from fuser_dist.frontend import dynamo
 from fuser_dist.frontend.sources import users_line
 from fuser_dist.frontend.stretch import whole_graph
@@ -104,6 +104,11 @@ def _run(function: Any, arguments: Any, keywords: Any, source: Source | None) ->
     invocation, name = current.get(), getattr(function, "__name__", str(function))
     if name == "__get__" and function.__self__.__name__ in _VIEW_PROPERTIES:
         function, name, arguments = getattr, "getattr", (*arguments, function.__self__.__name__)
+    if invocation and name == "__set__" and function.__self__.__name__ == "data":
+        invocation.refusal = Unsupported(
+            f"the data of a tiled tensor cannot be replaced, at {source}: use data.copy_"
+        )
+        raise invocation.refusal
     if invocation is None or name in _READS_NO_ELEMENT:
         return function(*arguments, **keywords)
     if name == "cpu" and invocation.options.tiling:

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 from fuser_dist.explain import CallExplanation, Explanation
-from fuser_dist.frontend import dynamo
+from fuser_dist.frontend import dynamo, traces
 from fuser_dist.frontend.trace import is_ordinary, pytree, storage_of
 from fuser_dist.runtime.between import Between, forget_ops, run_as_graph
 from fuser_dist.runtime.graphs import Graph
@@ -57,8 +57,8 @@ def call(
             history.left_to_python.clear()
             raise
         history.trail = invocation.trail
-        if dynamo.surplus and not _under_way:
-            dynamo.drop_surplus_traces()
+        if traces.surplus and not _under_way:
+            traces.drop_surplus()
         return result
     finally:
         dynamo.set_callback(outer)
@@ -66,10 +66,10 @@ def call(
 
 def forget_shapes() -> None:
     """Frees all that was traced and compiled, unless another thread is within a call."""
-    dynamo.drop_all_traces_soon()
+    traces.make_all_surplus()
     forget_ops()
     if not _under_way:
-        dynamo.drop_surplus_traces()
+        traces.drop_surplus()
         gc.collect()
 
 

@@ -279,6 +279,17 @@ def _wrap(tiled: _Tiled | None, tile: torch.Tensor) -> torch.Tensor:
     return tiled.wrap(tile) if tiled else tile
 
 
+def _dense(cotangent: torch.Tensor | None) -> torch.Tensor | None:
+    if cotangent is None or torch._C._has_storage(cotangent):
+        return cotangent
+    if cotangent.layout is torch.strided:
+        raise Unsupported(
+            "a compiled function's backward takes one gradient at a time: call it without "
+            "is_grads_batched or vectorize"
+        )
+    return cotangent.to_dense()
+
+
 class _Step(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, executable: Executable, *tensors: torch.Tensor) -> Any:
@@ -303,6 +314,6 @@ class _Step(torch.autograd.Function):
         # A compiled function may call backward, and Dynamo must not trace us then.
         callback = dynamo.set_callback(None)
         try:
-            return None, *ctx.executable.backward(saved, cotangents)
+            return None, *ctx.executable.backward(saved, list(map(_dense, cotangents)))
         finally:
             dynamo.set_callback(callback)

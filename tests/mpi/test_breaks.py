@@ -122,3 +122,13 @@ def test_methods_and_functions_that_torch_writes_in_python_are_no_break(meshes):
     x, mesh = torch.randn(5, 4, dtype=torch.float64, requires_grad=True), meshes((2,))
     check(function, [x], [[S(0)]], mesh)
     assert not fuser_dist.compile(function).explain(tile(x, mesh, [S(0)])).breaks
+
+
+def test_the_data_of_a_tiled_tensor_is_not_replaced_in_silence(meshes):
+    def rounded(x):
+        y = x * 2
+        y.data = y.data.round()
+        return y + 1
+
+    with pytest.raises(fuser_dist.Unsupported, match="tiled tensor"):
+        fuser_dist.compile(rounded)(tile(torch.randn(5, 3), meshes((2,)), [S(0)]))

@@ -1,6 +1,7 @@
 """Boltz-2 from its features to its structure, its confidences and its losses."""
 
 import copy
+import gc
 from importlib import import_module
 
 import pytest
@@ -10,7 +11,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from fuser_dist.alphafold import parallelize
-from fuser_dist.runtime import tile_memory
+from fuser_dist.alphafold.models import patch
+from fuser_dist.runtime import calling, tile_memory
+from fuser_dist.runtime.graphs import Graph
 from tests.memory import measured_peak
 from tests.mpi.tiles import assert_tiles_near
 from tests.ranks import TILES, assert_near
@@ -58,6 +61,22 @@ def test_a_whole_forward_on_four_ranks(meshes, boltz, gather, mode, no_room):
         assert isinstance(results[0][name], DTensor) == is_tiled, name
         assert not is_tiled or results[0][name].placements == TILES
         assert_tiles_near(results[0][name], results[1][name].cpu(), 1e-3)
+
+
+@torch.no_grad()
+def test_traces_of_earlier_sizes_are_dropped(slow, meshes, boltz, monkeypatch):
+    monkeypatch.setattr(patch, "MOST_SIZES", 1)
+    calling.forget_shapes()
+    original, alive = boltz.small_boltz(), []
+    parallelize(patched := copy.deepcopy(original), meshes((1, 1, 2)))
+    for tokens in (13, 14):
+        given, results = boltz.features(tokens, atoms=32, rows=3), []
+        for model in (patched, original):
+            torch.manual_seed(1)
+            results.append(model(dict(given), recycling_steps=0, num_sampling_steps=2)["pae"])
+        assert_tiles_near(results[0], results[1].cpu(), 1e-3)
+        alive.append(sum(type(each) is Graph for each in gc.get_objects()))
+    assert alive[1] < 1.2 * alive[0]
 
 
 @torch.no_grad()

@@ -79,6 +79,12 @@ def centred_and_then_replaced(x, centre):
     return y
 
 
+def doubled_after_its_use(x, weight):
+    y = (x * weight).sin()
+    x.data.mul_(2)
+    return y
+
+
 def masked_before_its_use(x, weight):
     y = x * weight
     y.data.masked_fill_(x > 0, -3)
@@ -104,7 +110,7 @@ def stepped(x, weight):
 
 
 HIDDEN_WRITES = [centred_and_then_moved, centred_and_then_replaced, masked_before_its_use]
-HIDDEN_WRITES += [clamped_after_its_use, doubled_result, stepped]
+HIDDEN_WRITES += [clamped_after_its_use, doubled_after_its_use, doubled_result, stepped]
 
 
 @pytest.mark.parametrize("function", HIDDEN_WRITES)
@@ -114,6 +120,15 @@ def test_autograd_does_not_see_a_write_to_data(function):
         for _ in range(3):
             (given[1].square() + compiled(*given)).sum().backward()
         return given, [x.grad for x in given]
+
+    agree(story)
+
+
+def test_data_is_replaced_in_inference_mode():
+    @torch.inference_mode()
+    def story(wrap):
+        x, centre = randn(5), randn(5)
+        return wrap(centred_and_then_replaced)(x, centre), centre
 
     agree(story)
 

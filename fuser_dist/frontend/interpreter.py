@@ -90,11 +90,11 @@ def _check_hidden_write(
 ) -> None:
     """A write to `data` changes what autograd has saved, and raises no error in backward."""
     with torch._C.DisableTorchFunction():
+        if saver := trace.saver_of(data):
+            raise NotCaptured("what it saves for backward is written to through `data`", saver)
         taken = {storage_of(x) for x in arguments if isinstance(x, torch.Tensor)}
         if storage_of(data) in taken:
             raise NotCaptured("a write to it is hidden from autograd", node)
-    if saver := trace.saver_of(data):
-        raise NotCaptured("what it saves for backward is written to through `data`", saver)
 
 
 def _captured(node: fx.Node, trace: Trace, values: dict[fx.Node, Any]) -> Any:

@@ -92,12 +92,12 @@ def tidy(module: fx.GraphModule) -> None:
                     part.graph.erase_node(node)
                 elif name_of(node) == "_get_data_attr":
                     node.target, node.args = getattr, (node.args[0], "data")
-                    first = next(filter(reads_data, sorted(node.args[0].users)))
-                    if first is not node and _is_arguments_data(node):
-                        node.replace_all_uses_with(first)
-                        part.graph.erase_node(node)
                 elif _unpacks(node) and node.args[0].op != "placeholder":
                     node.args[0].append(node)
+            for node in list(filter(_is_arguments_data, part.graph.nodes)):
+                if (first := min(node.all_input_nodes[0].users)) is not node:
+                    node.replace_all_uses_with(first)
+                    part.graph.erase_node(node)
             part.recompile()
 
 
@@ -168,13 +168,13 @@ def may_change_unseen(node: fx.Node) -> bool:
 
 
 def _is_arguments_data(node: fx.Node) -> bool:
-    """Of a plain one, to which no node gives another shape or other memory."""
+    """Of a plain one, before any other use of it, so that it may as well be read first of all."""
     if not reads_data(node):
         return False
     (tensor,) = node.all_input_nodes
     if tensor.op != "placeholder" or isinstance(tensor.meta.get("example_value"), DTensor):
         return False
-    return not any(name_of(user).endswith("_") for user in tensor.users)
+    return all(map(reads_data, sorted(tensor.users)[: sum(map(reads_data, tensor.users))]))
 
 
 def _is_number(node: fx.Node) -> bool:

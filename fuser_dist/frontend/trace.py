@@ -66,7 +66,7 @@ class Trace:
         """The node of Dynamo's graph that is being run."""
         self.inner: fx.Node | None = None
         """The node being run, if `origin` holds graphs of its own."""
-        self._saved: list[tuple[torch.Tensor, fx.Node | None]] = []
+        self._saved: list[tuple[torch.Tensor, int, fx.Node | None]] = []
         self._mode = _fake_mode()
         self._fakes: dict[int, torch.Tensor] = {}
         self._reals: dict[int, torch.Tensor] = {}
@@ -96,10 +96,11 @@ class Trace:
         return self._reals.get(id(constant), constant)
 
     def saver_of(self, fake: torch.Tensor) -> fx.Node | None:
-        """The first node for whose backward autograd has saved that memory."""
-        with torch._C.DisableTorchFunction():
-            saved = ((storage_of(x), node) for x, node in self._saved if is_ordinary(x))
-            return next((node for storage, node in saved if storage == storage_of(fake)), None)
+        """The first node for whose backward autograd saved that memory before a write to it."""
+        for saved, version, node in self._saved:
+            if saved._version != version and storage_of(saved) == storage_of(fake):
+                return node
+        return None
 
     def record(
         self,
@@ -108,8 +109,12 @@ class Trace:
     ) -> fx.GraphModule:
         """The graph from `tensors` to the results of `function`."""
 
+        def note_saved(tensor: torch.Tensor) -> None:
+            with torch._C.DisableTorchFunction():
+                self._saved.append((tensor, tensor._version, self.origin))
+
         def recorded(*fakes: torch.Tensor) -> list[torch.Tensor]:
-            with _saving_to(lambda x: self._saved.append((x, self.origin))), _Recorder(self):
+            with _saving_to(note_saved), _Recorder(self):
                 # A result that is a real tensor is swapped like an argument.
                 return [torch.ops.aten.alias(x) for x in function(fakes)]
 

@@ -42,6 +42,8 @@ def run_by_torch(
     why: Break,
     invocation: Invocation,
 ) -> Any:
+    if name == "_lower_version_count_by_1" and arguments[0].is_inference():
+        return arguments[0]  # Dynamo ends an assignment to `data` so, but this one has no count.
     result = _run_on_wholes(function, name, arguments, keywords, why, invocation)
     for target in _written(name, arguments, keywords) if name not in ON_THE_OBJECT else ():
         share_write(target, why.source, invocation)

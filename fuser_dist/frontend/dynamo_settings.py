@@ -76,6 +76,7 @@ def our_settings() -> Iterator[None]:
         caches_honoured(),
         numbers_as_in_python(),
         _segments_counted_from_the_front(),
+        _break_at_mark_dirty(),
         dtensors_to_the_mode(),
         redistribution_as_placing(follows_dtensors_rules),
         # Its advice is for users of `torch.compile`. `explain` tells of each break, and an op that
@@ -104,6 +105,19 @@ def _segments_counted_from_the_front() -> AbstractContextManager[Any]:
         return call_function(self, tracer, arguments, keywords)
 
     return mock.patch.object(variables.TorchInGraphFunctionVariable, "call_function", call)
+
+
+def _break_at_mark_dirty() -> AbstractContextManager[Any]:
+    """Torch 2.11 traces the call and ignores it, which gives a wrong gradient."""
+    context: Any = torch._dynamo.variables.misc.AutogradFunctionContextVariable
+    get = context.var_getattr
+
+    def getting(self: Any, tracer: Any, name: str) -> Any:
+        if name == "mark_dirty":
+            raise torch._dynamo.exc.Unsupported("a custom function changes its argument")
+        return get(self, tracer, name)
+
+    return mock.patch.object(context, "var_getattr", getting)
 
 
 def _break_at_lazy_module(tracer: object, module: nn.Module, *_: object) -> None:

@@ -177,11 +177,15 @@ def outside_transforms() -> AbstractContextManager[Any]:
 @contextmanager
 def transforms_ended_on_error() -> Iterator[None]:
     """A graph starts and ends a transform of `torch.func` by nodes of their own."""
-    depth = torch._C._functorch.get_dynamic_layer_stack_depth()
+    functorch: Any = torch._C._functorch
+    depth = functorch.get_dynamic_layer_stack_depth()
     try:
         yield
     except BaseException:
-        torch._C._functorch.pop_dynamic_layer_stack_and_undo_to_depth(depth)
+        # Torch 2.11's own function for this ends each of them twice.
+        while functorch.get_dynamic_layer_stack_depth() > depth:
+            kind = functorch.peek_interpreter_stack().key().name.lower()
+            getattr(functorch, f"_{kind}_decrement_nesting")()
         raise
 
 

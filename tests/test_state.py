@@ -3,6 +3,7 @@
 import collections
 import copy
 import dataclasses
+import enum
 import gc
 import io
 import math
@@ -39,6 +40,28 @@ def agree(story):
         random.seed(0)
         seen.append(story(wrap))
     torch.testing.assert_close(*seen)
+
+
+Order = enum.Enum("Order", "FIRST SECOND")
+
+
+def test_a_class_holds_state():
+    def story(wrap):
+        class Counter(nn.Module):
+            calls, mode, order = 0, "sin", Order.FIRST
+
+            def forward(self, x):
+                Counter.calls += 1
+                return getattr(x, type(self).mode)() * Counter.calls + Counter.order.value
+
+        module, seen = wrap(Counter()), []
+        for changes in [{}, {}, {"mode": "cos"}, {"order": Order.SECOND}, {"calls": 0}]:
+            for name, value in changes.items():
+                setattr(Counter, name, value)
+            seen += [module(randn(3)), Counter.calls]
+        return seen
+
+    agree(story)
 
 
 def placed(module):

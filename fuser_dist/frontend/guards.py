@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import inspect
 import itertools
 import types
@@ -22,6 +23,8 @@ def all_guarded() -> Iterator[list[Any]]:
     wrap, generate = builder.VariableBuilder._wrap, effects.codegen_update_mutated
     objects = torch._dynamo.variables.UserDefinedObjectVariable
     get, written = objects.var_getattr, list[Any]()
+    classes = torch._dynamo.variables.UserDefinedClassVariable
+    get_of_class = classes.var_getattr
     inliner = torch._dynamo.symbolic_convert.InliningInstructionTranslator
     inline, methods = inliner.inline_call, set[tuple[type, Any]]()
 
@@ -41,6 +44,9 @@ def all_guarded() -> Iterator[list[Any]]:
         _guard_not_shadowed(self, name)
         return get(self, tracer, name)
 
+    def getting_of_class(self: Any, tracer: Any, name: str) -> Any:
+        return _with_source(tracer, self, name, get_of_class(self, tracer, name))
+
     def inlining(tracer: Any, function: Any, arguments: Any, *rest: Any, **keywords: Any) -> Any:
         owner = vars(arguments[0].unwrap()).get("value") if arguments else None
         kind = owner if isinstance(owner, type) else type(owner)
@@ -52,6 +58,7 @@ def all_guarded() -> Iterator[list[Any]]:
     with (
         mock.patch.object(inliner, "inline_call", inlining),
         mock.patch.object(objects, "var_getattr", getting),
+        mock.patch.object(classes, "var_getattr", getting_of_class),
         mock.patch.object(builder.VariableBuilder, "_wrap", wrapping),
         mock.patch.object(builder, "make_dupe_guard", _same_object),
         mock.patch.object(effects, "codegen_update_mutated", generating),
@@ -105,6 +112,19 @@ def _guard_not_shadowed(variable: Any, name: str) -> None:
     if variable.source and is_method and name not in getattr(owner, "__dict__", [name]):
         is_absent = partial(guards.GuardBuilder.NOT_PRESENT_IN_GENERIC_DICT, attr=name)
         guards.install_guard(variable.source.make_guard(is_absent))
+
+
+def _with_source(tracer: Any, owner: Any, name: str, variable: Any) -> Any:
+    """A class's number, text or enum, which torch 2.11 takes for a constant with no guard."""
+    variables, kind = torch._dynamo.variables, owner.value
+    is_fixed = name.startswith("__") or issubclass(kind, enum.Enum)
+    if is_fixed or variable.source or not owner.source:
+        return variable
+    value = inspect.getattr_static(kind, name, variable)
+    if not isinstance(value, enum.Enum) and not variables.ConstantVariable.is_literal(value):
+        return variable
+    source = torch._dynamo.source.AttrSource(owner.source, name)
+    return variables.VariableTracker.build(tracer, value, source)
 
 
 def _same_object(source: Any, earlier: Any) -> Any:

@@ -64,6 +64,14 @@ def test_a_class_holds_state():
     agree(story)
 
 
+def test_a_number_is_compiled_in_whatever_other_functions_were_given():
+    x = randn(3)
+    C(lambda x, factor: x * factor)(x, 0.25)
+    compiled = C(lambda x, factor: x / factor)
+    assert_near(compiled(x, 0.5), x * 2)
+    assert len(compiled.explain(x, 0.5).compilation.sharded.problem.graph.inputs) == 1
+
+
 def placed(module):
     return module.to(DEVICE, torch.float64)
 

@@ -71,6 +71,8 @@ class Listener(Protocol):
     """The call that is under way."""
 
     left_to_python: dict[Hashable, Break]
+    mesh: Any
+    is_rehearsal: bool
 
     def converted(self, conversion: Conversion) -> None: ...
 
@@ -105,7 +107,8 @@ class Callback:
                 listener.converted(Conversion((), has_graph=False, only_reads=False))
                 _passed_over.add(frame.f_code)
                 return outcome()
-            with compiling():
+            numbers = traces.with_numbers_seen(frame.f_code, listener.mesh, listener.is_rehearsal)
+            with compiling(), numbers:
                 try:
                     result, conversion = self._trace(frame, cache_entry, frame_state)
                 except Exception as error:

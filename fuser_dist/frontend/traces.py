@@ -1,11 +1,13 @@
-"""The traces that Dynamo keeps of each function, and how to be rid of them with all they hold."""
+"""The traces that Dynamo keeps of each function, what it learns from them, and their end."""
 
 from __future__ import annotations
 
+import copy
 import types
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 from unittest import mock
@@ -29,6 +31,7 @@ _traces: dict[int, _Traces] = {}
 """By the code's id, since the entries of different functions are equal."""
 surplus: set[_Traces] = set()
 """Those that are to be dropped."""
+_numbers_seen: dict[tuple[int, Hashable], Any] = {}
 
 
 @contextmanager
@@ -46,6 +49,19 @@ def adding_to(code: types.CodeType) -> Iterator[None]:
     traces.count += 1
     if traces.count > MOST_TRACES:
         surplus.add(traces)
+
+
+def with_numbers_seen(
+    code: types.CodeType, mesh: Hashable, is_rehearsal: bool
+) -> AbstractContextManager[Any]:
+    """Dynamo makes a number an argument of the graph once it has seen another in its place.
+
+    It would pool what all entries have seen, and what one rank has seen alone. The ranks of a
+    mesh would then trace different programs.
+    """
+    pgo: Any = torch._dynamo.pgo
+    seen = _numbers_seen.setdefault((id(code), mesh), defaultdict(pgo.CodeState))
+    return mock.patch.object(pgo, "_CODE_STATE", copy.deepcopy(seen) if is_rehearsal else seen)
 
 
 def make_all_surplus() -> None:

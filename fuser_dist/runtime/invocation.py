@@ -37,6 +37,8 @@ class History:
 
 
 class Invocation:
+    is_rehearsal = False
+
     def __init__(
         self,
         function: Callable[..., Any],

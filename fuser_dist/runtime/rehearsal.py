@@ -20,6 +20,8 @@ class Stop(BaseException):
 
 
 class Rehearsal(Invocation):
+    is_rehearsal = True
+
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.left_to_python = {}

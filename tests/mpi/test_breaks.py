@@ -132,3 +132,16 @@ def test_the_data_of_a_tiled_tensor_is_not_replaced_in_silence(meshes):
 
     with pytest.raises(fuser_dist.Unsupported, match="tiled tensor"):
         fuser_dist.compile(rounded)(tile(torch.randn(5, 3), meshes((2,)), [S(0)]))
+
+
+def test_what_one_rank_has_done_alone_does_not_change_its_program(meshes):
+    def scaled(x, factor):
+        return (x * factor).sum()
+
+    mesh, x, compiled = meshes((2,)), torch.randn(5, 3), fuser_dist.compile(scaled)
+    tiled = tile(x, mesh, [S(0)])
+    if mesh.get_rank() == 0:
+        compiled(x, 0.25)
+        compiled.explain(tiled, 0.75)
+    for factor in (0.5, 1.5, 2.5):
+        assert_tiles_near(compiled(tiled, factor), scaled(x, factor))

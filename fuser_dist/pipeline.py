@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import compress
@@ -127,7 +127,7 @@ class Compilation:
     sharded: Sharded
     scratch: int | None
     """The bytes that a contraction, or a run of kernels, may hold for itself."""
-    _backwards: dict[tuple[bool, ...], tuple[Lowered, list[bool]]] = field(default_factory=dict)
+    _backwards: dict[Hashable, tuple[Lowered, list[bool]]] = field(default_factory=dict)
 
     @cached_property
     def planned(self) -> Planned:
@@ -157,9 +157,15 @@ class Compilation:
         places = {value: index for index, value in enumerate(graph.inputs + graph.outputs)}
         return tuple(places[value] for value in self.halves.saved)
 
-    def backward(self, present: tuple[bool, ...]) -> tuple[Lowered, list[bool]]:
-        """For the cotangents that are `present`; and which of the gradients it returns."""
-        if present not in self._backwards:
+    def backward(
+        self, present: tuple[bool, ...], are_contiguous: bool = False
+    ) -> tuple[Lowered, list[bool]]:
+        """For the cotangents that are `present`; and which of the gradients it returns.
+
+        They lie as their outputs do, unless they `are_contiguous`.
+        """
+        key = present, are_contiguous
+        if key not in self._backwards:
             forward, graph = self.forward.draft, self.halves.backward
             cotangents = graph.inputs[len(self.saved) :]
             given = [value for value, there in zip(cotangents, present, strict=True) if there]
@@ -174,11 +180,12 @@ class Compilation:
             problem, joint = self.sharded.problem, self.sharded.joint
             as_outputs = [problem.output_order(i) for i in compress(joint.differentiable, present)]
             as_inputs = [problem.input_order(i) for i in compress(joint.gradients, kept)]
-            arguments = [*saved, *map(views.fresh, given, as_outputs)]
+            orders = [range(x.ndim) for x in given] if are_contiguous else as_outputs
+            arguments = [*saved, *map(views.fresh, given, orders)]
             graph = bucket_gradients(graph)
             lowered = self._lower("backward", graph, arguments, as_inputs, donated, {})
-            self._backwards[present] = lowered, kept
-        return self._backwards[present]
+            self._backwards[key] = lowered, kept
+        return self._backwards[key]
 
     @property
     def passes(self) -> list[Lowered]:

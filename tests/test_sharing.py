@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils import _pytree as pytree
 
+from host_ir import Evaluator
 from tests.test_state import C, agree, randn
 
 
@@ -203,6 +204,17 @@ def test_results_lie_as_eagers_do(name, order):
         return results, [y.stride() for y in results], x.grad
 
     agree(story)
+
+
+@pytest.mark.parametrize("lay_out", [torch.clone, torch.Tensor.contiguous])
+def test_a_cotangent_is_read_as_it_lies(lay_out, monkeypatch):
+    x = randn(3, 4, 5, requires_grad=True)
+    result = C(LAYOUTS["turned"])(x)
+    cotangent, given, call = lay_out(torch.randn_like(result)), [], Evaluator.__call__
+    monkeypatch.setattr(Evaluator, "__call__", lambda self, xs: given.extend(xs) or call(self, xs))
+    ours = torch.autograd.grad(result, x, cotangent)
+    assert given[-1] is cotangent
+    torch.testing.assert_close(ours, torch.autograd.grad(LAYOUTS["turned"](x), x, cotangent))
 
 
 def test_a_gradient_lies_as_its_argument_does():

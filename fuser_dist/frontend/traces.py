@@ -32,6 +32,7 @@ _traces: dict[int, _Traces] = {}
 surplus: set[_Traces] = set()
 """Those that are to be dropped."""
 _numbers_seen: dict[tuple[int, Hashable], Any] = {}
+"""By the code's id and the mesh. They outlive the traces."""
 
 
 @contextmanager

@@ -57,6 +57,8 @@ def blueprint_of(compilation: Compilation) -> Blueprint:
     )
 
 
-def backward_of(compilation: Compilation, present: tuple[bool, ...]) -> Backward:
-    lowered, is_kept = compilation.backward(present)
+def backward_of(
+    compilation: Compilation, present: tuple[bool, ...], are_contiguous: bool = False
+) -> Backward:
+    lowered, is_kept = compilation.backward(present, are_contiguous)
     return Backward(lowered.program, tuple(compress(range(len(is_kept)), is_kept)))

@@ -95,7 +95,8 @@ class Executable:
         self._tiled = [index for index, is_tiled in enumerate(tiled) if is_tiled]
         self._chains = chains_among(problem.graph, blueprint.differentiable)
         self._forward = Evaluator(blueprint.forward, team.communicator, team.device)
-        self._backwards: dict[tuple[bool, ...], _Backward] = {}
+        self._backwards: dict[tuple[tuple[bool, ...], bool], _Backward] = {}
+        self._is_permuted = any(list(order) != sorted(order) for order in problem.orders)
         self._shapes = self._forward.shapes
         self._copies = self._copies_of_inputs() if len(team.ranks) > 1 else None
         self._copies_of_data: dict[tuple[int, ...], Copies] = {}
@@ -190,9 +191,10 @@ class Executable:
         self.team.agree(
             digest, lambda: f"a backward call with gradients for {present}\n{self.description}"
         )
-        if present not in self._backwards:
-            self._backwards[present] = self._prepare_backward(present, digest)
-        evaluator, kept, copies = self._backwards[present]
+        key = present, self._is_permuted and all(x is None or x.is_contiguous() for x in cotangents)
+        if key not in self._backwards:
+            self._backwards[key] = self._prepare_backward(*key, digest)
+        evaluator, kept, copies = self._backwards[key]
         for index in self.blueprint.differentiable:
             if (cotangent := cotangents[index]) is not None:
                 tiled = self._outputs[index]
@@ -237,10 +239,12 @@ class Executable:
         program = self.digest ^ digest_of(repr(but)) if but else self.digest
         return Copies(self.team, program, [x.name for x in graph.inputs], shardings)
 
-    def _prepare_backward(self, present: tuple[bool, ...], digest: int) -> _Backward:
+    def _prepare_backward(
+        self, present: tuple[bool, ...], are_contiguous: bool, digest: int
+    ) -> _Backward:
         backward = self.blueprint.backward
-        if backward is None or not all(present):
-            backward = backward_of(self.compilation, present)
+        if backward is None or not all(present) or are_contiguous:
+            backward = backward_of(self.compilation, present, are_contiguous)
         evaluator = Evaluator(backward.program, self.team.communicator, self.team.device)
         if not self._copies:
             return _Backward(evaluator, backward.kept, None)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from fuser_dist.frontend.trace import OpOverload, storage_of
+from fuser_dist.frontend.trace import OpOverload, pytree, storage_of
 from fuser_dist.ir.builder import Builder
 from fuser_dist.ir.graph import Shape, TensorType, Value
 from fuser_dist.ir.ops.aten import tensors_in
@@ -59,6 +59,11 @@ class Call:
     @cached_property
     def results(self) -> list[torch.Tensor]:
         return tensors_in(self.returned)
+
+    @cached_property
+    def tensors(self) -> list[torch.Tensor]:
+        """Its operands and its results."""
+        return [x for x in pytree.tree_leaves((self.likes, self.results)) if torch.is_tensor(x)]
 
     @property
     def shape(self) -> Shape:

@@ -8,7 +8,6 @@ import torch
 
 from fuser_dist.errors import Unsupported
 from fuser_dist.frontend.call import Call
-from fuser_dist.frontend.trace import pytree
 from fuser_dist.ir.graph import Value
 from fuser_dist.ir.ops import Aten
 from fuser_dist.ir.ops.aten import PASSED, Operand
@@ -40,8 +39,8 @@ def leave_to_aten(call: Call, arguments: tuple[Any, ...], keywords: dict[str, An
     given: Any = abstract(arguments), {name: abstract(x) for name, x in keywords.items()}
     written = tuple(place.position for place in call.written(given))
     seeded = torch.Tag.nondeterministic_seeded in overload.tags
-    likes = [x for x in pytree.tree_leaves((call.likes, call.results)) if torch.is_tensor(x)]
-    is_channels_last = bool(rule_of(overload)) and not seeded and all(map(has_channels_last, likes))
+    is_known = bool(rule_of(overload)) and not seeded
+    is_channels_last = is_known and all(map(has_channels_last, call.tensors))
     spelled = _frozen(given[0]), _frozen(list(given[1].items()))
     op = Aten(overload, *spelled, written, seeded, is_channels_last)
     types = call.types + [operands[position].type for position in written] or [PASSED]

@@ -18,7 +18,7 @@ def _silu(call: Call, x: Term) -> Term:
     return x * x.apply("sigmoid")
 
 
-formula("leaky_relu")(lambda x, slope: (x > 0).where(x, x * slope))
+formula("leaky_relu _prelu_kernel")(lambda x, slope: (x > 0).where(x, x * slope))
 formula("hardtanh")(lambda x, low, high: (x <= low).where(low, (x >= high).where(high, x)))
 formula("threshold")(lambda x, threshold, value: (x <= threshold).where(value, x))
 
@@ -44,7 +44,6 @@ def _exponential_unit(x: Term, alpha: float, scale: float, input_scale: float) -
 
 formula("elu")(_exponential_unit)
 formula("celu")(lambda x, alpha: _exponential_unit(x, alpha, 1, 1 / alpha))
-formula("_prelu_kernel")(lambda x, slope: (x > 0).where(x, x * slope))
 formula("log_sigmoid")(lambda x: x.apply("minimum", 0) - softplus_excess(x))
 formula("mish")(lambda x: x * _softplus(x, 1, _LINEAR_FROM).apply("tanh"))
 

@@ -50,8 +50,7 @@ def translation_of(call: Call) -> Translation | None:
     name = name if name.startswith("__") else name.removesuffix("_")
     name = f"{call.overload.namespace}::{name}".removeprefix("aten::")
     translation = TRANSLATIONS.get(f"{name}.{overload}", TRANSLATIONS.get(name))
-    tensors = [x for x in pytree.tree_leaves((call.likes, call.results)) if torch.is_tensor(x)]
-    if translation and translation.computes and not all(_is_real(x.dtype) for x in tensors):
+    if translation and translation.computes and not all(_is_real(x.dtype) for x in call.tensors):
         return None
     return translation
 

@@ -15,7 +15,7 @@ from fuser_dist.ir.graph import Node, TensorType, Value
 from fuser_dist.ir.op import Op
 from fuser_dist.ir.ops.aten_gradient import gradients_of
 from fuser_dist.ir.ops.aten_rules import Batching, factors_of, rule_of
-from fuser_dist.ir.ops.formats import memory_format
+from fuser_dist.ir.ops.formats import laid_out
 from fuser_dist.ir.ops.rules import opaque
 
 if TYPE_CHECKING:
@@ -101,11 +101,8 @@ class Aten(Op):
     ) -> Sequence[torch.Tensor]:
         if types and all(0 in type.shape for type in types) and self.batching(operands):
             return [torch.empty(type.shape, dtype=type.dtype, device=device) for type in types]
-        return self.call(list(map(self.laid_out, operands)), device)
-
-    def laid_out(self, x: torch.Tensor) -> torch.Tensor:
-        """Many of ATen's ops mishandle, or refuse, a layout that the user's tensor never had."""
-        return x.contiguous(memory_format=memory_format(x.ndim, self.is_channels_last))
+        # Many of ATen's ops mishandle, or refuse, a layout that the user's tensor never had.
+        return self.call([laid_out(x, self.is_channels_last) for x in operands], device)
 
     def call(self, operands: Sequence[torch.Tensor], device: torch.device) -> list[torch.Tensor]:
         tensors = [x.clone() if i in self.written else x for i, x in enumerate(operands)]

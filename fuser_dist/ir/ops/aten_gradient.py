@@ -19,6 +19,7 @@ from fuser_dist.ir.factors import FactorRule
 from fuser_dist.ir.graph import Node, TensorType, Value
 from fuser_dist.ir.op import Op
 from fuser_dist.ir.ops.aten_rules import factors_of
+from fuser_dist.ir.ops.formats import laid_out
 from fuser_dist.ir.ops.rules import opaque
 
 if TYPE_CHECKING:
@@ -70,7 +71,8 @@ class AtenGradient(Op):
         self, operands: Sequence[torch.Tensor], types: Sequence[TensorType], device: torch.device
     ) -> Sequence[torch.Tensor]:
         blanks = [torch.empty((), dtype=x.dtype, device=device).expand(x.shape) for x in types]
-        primals, results, cotangents = self._parts([*map(self.forward.laid_out, operands)], blanks)
+        tensors = [laid_out(x, self.forward.is_channels_last) for x in operands]
+        primals, results, cotangents = self._parts(tensors, blanks)
         if not any(x.numel() for x in cotangents.values()):
             return list(map(torch.zeros_like, blanks))
         primals = [x.detach().requires_grad_(i in self.wanted) for i, x in enumerate(primals)]

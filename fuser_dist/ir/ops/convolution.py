@@ -15,7 +15,7 @@ from fuser_dist.ir.factors import FactorRule
 from fuser_dist.ir.graph import Node, Shape, TensorType, Value
 from fuser_dist.ir.op import Op, Work
 from fuser_dist.ir.ops.aten_rules import Labels, factors_of
-from fuser_dist.ir.ops.formats import memory_format
+from fuser_dist.ir.ops.formats import laid_out
 
 if TYPE_CHECKING:
     from fuser_dist.ir.builder import Builder
@@ -50,9 +50,6 @@ class Convolving(Op):
         values = node.operands + node.results
         require(len({(x.ndim, x.dtype) for x in values}) == 1, "all have one rank and one dtype")
 
-    def _laid_out(self, x: torch.Tensor) -> torch.Tensor:
-        return x.contiguous(memory_format=memory_format(x.ndim, self.is_channels_last))
-
     def _multiplications(self, images: Shape, weight: Shape) -> int:
         """About: the images' borders are not told apart."""
         positions = images[0] * math.prod(images[2:])
@@ -70,7 +67,7 @@ class Convolution(Convolving):
     def evaluate(
         self, operands: Sequence[torch.Tensor], types: Sequence[TensorType], device: torch.device
     ) -> Sequence[torch.Tensor]:
-        images, weight = map(self._laid_out, operands)
+        images, weight = (laid_out(x, self.is_channels_last) for x in operands)
         return [torch.convolution(images, weight, None, *self.geometry)]
 
     def gradient(
@@ -105,7 +102,7 @@ class ConvolutionGradient(Convolving):
     def evaluate(
         self, operands: Sequence[torch.Tensor], types: Sequence[TensorType], device: torch.device
     ) -> Sequence[torch.Tensor]:
-        images, weight, cotangent = map(self._laid_out, operands)
+        images, weight, cotangent = (laid_out(x, self.is_channels_last) for x in operands)
         gradients = torch.ops.aten.convolution_backward(
             cotangent, images, weight, None, *self.geometry, [*self.wanted, False]
         )

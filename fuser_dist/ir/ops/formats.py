@@ -17,8 +17,9 @@ def has_channels_last(x: torch.Tensor) -> bool:
     return x.is_contiguous(memory_format=_CHANNELS_LAST[x.ndim]) and not x.is_contiguous()
 
 
-def memory_format(ndim: int, is_channels_last: bool) -> torch.memory_format:
-    return _CHANNELS_LAST[ndim] if is_channels_last else torch.contiguous_format
+def laid_out(x: torch.Tensor, is_channels_last: bool) -> torch.Tensor:
+    order = _CHANNELS_LAST[x.ndim] if is_channels_last else torch.contiguous_format
+    return x.contiguous(memory_format=order)
 
 
 def memory_order(ndim: int, is_channels_last: bool) -> list[int]:

@@ -41,7 +41,7 @@ class Evaluator:
         self._is_padded = [
             n > view.stop for n, view in zip(self._sizes, self._arguments, strict=True)
         ]
-        self._has_padding = any(self._is_padded)
+        self._padded = [place for place, is_padded in enumerate(self._is_padded) if is_padded]
         self._results = [window(view, bindings) for view in program.results]
         uses = Counter(view.buffer for view in self._arguments + self._results)
         self._dense = {
@@ -64,8 +64,11 @@ class Evaluator:
         self.steps = unroll(program, communicator.rank)
         self.actions = [self._bind(step) for step in self.steps]
 
-    def __call__(self, arguments: list[torch.Tensor]) -> list[torch.Tensor]:
-        """Empties `arguments`, so that freeing one can release its memory."""
+    def __call__(self, arguments: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        return self.run(self.conform(arguments))
+
+    def run(self, arguments: list[torch.Tensor]) -> list[torch.Tensor]:
+        """Takes what `conform` has returned, and empties it, so that memory is freed in time."""
         frame = self.enter(arguments)
         if not self._is_connected:
             transfers = [step for step in self.steps if isinstance(step, Transfer)]
@@ -98,15 +101,18 @@ class Evaluator:
 
     def conform(self, arguments: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """The arguments, each copied if its memory is not as the program reads it."""
-        if self._fitting and not self._has_padding and self._fitting.matches(arguments):
-            return list(arguments)
-        return list(map(_conformed, arguments, self._arguments, self._sizes, self._is_padded))
+        is_known = self._fitting and self._fitting.matches(arguments)
+        conformed = list(arguments)
+        if not is_known:
+            self._check(arguments)
+        for place in self._padded if is_known else range(len(arguments)):
+            layout = self._arguments[place], self._sizes[place], self._is_padded[place]
+            conformed[place] = _conformed(arguments[place], *layout)
+        if not is_known and all(map(operator.is_, conformed, arguments)):
+            self._fitting = Likeness(arguments)
+        return conformed
 
     def enter(self, arguments: list[torch.Tensor]) -> Frame:
-        if not (self._fitting and self._fitting.matches(arguments)):
-            self._check(arguments)
-            is_plain = not any(x.is_conj() or x.is_neg() for x in arguments)
-            self._fitting = Likeness(arguments) if is_plain else None
         frame = dict(zip(self._buffers, arguments, strict=True))
         arguments.clear()
         return frame
@@ -124,11 +130,10 @@ class Evaluator:
                 f"{self._name} takes {len(self._arguments)} tensors, not {len(arguments)}"
             )
         for view, tensor in zip(self._arguments, arguments, strict=True):
-            if not _fits(tensor, view):
+            if tensor.dtype != view.buffer.dtype or tensor.shape != view.shape:
                 raise ValueError(
-                    f"{self._name} takes {view.buffer.name} as {view.buffer.dtype} {view.shape} "
-                    f"with strides {view.strides}, not {tensor.dtype} {tuple(tensor.shape)} "
-                    f"with strides {tensor.stride()}"
+                    f"{self._name} takes {view.buffer.name} as {view.buffer.dtype} {view.shape}, "
+                    f"not {tensor.dtype} {tuple(tensor.shape)}"
                 )
 
     @cached_property
@@ -253,10 +258,7 @@ def _conformed(tensor: torch.Tensor, view: Window, size: int, is_padded: bool) -
     is_short = is_padded and (
         not tensor.storage_offset() and tensor.untyped_storage().nbytes() < size * tensor.itemsize
     )
-    is_plain = not (is_short or tensor.is_conj() or tensor.is_neg())
-    if (
-        is_plain and (tensor.stride() == view.strides or _fits(tensor, view))
-    ) or tensor.shape != view.shape:
+    if _has_strides_of(tensor, view) and not (is_short or tensor.is_conj() or tensor.is_neg()):
         return tensor
     copy = tensor.new_empty(size).as_strided(view.shape, view.strides)
     distinct = tuple(slice(None if stride else 1) for stride in view.strides)
@@ -264,9 +266,7 @@ def _conformed(tensor: torch.Tensor, view: Window, size: int, is_padded: bool) -
     return copy
 
 
-def _fits(tensor: torch.Tensor, view: Window) -> bool:
-    if tensor.dtype != view.buffer.dtype or tensor.shape != view.shape:
-        return False
+def _has_strides_of(tensor: torch.Tensor, view: Window) -> bool:
     if tensor.stride() == view.strides or 0 in view.shape:
         return True
     dims = zip(view.shape, view.strides, tensor.stride(), strict=True)

@@ -81,7 +81,7 @@ class _Rank(Communicator):
     ) -> Iterator[bool]:
         """Yields whenever it has to wait for another rank."""
         evaluator = Evaluator(program, self, device)
-        frame = evaluator.enter(arguments)
+        frame = evaluator.enter(evaluator.conform(arguments))
         for step, action in zip(evaluator.steps, evaluator.actions, strict=True):
             while isinstance(step, Wait) and not self._arrived(step.event):
                 yield True

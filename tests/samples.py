@@ -128,7 +128,7 @@ sample("flip_roll_pad", lambda x: (x.flip(0), x.roll(2, 1), F.pad(x, (1, 2, 0, 1
 sample("triangles", lambda x: (x.triu(), x.tril(-1), x.diagonal(1)), X)
 sample("factories", lambda x: x + torch.arange(7) * torch.ones_like(x) + x.new_full((5, 1), 2), X)
 sample("eye", lambda v: (torch.eye(7).to(v) * v, torch.diag(v), torch.diag_embed(v, 1)), ROW)
-sample("constant", lambda x: x * torch.tensor([1.0, 2, 3, 4, 5, 6, 7]) + torch.tensor(2.0), X)
+sample("constant", lambda x: x * x.new_tensor([1.0, 2, 3, 4, 5, 6, 7]) + torch.tensor(2.0), X)
 sample("detach", lambda x: x.detach() * x, X)
 sample("identity", lambda x: (x, x), X)
 

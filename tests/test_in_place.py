@@ -27,6 +27,10 @@ def decode(keys, values, new, query):
     return F.scaled_dot_product_attention(query, keys, values)
 
 
+def entries_from_itself(a, *_):
+    return (a.index_copy_(1, POSITIONS.to(a.device), a[:, :2] * 2).sum(),)
+
+
 def swap(a, b, *_):
     old = a.clone()
     a.copy_(b * 2)
@@ -52,7 +56,7 @@ UPDATES = {
     "from its own first row": (lambda a, *_: (a.sub_(a[:, :1].clone()).sum(),), 0),
     "by its own norm": (lambda a, *_: (a.div_(a.norm(dim=-1, keepdim=True)).sum(),), 0),
     "and then broadcast": (lambda a, b, *_: (a.add_(1)[None] * b[:2, None],), 0),
-    "entries from itself": (lambda a, *_: (a.index_copy_(1, POSITIONS, a[:, :2] * 2).sum(),), 0),
+    "entries from itself": (entries_from_itself, 0),
     "a swap": (swap, 0),
     "the old value is returned": (keeps_the_old, 0),
     "the old value is read later": (reads_the_old_later, 0),

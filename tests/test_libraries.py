@@ -164,7 +164,8 @@ def test_pooling_keeps_channels_last():
     net.double().to(memory_format=torch.channels_last)
     x = channels_last(torch.randn(3, 4, 11, 11, dtype=torch.float64)).requires_grad_()
     assert not check(net, [x], [[S(0)]], (2,)).explanation.forward.collectives
-    compiled, x = fuser_dist.compile(net.to(DEVICE)), x.to(DEVICE)
+    # For float64, cuDNN has planes only.
+    compiled, x = fuser_dist.compile(net.float().to(DEVICE)), x.float().to(DEVICE)
     compiled(x)
     with Counted() as counted:
         torch.autograd.grad(compiled(x).square().sum(), x)

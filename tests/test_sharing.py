@@ -210,8 +210,8 @@ def test_results_lie_as_eagers_do(name, order):
 def test_a_cotangent_is_read_as_it_lies(lay_out, monkeypatch):
     x = randn(3, 4, 5, requires_grad=True)
     result = C(LAYOUTS["turned"])(x)
-    cotangent, given, call = lay_out(torch.randn_like(result)), [], Evaluator.__call__
-    monkeypatch.setattr(Evaluator, "__call__", lambda self, xs: given.extend(xs) or call(self, xs))
+    cotangent, given, call = lay_out(torch.randn_like(result)), [], Evaluator.run
+    monkeypatch.setattr(Evaluator, "run", lambda self, xs: given.extend(xs) or call(self, xs))
     ours = torch.autograd.grad(result, x, cotangent)
     assert given[-1] is cotangent
     torch.testing.assert_close(ours, torch.autograd.grad(LAYOUTS["turned"](x), x, cotangent))

@@ -3,6 +3,7 @@
 import collections
 import copy
 import dataclasses
+import functools
 import enum
 import gc
 import io
@@ -220,6 +221,9 @@ def test_pythons_arithmetic_on_numbers_that_change(question, kind):
 
 
 def test_hooks_come_and_go():
+    def with_keywords(register):
+        return functools.partial(register, with_kwargs=True)
+
     def story(wrap):
         model, seen, x = placed(nn.Sequential(nn.Linear(3, 3), nn.Tanh())), [], randn(2, 3)
         compiled = wrap(model)
@@ -230,8 +234,16 @@ def test_hooks_come_and_go():
             (nn.modules.module.register_module_forward_hook, lambda _, given, out: out * 2),
             (nn.modules.module.register_module_forward_hook, lambda _, given, out: out - 2),
             (model[1].register_full_backward_hook, lambda _, g, __: (g[0] * 5,)),
+            (model[1].register_full_backward_pre_hook, lambda _, g: (g[0] * 7,)),
+            (model[1].register_forward_pre_hook, lambda _, *given: given[0][0] * len(given)),
+            (with_keywords(model[1].register_forward_pre_hook), lambda _, x, k: ((-x[0],), k)),
+            (with_keywords(model[0].register_forward_hook), lambda _, given, k, out: out + 4),
         ]:
             seen.append(compiled(x))
+            with torch.no_grad():
+                seen.append(compiled(x))
+                with register(hook):
+                    seen.append(compiled(x))
             with register(hook):
                 seen.extend([compiled(x), compiled(x)])
                 seen.append(torch.autograd.grad(seen[-1].sum(), model[0].weight))

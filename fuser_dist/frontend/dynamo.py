@@ -27,7 +27,7 @@ from torch._C._dynamo import eval_frame
 
 from fuser_dist.frontend import traces
 from fuser_dist.frontend.dynamo_settings import our_settings
-from fuser_dist.frontend.guards import all_guarded, guard_global_hooks
+from fuser_dist.frontend.guards import all_guarded, guard_global_hooks, idle_hooks_unguarded
 from fuser_dist.frontend.modes import outside_dispatch_modes
 from fuser_dist.frontend.sources import is_torchs, users_line_among
 from fuser_dist.frontend.wholes import whole
@@ -122,7 +122,12 @@ class Callback:
     def _trace(self, frame: Any, cache_entry: Any, frame_state: Any) -> tuple[Any, Conversion]:
         reasons = torch._dynamo.utils.graph_break_reasons
         earlier, self._has_graph = len(reasons), False
-        with our_settings(), all_guarded() as writes, traces.adding_to(frame.f_code):
+        with (
+            our_settings(),
+            all_guarded() as writes,
+            idle_hooks_unguarded(),
+            traces.adding_to(frame.f_code),
+        ):
             result = self._convert(frame, cache_entry, torch._dynamo.hooks.Hooks(), frame_state)
         found = reasons[earlier:][-1:]
         del reasons[earlier:]

@@ -1,10 +1,11 @@
-"""The guards that Dynamo leaves out, each of which would let a trace run where it does not hold."""
+"""Adds the guards without which a trace could run where it does not hold, and drops idle ones."""
 
 from __future__ import annotations
 
 import enum
 import inspect
 import itertools
+import sys
 import types
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -64,6 +65,25 @@ def all_guarded() -> Iterator[list[Any]]:
         mock.patch.object(effects, "codegen_update_mutated", generating),
     ):
         yield written
+
+
+@contextmanager
+def idle_hooks_unguarded() -> Iterator[None]:
+    """Dynamo guards six tables of hooks for each module that is called: half of all its guards."""
+    variables = torch._dynamo.variables
+    modules = variables.UnspecializedNNModuleVariable
+    get = modules.var_getattr
+
+    def getting(self: Any, tracer: Any, name: str) -> Any:
+        # These only say how to call the hooks of other tables, which are guarded.
+        is_idle = name in ("_forward_hooks_with_kwargs", "_forward_pre_hooks_with_kwargs")
+        is_idle |= name == "_backward_pre_hooks" and not torch.is_grad_enabled()
+        if is_idle and sys._getframe(1).f_globals is vars(variables.nn_module):
+            return variables.ConstDictVariable({})
+        return get(self, tracer, name)
+
+    with mock.patch.object(modules, "var_getattr", getting):
+        yield
 
 
 def guard_global_hooks() -> None:

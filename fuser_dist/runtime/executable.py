@@ -175,7 +175,7 @@ class Executable:
         tiles = self._forward.conform(tiles)
         if self._copies:
             self._copies_to_check(self._copies, tensors).check(tiles, tensors)
-        results = self._forward(tiles.copy())
+        results = self._forward.run(tiles.copy())
         if self._spread:
             self._unify(results, range(len(self._outputs)))
         known = tiles + results
@@ -203,7 +203,7 @@ class Executable:
         saved[:] = evaluator.conform(saved)
         if copies:
             copies.check(saved, saved)
-        tiles = evaluator(saved)
+        tiles = evaluator.run(saved)
         if self._spread:
             self._unify(tiles, [len(self._outputs) + place for place in kept])
         gradients: list[torch.Tensor | None] = [None] * len(self._inputs)

@@ -12,6 +12,7 @@ import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import compress, count, repeat
 from typing import Any
 
 import torch
@@ -49,8 +50,10 @@ class HeadStart:
         self._noisy, self._first, self._guess, self._started = noisy, None, None, None
         if last is None or list(map(signature_of, noisy)) != list(map(signature_of, earlier)):
             return
-        news = dict(zip(map(id, earlier), noisy, strict=True))
-        arguments = list(map(news.get, map(id, last.arguments), last.arguments))
+        arguments = list(last.arguments)
+        for old, new in zip(earlier, noisy, strict=True):
+            for place in compress(count(), map(operator.is_, last.arguments, repeat(old))):
+                arguments[place] = new
         self._guess = _Call(last.run, arguments)
         if self._is_regular:
             with torch._C.DisableTorchFunction():

@@ -21,8 +21,8 @@ from fuser_dist.runtime.head_start import HeadStart
 
 class Prediction:
     def __init__(self) -> None:
-        self.steady: dict[Any, dict[Any, Any]] = {}
-        """What `steady` has hoisted out of the running loop: by graph, and then by its inputs."""
+        self.steady: dict[Any, list[Any]] = {}
+        """What `steady` has hoisted out of the running loop, by graph."""
         self.expected: WeakValueDictionary[int, torch.Tensor] = WeakValueDictionary()
         """By id, the tensors that the running part is expected to get in each of its calls."""
         self.head_start = HeadStart()

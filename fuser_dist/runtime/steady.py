@@ -35,12 +35,14 @@ _MOST_USES = 4
 @dataclass(frozen=True)
 class _Kept:
     given: Sequence[torch.Tensor]
-    """It holds them, so that no others get their ids."""
     results: Sequence[torch.Tensor]
     weights: Sequence[torch.Tensor]
     """The results that the step reads. As weights, they are compared between the ranks once."""
     versions: list[int] | None
     """None if an input was made in inference mode, and so counts no writes."""
+
+    def is_of(self, given: Sequence[torch.Tensor]) -> bool:
+        return all(map(operator.is_, self.given, given))
 
     def is_current(self) -> bool:
         tensors = chain(self.given, self.results)
@@ -71,11 +73,11 @@ class Steady:
 
     def _kept(self, given: Sequence[torch.Tensor], under_way: Prediction) -> _Kept:
         """It is found again if an input is another tensor, or any tensor has been written to."""
-        uses: dict[tuple[int, ...], _Kept] = under_way.steady.setdefault(self, {})
-        key = tuple(map(id, given))
-        if key in uses and uses[key].is_current():
-            return uses[key]
-        is_steady = key not in uses and all(map(under_way.is_expected, given))
+        uses: list[_Kept] = under_way.steady.setdefault(self, [])
+        found = next((use for use in uses if use.is_of(given)), None)
+        if found and found.is_current():
+            return found
+        is_steady = not found and all(map(under_way.is_expected, given))
         if len(uses) == _MOST_USES or not is_steady:
             uses.clear()
         with torch.inference_mode(False), torch.no_grad():
@@ -86,8 +88,8 @@ class Steady:
         weights = [x if isinstance(x, DTensor) else nn.Parameter(x, False) for x in read]
         counts_writes = not any(x.is_inference() for x in given)
         versions = list(map(_versions, chain(given, results))) if counts_writes else None
-        uses[key] = _Kept(given, results, weights, versions)
-        return uses[key]
+        uses.append(_Kept(given, results, weights, versions))
+        return uses[-1]
 
 
 def steady_part(

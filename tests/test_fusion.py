@@ -13,7 +13,7 @@ from fuser_dist.cli.benchmarks.wide import PROGRAMS, counts
 from fuser_dist.cli.benchmarks.wide.program import Case
 from fuser_dist.codegen import nvrtc
 from fuser_dist.explain.dump import kernels
-from tests.ranks import KERNELS, S, check, compile_for
+from tests.ranks import ATEN, KERNELS, S, check, compile_for, run
 
 BF16 = torch.bfloat16
 COUNTS = {
@@ -89,6 +89,8 @@ INLINED = {
         (6, 1),
     ),
     "a transposed part": (lambda x, y: torch.cat([x.T, y]).exp(), (40, 24), (16, 40)),
+    "rolled": (lambda x, y: x.roll((1, 8), (0, 1)) * y, (5, 32), (32,)),
+    "the same part twice": (lambda x, y: torch.cat([x, x[1:], x]) * y, (3, 16), (16,)),
     "padded": (lambda x, y: F.pad(x, (8, 8, 1, 0), value=2) * y, (4, 16), (32,)),
     "groups across parts": (joined_norm, (2, 7, 8), (2, 5, 8)),
     "a slice of what is computed": (lambda x, y: (x * y).softmax(1)[:, 2::3].sum(), (4, 9), (9,)),
@@ -118,6 +120,16 @@ def test_their_gradients_on_uneven_tiles(name):
 def test_the_gradient_of_a_slice_with_a_step(start, stop, step):
     x = torch.randn(3, 12, dtype=torch.float64, requires_grad=True)
     check(lambda x: x[:, start:stop:step].exp(), [x])
+
+
+@pytest.mark.parametrize("shape, tiled", [((6, 64), 0), ((3, 48), 1), ((3, 56), 1), ((5, 6), 0)])
+def test_lanes_that_share_a_counter_draw_what_they_would_alone(shape, tiled):
+    def dropped(x):
+        return F.dropout(x) + F.dropout(x.T).T
+
+    x = torch.randn(shape)
+    (alone,) = run(dropped, [x], backend=ATEN).outputs
+    assert torch.equal(run(dropped, [x], [[S(tiled)]], (4,), backend=KERNELS).outputs[0], alone)
 
 
 def test_a_causal_mask_is_one_kernel():

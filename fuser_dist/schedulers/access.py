@@ -70,6 +70,15 @@ class Access:
             and all(each.is_uniform(axis, width) for each in self.ranges)
         )
 
+    def is_alternative_to(self, other: Access) -> bool:
+        """Whether both move alike through one tensor, and never exist at the same position."""
+        if self.tensor is not other.tensor or not self.moves_as(other):
+            return False
+        return any(own.excludes(theirs) for own in self.ranges for theirs in other.ranges)
+
+    def moves_as(self, other: Access) -> bool:
+        return self.strides == other.strides and self.groups == other.groups
+
     def along(self, axes: Collection[int]) -> Self:
         """With only these axes, in their order."""
         strides = {axis: self.strides[axis] for axis in axes if axis in self.strides}
@@ -96,6 +105,10 @@ class Range(Access):
     """Whether an index, which is this access's offset, lies in `range(extent)`."""
 
     extent: int = 0
+
+    def excludes(self, other: Range) -> bool:
+        shift = self.start - other.start
+        return self.moves_as(other) and (shift >= self.extent or -shift >= other.extent)
 
     def is_uniform(self, axis: int | None, width: int) -> bool:
         """Whether the answer is the same for all of a vector's elements."""

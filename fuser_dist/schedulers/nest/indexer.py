@@ -6,7 +6,7 @@ import math
 import operator
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import reduce
 
 import torch
@@ -22,6 +22,7 @@ from fuser_dist.kernel.expressions import (
     lift,
     maximum,
     minimum,
+    select,
 )
 from fuser_dist.kernel.threads import Load, Store
 from fuser_dist.schedulers.access import Access, Addressing, Range
@@ -101,7 +102,7 @@ class Indexer(Addressing):
 
     def load(
         self,
-        access: Access,
+        alternatives: Sequence[Access],
         registers: Buffer,
         start: Operand,
         at: Indices,
@@ -109,21 +110,24 @@ class Indexer(Addressing):
         looked_up: Sequence[Expression] = (),
     ) -> None:
         """Into the registers from `start` on: a vector, or one element if it does not vary.
-        What lies outside the access's ranges is zero."""
+
+        It takes whichever of the alternatives exists. If none does, nothing will select what it
+        loads, and a vector is the tensor's first: a branch would split the packed registers.
+        """
+        access = alternatives[0]
         assert access.tensor is not None
         build, memory = self._build, self.tensors[access.tensor]
-        first = build.let("offset", self.offset(access, at, looked_up))
-        if (width := self._piece(access, vectors)) is not None:
+        if (width := self.piece(access, vectors)) is not None:
             piece = Vectors(vectors.axis, width)
             with build.loop("lane", vectors.width, step=width, unroll=True) as lane:
-                own = vectors.shifted(at, lane)
-                ends = self._ends(own, vectors)
-                load = Load(width, registers.at(start + lane), memory.at(first + lane), *ends)
-                with build.when(self.is_within(access.ranges, own, piece)):
-                    build.do(load)
-                with build.otherwise():
-                    build.do(replace(load, count=0))
+                own, offset = vectors.shifted(at, lane), lift(0)
+                for each in alternatives:
+                    exists = self.is_within(each.ranges, own, piece)
+                    offset = select(exists, self.offset(each, own, looked_up), offset)
+                source = memory.at(build.let("offset", offset))
+                build.do(Load(width, registers.at(start + lane), source, *self._ends(own, vectors)))
             return
+        first = build.let("offset", self.offset(access, at, looked_up))
         with self.elements(access, at, vectors) as (lane, step):
             with build.when(self.is_within(access.ranges, at, vectors, lane)):
                 build.assign(
@@ -144,7 +148,7 @@ class Indexer(Addressing):
         assert access.tensor is not None
         memory = self.tensors[access.tensor]
         first = self._build.let("offset", self.offset(access, at, looked_up))
-        if (width := self._piece(access, vectors)) is not None:
+        if (width := self.piece(access, vectors)) is not None:
             with self._build.loop("lane", vectors.width, step=width, unroll=True) as lane:
                 ends = self._ends(vectors.shifted(at, lane), vectors)
                 self._build.do(Store(width, memory.at(first + lane), registers.at(lane), *ends))
@@ -181,7 +185,7 @@ class Indexer(Addressing):
         past = convert(self.offset(skew.lead, {**at, along: 0}) % skew.width, self.type)
         return {**at, along: self._build.let("index", at[along] - past)}
 
-    def _piece(self, access: Access, vectors: Vectors) -> int | None:
+    def piece(self, access: Access, vectors: Vectors) -> int | None:
         """How many of a vector's elements move at a time, unless they go one by one."""
         if self._space.skew:
             return vectors.width if self._space.skew.fits(access) else None

@@ -50,7 +50,7 @@ class Stage:
                 with build.loop("round", batch, unroll=True) as round:
                     _, at = self._place(tile, vectors, first + round)
                     at = self._indexer.nearest(at, (self._across, self._along), vectors)
-                    self._indexer.load(access, registers, round * vectors.width, at, vectors)
+                    self._indexer.load([access], registers, round * vectors.width, at, vectors)
                 with build.loop("round", batch, unroll=True) as round:
                     shared, at = self._place(tile, vectors, first + round)
                     with build.when(self._is_in_tile(at)):

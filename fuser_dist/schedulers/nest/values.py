@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from fuser_dist.ir.dtypes import widened
+from fuser_dist.ir.dtypes import HALVES, widened
 from fuser_dist.ir.graph import Node, Value
 from fuser_dist.ir.ops import Accumulate, Concat, Elementwise, Full, Iota, Take
 from fuser_dist.kernel.builder import KernelBuilder
@@ -18,6 +18,7 @@ from fuser_dist.kernel.grid import ATOMICS
 from fuser_dist.kernel.threads import CheckIndex
 from fuser_dist.schedulers.access import Access
 from fuser_dist.schedulers.nest.domain import Use
+from fuser_dist.schedulers.nest.draws import WORDS, shared_draws
 from fuser_dist.schedulers.nest.indexer import Indexer, Indices, Vectors, zero
 from fuser_dist.schedulers.nest.ops import Scatter
 from fuser_dist.schedulers.nest.space import Space
@@ -44,6 +45,7 @@ class Values:
         self.stage: Stage | None = None
         self._build, self._space, self._indexer, self._vectors = build, space, indexer, vectors
         self._domain, self._producers = space.domain, space.domain.graph.producers
+        self._draws = shared_draws(space, vectors)
         self._constants = {
             node.result: constant(build, node)
             for node in space.domain.graph.nodes
@@ -51,19 +53,31 @@ class Values:
         }
 
     def registers(self, roots: Sequence[Use], steps: int) -> dict[Use, Buffer]:
-        """For all that `roots` read and that can be loaded a vector at a time."""
-        return {
-            use: self._build.registers(
-                f"{use.value.name}_in", use.value.dtype, steps * self._lanes(access)
-            )
-            for use in self._domain.cone(roots)
-            if (access := self._space.reads.get(use)) and access.tensor
-            if not any(map(self._varies, self._domain.operands(use)))
-        }
+        """For all that `roots` read and that can be loaded a vector at a time. Alternatives, such
+        as the two halves of a rolled tensor, share theirs."""
+        groups: list[list[Use]] = []
+        for use in self._domain.cone(roots):
+            access = self._space.reads.get(use)
+            if not access or not access.tensor:
+                continue
+            if group := next((each for each in groups if self._can_join(access, each)), None):
+                group.append(use)
+            elif not any(map(self._varies, self._domain.operands(use))):
+                groups.append([use])
+        found: dict[Use, Buffer] = {}
+        for group in groups:
+            value, lanes = group[0].value, self._lanes(self._space.reads[group[0]])
+            registers = self._build.registers(f"{value.name}_in", value.dtype, steps * lanes)
+            found |= dict.fromkeys(group, registers)
+        return found
 
     def load(self, at: Position) -> None:
+        groups: dict[Buffer, list[Use]] = {}
         for use, registers in at.loaded.items():
-            access = self._space.reads[use]
+            groups.setdefault(registers, []).append(use)
+        for registers, group in groups.items():
+            accesses = [self._space.reads[each] for each in group]
+            use, access = group[0], accesses[0]
             start = at.step * self._lanes(access)
             if self.stage and self._is_staged(access):
                 with self._build.loop("i", self._vectors.width, unroll=True) as lane:
@@ -71,11 +85,11 @@ class Values:
                     self._build.assign(registers[start + lane], element)
                 continue
             if not access.indexed:
-                self._indexer.load(access, registers, start, at.indices, self._vectors)
+                self._indexer.load(accesses, registers, start, at.indices, self._vectors)
                 continue
             indices = self.compute(self._domain.operands(use), at, 0)
             with self._looked_up(self._producers[use.value], indices) as within:
-                self._indexer.load(access, registers, start, at.indices, self._vectors, within)
+                self._indexer.load(accesses, registers, start, at.indices, self._vectors, within)
             with (
                 self._build.otherwise(),
                 self._build.loop("i", self._lanes(access), unroll=True) as lane,
@@ -104,11 +118,13 @@ class Values:
         return results
 
     def stored(self, output: Value) -> list[Use]:
-        """What must be computed to store an output: itself, or a scatter's items and indices."""
-        use = self._domain.use(output)
-        return (
-            self._domain.operands(use) if isinstance(self._producers[output].op, Scatter) else [use]
-        )
+        """What must be computed to store an output: itself, a scatter's items and indices, or the
+        operand of a cast that the store does anyway."""
+        use, node = self._domain.use(output), self._producers[output]
+        is_rounding = node.op == Elementwise("cast") and node.operands[0].dtype == torch.float32
+        if isinstance(node.op, Scatter) or (is_rounding and output.dtype in HALVES):
+            return self._domain.operands(use)
+        return [use]
 
     def roots(self, outputs: Sequence[Value]) -> list[Use]:
         return list(dict.fromkeys(use for output in outputs for use in self.stored(output)))
@@ -172,13 +188,14 @@ class Values:
         match node.op:
             case Elementwise():
                 build.comment(node.source)
+                if use in self._draws:
+                    operands = [*operands[:-1], self._draw_position(use, at, lane)]
                 return elementwise(build, node, operands)
             case Full():
                 return self._constants[value]
             case Iota(start) if access:
-                return self._indexer.offset(
-                    access, self._vectors.shifted(at.indices, lane)
-                ) + build.scalar("start", start, type)
+                own = self._vectors.shifted(at.indices, lane)
+                return self._indexer.offset(access, own) + build.scalar("start", start, type)
             case Concat() if access:
                 chosen = operands[-1]
                 for span, part in zip(access.ranges[:-1], operands[:-1], strict=True):
@@ -197,6 +214,12 @@ class Values:
                 return taken
         return operands[0]
 
+    def _draw_position(self, use: Use, at: Position, lane: Expression) -> Expression:
+        """In a form that shows the compiler which lanes have the same counter."""
+        word = lane % WORDS
+        first = self._vectors.shifted(at.indices, lane - word)
+        return self._indexer.offset(self._draws[use], first) & -WORDS | convert(word, torch.int64)
+
     @contextmanager
     def _looked_up(self, node: Node, indices: Sequence[Expression]) -> Iterator[list[Expression]]:
         """Checks the indices, and is entered with them if they fall in this tile of the table."""
@@ -214,6 +237,13 @@ class Values:
             )
         with build.when(inside):
             yield within
+
+    def _can_join(self, access: Access, group: Sequence[Use]) -> bool:
+        others = [self._space.reads[use] for use in group]
+        if not all(map(access.is_alternative_to, others)) or self._is_staged(access):
+            return False
+        own, theirs = (self._indexer.piece(each, self._vectors) for each in (access, others[0]))
+        return own is not None and own == theirs
 
     def _lanes(self, access: Access) -> int:
         return self._vectors.width if self._vectors.axis in access.strides else 1

@@ -36,6 +36,7 @@ from fuser_dist.transforms.differentiate import Joint, differentiate
 from fuser_dist.transforms.half_attention import attend_in_float16
 from fuser_dist.transforms.online_attention import attend_online
 from fuser_dist.transforms.passing import pass_gradients_on
+from fuser_dist.transforms.quick_math import mark_quick_math
 from fuser_dist.transforms.simplify import simplify
 from fuser_dist.transforms.tiling import tile_long_values
 from host_ir import Program, View, usage
@@ -79,7 +80,7 @@ def shard(problem: Problem, machine: Machine) -> Sharded:
     joint = differentiate(_checked(constrain_placed(graph, machine.mesh)), problem.trained)
     if problem.is_plain:
         joint = pass_gradients_on(joint, problem.graph)
-    graph = _checked(add_biases_unrounded(simplify(joint.graph, is_sharded)))
+    graph = _checked(mark_quick_math(add_biases_unrounded(simplify(joint.graph, is_sharded))))
     results = graph.outputs[: len(problem.graph.outputs)]
 
     shardings = Shardings(graph, pins(graph, machine.mesh), problem.second_operand_wins)

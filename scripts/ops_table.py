@@ -59,6 +59,14 @@ have the same strides. A norm's weight does not, so such a norm moves an element
 `fuser-dist bench --wide --count` prints the launches and bytes of the programs of the wide
 benchmark, and needs no GPU.
 
+## Digits
+
+A value of a half type is held in float32 within a kernel, and rounded where it is stored, cast or
+compared. Where only half types follow, a quotient, a square root, an exponential, a logarithm,
+`sigmoid`, `tanh` and `erf` are computed to 16 bits, and may flush a result below 2^-126. They keep all
+digits if they reach a float32 result, a rounding to whole numbers, a remainder or a comparison of
+float32. `FUSER_DUMP=sharding` marks the former as `[quick]`.
+
 ## Updates in place
 
 In a call without gradients, a kernel stores an argument's new contents straight into it, if they

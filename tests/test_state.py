@@ -3,8 +3,8 @@
 import collections
 import copy
 import dataclasses
-import functools
 import enum
+import functools
 import gc
 import io
 import math

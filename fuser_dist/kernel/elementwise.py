@@ -7,7 +7,7 @@ and as the operand of a comparison.
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Sequence
 
 import torch
 
@@ -33,14 +33,11 @@ def constant(build: KernelBuilder, node: Node) -> Expression:
 
 
 def elementwise(
-    build: KernelBuilder,
-    node: Node,
-    operands: Sequence[Expression],
-    formulas: Mapping[str, str] | None = None,
+    build: KernelBuilder, node: Node, operands: Sequence[Expression], quick: Collection[str] = ()
 ) -> Expression:
     """A name for the node's result in its compute type, from its operands in theirs.
 
-    `formulas` replaces the table's CUDA for some rows.
+    The rows named in `quick` take their quick formulas even if the node is not marked so.
     """
     assert isinstance(node.op, Elementwise)
     name, dtype = node.op.name, node.result.dtype
@@ -55,7 +52,8 @@ def elementwise(
         _typed(build.let(value.name, operand))
         for value, operand in zip(node.operands, operands, strict=True)
     ]
-    template = (formulas or {}).get(name, TABLE[name].cuda)
+    row = TABLE[name]
+    template = row.quick if row.quick and (node.op.is_quick or name in quick) else row.cuda
     formula = Formula(_without_brackets(template), tuple(named), widened(dtype))
     return build.let(node.result.name, formula)
 

@@ -20,7 +20,7 @@ from fuser_dist.ir.ops import AddProduct, Elementwise, Full, Reshape
 from fuser_dist.ir.ops.elementwise import TABLE
 from fuser_dist.segment.inlining import unviewed
 
-_SMOOTH = frozenset(map(Elementwise, ("cast", "add", "mul", "square", "pow", "tanh")))
+_SMOOTH = ("cast", "add", "mul", "square", "pow", "tanh")
 _ALIGNED = 8
 
 
@@ -73,9 +73,10 @@ def _gelu_of(graph: Graph, x: Value) -> Value | None:
 
 def _evaluated(graph: Graph, node: Node, known: dict[Value, torch.Tensor]) -> torch.Tensor | None:
     """If it is a smooth op of known values and constants."""
-    if node.op not in _SMOOTH or not node.result.dtype.is_floating_point:
+    if not isinstance(node.op, Elementwise) or node.op.name not in _SMOOTH:
         return None
-    assert isinstance(node.op, Elementwise)
+    if not node.result.dtype.is_floating_point:
+        return None
     operands = []
     for operand in node.operands:
         maker = graph.producers.get(unviewed(graph, operand))

@@ -103,7 +103,7 @@ def _second_pass(graph: Graph, node: Node) -> _SecondPass | None:
     if math.prod(summed.shape[dim] for dim in dims) <= LONG_ROW:
         return None
     outer = graph.producers.get(summed)
-    if not outer or outer.op not in (Elementwise("square"), Elementwise("exp")):
+    if not outer or _row_of(outer) not in ("square", "exp"):
         return None
     difference = graph.producers.get(outer.operands[0])
     if not difference or difference.op != Elementwise("sub"):
@@ -119,7 +119,7 @@ def _second_pass(graph: Graph, node: Node) -> _SecondPass | None:
     ):
         return None
     kept = tuple(dim for i, dim in enumerate(spread.op.dims) if i not in dims)
-    center, is_softmax = spread.operands[0], outer.op == Elementwise("exp")
+    center, is_softmax = spread.operands[0], _row_of(outer) == "exp"
     is_own_center = _comes_from(graph, center, Reduce("max" if is_softmax else "sum", dims), x)
     if not is_softmax and not is_own_center:
         return None
@@ -129,8 +129,12 @@ def _second_pass(graph: Graph, node: Node) -> _SecondPass | None:
 
 def _comes_from(graph: Graph, center: Value, first_pass: Reduce, x: Value) -> bool:
     """Whether `center` is that reduction of `x`. A sum may have been scaled to a mean."""
-    scalings = (Elementwise("mul"), Elementwise("div")) if first_pass.operator == "sum" else ()
+    scalings = ("mul", "div") if first_pass.operator == "sum" else ()
     node = graph.producers.get(center)
-    while node and (isinstance(node.op, Rearrange | Reshard) or node.op in scalings):
+    while node and (isinstance(node.op, Rearrange | Reshard) or _row_of(node) in scalings):
         node = graph.producers.get(node.operands[0])
     return node is not None and node.op == first_pass and node.operands[0] is x
+
+
+def _row_of(node: Node) -> str | None:
+    return node.op.name if isinstance(node.op, Elementwise) else None

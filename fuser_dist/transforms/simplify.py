@@ -66,6 +66,8 @@ class _Simplifier(Slicer):
                 return self._without(0, *operands) or self._added_parts(*operands)
             case Elementwise("mul"):
                 return self._without(1, *operands)
+            case Elementwise("div") if self._is_filled(operands[1], 1):
+                return operands[0]
             case Contract(left, right, result):
                 return self.contract(
                     operands[0], left, operands[1], right, result, node.result.dtype

@@ -74,7 +74,8 @@ def _logical(name: str, call: Call, a: Term, b: Term) -> Term:
     return a.to(torch.bool).apply(name, b.to(torch.bool))
 
 
-for _name in TABLE.keys() - {"copy", "cast", "where", "uniform", "trunc_divide"}:
+_UNLIKE_ATENS = {"copy", "cast", "where", "uniform", "trunc_divide", "clamp_min", "clamp_max"}
+for _name in TABLE.keys() - _UNLIKE_ATENS:
     translates(_name)(partial(_comparison if _name in COMPARISONS else _row, _name))
 for _name in ("and", "or", "xor"):
     translates(f"logical_{_name}")(partial(_logical, f"bitwise_{_name}"))
@@ -140,20 +141,12 @@ def masked_fill(call: Call, x: Term, mask: Term, value: Operand) -> Term:
 
 @translates("clamp clip")
 def clamp(call: Call, x: Term, low: Operand | None, high: Operand | None = None) -> Term | None:
-    """Unlike that of `maximum`, the gradient passes whole at a bound, and not at all at a NaN."""
     if isinstance(low, Term) and isinstance(high, Term):
         return None
     x = x.to(call.dtype)
-    for bound, extreme, within, beyond in (
-        (low, "maximum", "ge", "lt"),
-        (high, "minimum", "le", "gt"),
-    ):
+    for name, bound in (("clamp_min", low), ("clamp_max", high)):
         if bound is not None:
-            limit = call.tensor(bound, x.dtype)
-            outside = x.apply(extreme, limit).detach()
-            if isinstance(bound, Term):
-                outside = x.apply(beyond, limit).where(limit, outside)
-            x = x.apply(within, limit).where(x, outside)
+            x = x.apply(name, call.tensor(bound, x.dtype))
     return x
 
 

@@ -32,6 +32,8 @@ class Row:
     """From the cotangent `g`, the result `y` and the operands. Without a rule it is zero."""
     dtype: torch.dtype | None = None
     """The result's dtype, where it is not the last operand's."""
+    quick: str | None = None
+    """In place of `cuda` for floats, where 16 bits will do."""
 
 
 def _share(g: Term, wins: Term, ties: Term) -> Term:
@@ -69,19 +71,24 @@ TABLE: dict[str, Row] = {
     "round": Row(1, torch.round, "rint({0})"),
     "relu": Row(1, torch.relu, "({0} < 0 ? 0 : {0})", lambda g, y, x: [(y <= 0).where(0, g)]),
     "square": Row(1, torch.square, "({0} * {0})", lambda g, y, x: [g * 2 * x]),
-    "reciprocal": Row(1, torch.reciprocal, "(1 / {0})", lambda g, y, x: [-g * y * y]),
-    "sqrt": Row(1, torch.sqrt, "sqrt({0})", lambda g, y, x: [g / (y * 2)]),
+    "reciprocal": Row(1, torch.reciprocal, "(1 / {0})", lambda g, y, x: [-g * y * y],
+                      quick="approximate_quotient(1, {0})"),
+    "sqrt": Row(1, torch.sqrt, "sqrt({0})", lambda g, y, x: [g / (y * 2)],
+                quick="approximate_sqrt({0})"),
     "rsqrt": Row(1, torch.rsqrt, "rsqrt({0})", lambda g, y, x: [g * -0.5 * (y * y * y)]),
-    "exp": Row(1, torch.exp, "exp({0})", lambda g, y, x: [g * y]),
+    "exp": Row(1, torch.exp, "exp({0})", lambda g, y, x: [g * y], quick="quick_exp({0})"),
     "exp2": Row(1, torch.exp2, "exp2({0})", lambda g, y, x: [g * y * math.log(2)]),
-    "expm1": Row(1, torch.expm1, "expm1({0})", lambda g, y, x: [g * (y + 1)]),
-    "log": Row(1, torch.log, "log({0})", lambda g, y, x: [g / x]),
+    "expm1": Row(1, torch.expm1, "expm1({0})", lambda g, y, x: [g * (y + 1)],
+                 quick="quick_expm1({0})"),
+    "log": Row(1, torch.log, "log({0})", lambda g, y, x: [g / x], quick="quick_log({0})"),
     "log2": Row(1, torch.log2, "log2({0})", lambda g, y, x: [g / (x * math.log(2))]),
     "log10": Row(1, torch.log10, "log10({0})", lambda g, y, x: [g / (x * math.log(10))]),
-    "log1p": Row(1, torch.log1p, "log1p({0})", lambda g, y, x: [g / (x + 1)]),
-    "sigmoid": Row(1, torch.sigmoid, "sigmoid({0})", lambda g, y, x: [g * y - g * y * y]),
+    "log1p": Row(1, torch.log1p, "log1p({0})", lambda g, y, x: [g / (x + 1)],
+                 quick="quick_log1p({0})"),
+    "sigmoid": Row(1, torch.sigmoid, "sigmoid({0})", lambda g, y, x: [g * y - g * y * y],
+                   quick="quick_sigmoid({0})"),
     "erf": Row(1, torch.erf, "erf({0})",
-               lambda g, y, x: [g * _ERF_SLOPE * (-x * x).apply("exp")]),
+               lambda g, y, x: [g * _ERF_SLOPE * (-x * x).apply("exp")], quick="quick_erf({0})"),
     "erfc": Row(1, torch.erfc, "erfc({0})",
                 lambda g, y, x: [g * -_ERF_SLOPE * (-x * x).apply("exp")]),
     "sin": Row(1, torch.sin, "sin({0})", lambda g, y, x: [g * x.apply("cos")]),
@@ -92,7 +99,8 @@ TABLE: dict[str, Row] = {
     "atan": Row(1, torch.atan, "atan({0})", lambda g, y, x: [g / (1 + x * x)]),
     "sinh": Row(1, torch.sinh, "sinh({0})", lambda g, y, x: [g * x.apply("cosh")]),
     "cosh": Row(1, torch.cosh, "cosh({0})", lambda g, y, x: [g * x.apply("sinh")]),
-    "tanh": Row(1, torch.tanh, "tanh({0})", lambda g, y, x: [g * (1 - y * y)]),
+    "tanh": Row(1, torch.tanh, "tanh({0})", lambda g, y, x: [g * (1 - y * y)],
+                quick="quick_tanh({0})"),
     "asinh": Row(1, torch.asinh, "asinh({0})", lambda g, y, x: [g * (x * x + 1).apply("rsqrt")]),
     "acosh": Row(1, torch.acosh, "acosh({0})", lambda g, y, x: [g * (x * x - 1).apply("rsqrt")]),
     "atanh": Row(1, torch.atanh, "atanh({0})", lambda g, y, x: [g / (1 - x * x)]),
@@ -100,7 +108,8 @@ TABLE: dict[str, Row] = {
     "add": Row(2, torch.add, "({0} + {1})", lambda g, y, a, b: [g, g]),
     "sub": Row(2, torch.sub, "({0} - {1})", lambda g, y, a, b: [g, -g]),
     "mul": Row(2, torch.mul, "({0} * {1})", lambda g, y, a, b: [g * b, g * a]),
-    "div": Row(2, torch.div, "({0} / {1})", lambda g, y, a, b: [g / b, -g * (y / b)]),
+    "div": Row(2, torch.div, "({0} / {1})", lambda g, y, a, b: [g / b, -g * (y / b)],
+               quick="approximate_quotient({0}, {1})"),
     "pow": Row(2, torch.pow, "power({0}, {1})", _pow_gradient),
     "atan2": Row(2, torch.atan2, "atan2({0}, {1})", _atan2_gradient),
     "floor_divide": Row(2, torch.floor_divide, "floor_divide({0}, {1})"),
@@ -115,6 +124,11 @@ TABLE: dict[str, Row] = {
     "minimum": Row(2, torch.minimum, "({0} < {1} || {0} != {0} ? {0} : {1})",
                    lambda g, y, a, b: [_share(g, wins, a.apply("eq", b))
                                        for wins in (~(b < a), ~(a < b))]),
+    # Unlike theirs, these gradients pass whole at a bound, and not at all at a NaN.
+    "clamp_min": Row(2, torch.maximum, "({0} < {1} || {1} != {1} ? {1} : {0})",
+                     lambda g, y, x, low: [(x >= low).where(g, 0), (x < low).where(g, 0)]),
+    "clamp_max": Row(2, torch.minimum, "({0} > {1} || {1} != {1} ? {1} : {0})",
+                     lambda g, y, x, high: [(x <= high).where(g, 0), (x > high).where(g, 0)]),
 
     "eq": Row(2, torch.eq, "({0} == {1})", dtype=torch.bool),
     "ne": Row(2, torch.ne, "({0} != {1})", dtype=torch.bool),
@@ -142,6 +156,8 @@ class Elementwise(Op):
     and, but for the condition of `where`, the same dtype. `cast` gives its result's dtype."""
 
     name: str
+    is_quick: bool = False
+    """Whether a kernel may take the row's `quick` formula."""
 
     def check(self, node: Node) -> None:
         row, result, operands = TABLE[self.name], node.result, node.operands
@@ -177,4 +193,4 @@ class Elementwise(Op):
         ]
 
     def __str__(self) -> str:
-        return self.name
+        return f"{self.name}[quick]" if self.is_quick else self.name

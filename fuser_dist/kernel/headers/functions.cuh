@@ -1,6 +1,6 @@
 // The device functions that rows of the elementwise table call, beyond CUDA's own.
 #pragma once
-#include <scalars.cuh>
+#include <quick.cuh>
 
 template <class T> constexpr bool floating = same_type<T, float> || same_type<T, double>;
 
@@ -13,13 +13,9 @@ __device__ inline int quotient(int number, uint32 reciprocal, int shift) {
 __device__ inline float sigmoid(float x) { return __fdividef(1.0f, 1.0f + exp(-x)); }
 __device__ inline double sigmoid(double x) { return 1.0 / (1.0 + exp(-x)); }
 
-// For results that a product or a half type will round.
-__device__ inline float quick_exp(float x) { return approximate_exp2(1.442695041f * x); }
-__device__ inline float quick_sigmoid(float x) { return approximate_reciprocal(1 + quick_exp(-x)); }
-
 // A term of a sum whose largest is 1. The quick exponential's relative error grows with its
 // argument, but the result shrinks faster.
-__device__ inline float exp_below_one(float x) { return quick_exp(x); }
+__device__ inline float exp_below_one(float x) { return flushed_exp(x); }
 __device__ inline double exp_below_one(double x) { return exp(x); }
 
 template <class T>
@@ -98,11 +94,11 @@ __device__ inline float philox_uniform(int64 key, int64 stream, int64 index) {
   uint32 a = index >> 2, b = index >> 34, c = stream, d = stream >> 32;
 #pragma unroll
   for (int round = 0; round < 10; ++round) {
-    const uint64 first = 0xD2511F53ull * a, second = 0xCD9E8D57ull * c;
-    a = uint32(second >> 32) ^ b ^ key_low;
-    b = uint32(second);
-    c = uint32(first >> 32) ^ d ^ key_high;
-    d = uint32(first);
+    const uint32 first = a, second = c;
+    a = __umulhi(0xCD9E8D57, second) ^ b ^ key_low;
+    b = 0xCD9E8D57 * second;
+    c = __umulhi(0xD2511F53, first) ^ d ^ key_high;
+    d = 0xD2511F53 * first;
     key_low += 0x9E3779B9;
     key_high += 0xBB67AE85;
   }

@@ -102,3 +102,12 @@ __device__ inline float widen_float16(unsigned short bits) {
   }
 APPROXIMATE(exp2, "ex2.approx.ftz.f32")
 APPROXIMATE(reciprocal, "rcp.approx.ftz.f32")
+// These scale subnormal and very large operands first.
+APPROXIMATE(log2, "lg2.approx.f32")
+APPROXIMATE(sqrt, "sqrt.approx.f32")
+
+__device__ inline float approximate_quotient(float a, float b) {
+  float quotient;
+  asm("div.full.f32 %0, %1, %2;" : "=f"(quotient) : "f"(a), "f"(b));
+  return quotient;
+}

@@ -29,7 +29,7 @@ from fuser_dist.schedulers.row_tile.program import (
 from fuser_dist.schedulers.row_tile.rows import NextTile, Rows, is_within
 
 # The results meet a product of 11 bits or fewer, so the special function unit is exact enough.
-_QUICK = {"sigmoid": "quick_sigmoid({0})", "exp": "quick_exp({0})"}
+_QUICK = ("sigmoid", "exp")
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ class Tile:
             case Mapped(node=node):
                 build.comment(node.source)
                 operands = [self.compute(each, known, half, column) for each in value.operands]
-                return elementwise(build, node, operands, _QUICK if type == torch.float32 else None)
+                return elementwise(build, node, operands, _QUICK if type == torch.float32 else ())
             case Generated(node=node) if isinstance(node.op, Iota):
                 position = self.rows.offset(value.view, half, column)
                 return build.let("iota", position + build.scalar("start", node.op.start, type))

@@ -50,3 +50,6 @@ template <int Threads> void sync_threads(int barrier) { simulator::barrier(barri
 
 inline float approximate_exp2(float x) { return exp2(x); }
 inline float approximate_reciprocal(float x) { return 1 / x; }
+inline float approximate_log2(float x) { return log2(x); }
+inline float approximate_sqrt(float x) { return sqrt(x); }
+inline float approximate_quotient(float a, float b) { return a * (1.0 / b) * (1 - 0x1p-23); }

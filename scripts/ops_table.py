@@ -63,9 +63,9 @@ benchmark, and needs no GPU.
 
 A value of a half type is held in float32 within a kernel, and rounded where it is stored, cast or
 compared. Where only half types follow, a quotient, a square root, an exponential, a logarithm,
-`sigmoid`, `tanh` and `erf` are computed to 16 bits, and may flush a result below 2^-126. They keep all
-digits if they reach a float32 result, a rounding to whole numbers, a remainder or a comparison of
-float32. `FUSER_DUMP=sharding` marks the former as `[quick]`.
+`sigmoid`, `tanh` and `erf` are computed to 16 bits, and may flush a result below 2^-126. They keep
+all digits if they reach a float32 result, a rounding to whole numbers, a remainder or a comparison
+of float32. `FUSER_DUMP=sharding` marks the former as `[quick]`.
 
 ## Updates in place
 

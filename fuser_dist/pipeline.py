@@ -32,6 +32,7 @@ from fuser_dist.sharding.sharding import Sharding
 from fuser_dist.sharding.stream import stream_contractions
 from fuser_dist.transforms.attention import recognize_attention
 from fuser_dist.transforms.biases import add_biases_unrounded
+from fuser_dist.transforms.crowding import spread_crowded_sums
 from fuser_dist.transforms.differentiate import Joint, differentiate
 from fuser_dist.transforms.half_attention import attend_in_float16
 from fuser_dist.transforms.online_attention import attend_online
@@ -80,7 +81,8 @@ def shard(problem: Problem, machine: Machine) -> Sharded:
     joint = differentiate(_checked(constrain_placed(graph, machine.mesh)), problem.trained)
     if problem.is_plain:
         joint = pass_gradients_on(joint, problem.graph)
-    graph = _checked(mark_quick_math(add_biases_unrounded(simplify(joint.graph, is_sharded))))
+    graph = simplify(spread_crowded_sums(joint.graph), is_sharded)
+    graph = _checked(mark_quick_math(add_biases_unrounded(graph)))
     results = graph.outputs[: len(problem.graph.outputs)]
 
     shardings = Shardings(graph, pins(graph, machine.mesh), problem.second_operand_wins)

@@ -18,7 +18,7 @@ backward runs them again.
 
 A convolution is cuDNN's, in the memory format that eager would use. Kernels add its bias. One that
 only mixes the channels of a single image is a matrix product, whose pixels can be sharded too.
-Pooling and upsampling keep channels last too.
+ATen's pooling and upsampling keep channels last too.
 
 `grouped_mm` runs as one ATen product for each group, after reading the offsets on the host. Its
 groups, rows, columns and sum can each be sharded. With sharded groups, as in expert parallelism,
@@ -28,10 +28,13 @@ Attention that is written out is recognised: a product, constant scales, added b
 fill with -inf, a softmax and a product. Its logits are then never stored.
 
 `unfold` is translated only where it takes a band of a mask that is made from constants. That mask
-is then never formed. Average pooling is translated where its windows cover the image once,
-`adaptive_max_pool2d` for a whole image, and `upsample_nearest2d` by powers of two. `view_as_real`
-of a complex product, as in a rotary embedding, is computed in real numbers. Casts from and to
-`float8_e4m3fn` and `float8_e5m2` fuse, though not into a kernel that multiplies by a weight.
+is then never formed. `view_as_real` of a complex product, as in a rotary embedding, is computed in
+real numbers. Casts from and to `float8_e4m3fn` and `float8_e5m2` fuse, though not into a kernel
+that multiplies by a weight.
+
+Average pooling is translated where its windows cover the image once, `adaptive_max_pool2d` for a
+whole image, and `upsample_nearest2d` by powers of two. For contiguous images, so are pooling with
+windows of up to 3 x 3, linear and bilinear interpolation, and pads that reflect or replicate.
 
 | Kind | Ops |
 |---|---|
@@ -80,7 +83,8 @@ that of a slice, computes the whole tensor apart and copies it back.
 - A lookup in a table that is sharded on the indexed axis sends only its result.
 - An assignment scatter is a plain store of any dtype. With duplicate indices one whole candidate
   wins.
-- Only reducing scatters use atomics, and not under `torch.use_deterministic_algorithms`.
+- Only reducing scatters use atomics, and not under `torch.use_deterministic_algorithms`. A sum
+  with 4,096 items or more for each entry of a small table goes through several copies of it.
 - Indexing by a boolean mask is a graph break, at which only the mask is gathered."""
 
 kinds: dict[str, set[str]] = defaultdict(set)

@@ -4,6 +4,8 @@ A kind is a letter before the shape: `f` is a float, `p` a positive one, `b` a b
 and `i` an index below 5.
 """
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 
@@ -192,13 +194,37 @@ sample("in_place", _in_place, X, ROW)
 sample("no_grad", _without_gradient, X)
 sample("assigned", _assigned, X, "i2", "b5x7")
 
+
+def _max_pool(x, **options):
+    """With ties."""
+    return F.max_pool2d(x.relu() * (x < 0.3), return_indices=True, **options)
+
+
+def _average_pools(x, **options):
+    return [F.avg_pool2d(x, count_include_pad=each, **options) for each in (True, False)]
+
+
 IMAGES = "f2x4x4x6"
 sample("shuffles", lambda x: (F.pixel_shuffle(x, 2), F.pixel_unshuffle(x, 2)), IMAGES)
 sample("channel_shuffle", lambda x: F.channel_shuffle(x, 2), IMAGES)
 sample("upsample", lambda x: F.interpolate(x, scale_factor=(2, 4)).relu(), IMAGES)
+for mode in ("reflect", "replicate"):
+    sample(mode, lambda x, mode=mode: F.pad(x.exp(), (1, 5, 2, 0), mode), IMAGES)
+    sample(f"{mode}_line", lambda x, mode=mode: F.pad(x[..., :2], (1, 0), mode), CUBE)
+sample("bilinear", lambda x: F.interpolate(x, scale_factor=(2, 1.6), mode="bilinear"), IMAGES)
+sample("corners", lambda x: F.interpolate(x, (1, 9), mode="bilinear", align_corners=True), IMAGES)
+sample("linear_line", lambda x: F.interpolate(x, 4, mode="linear"), CUBE)
 sample("adaptive_pool", lambda x: [F.adaptive_avg_pool2d(x, n) for n in (2, (3, 4))], IMAGES)
 sample("global_max_pool", lambda x: F.adaptive_max_pool2d(x.relu() * (x < 0.3), 1, True), IMAGES)
 sample("average_pool", lambda x: (F.avg_pool2d(x, (2, 3)), F.avg_pool2d(x, 3)), IMAGES)
+for name, options in {
+    "stem": {"kernel_size": 3, "stride": 2, "padding": 1},
+    "dense": {"kernel_size": 3, "stride": 1, "padding": 1},
+    "overhanging": {"kernel_size": (3, 2), "stride": 2, "padding": (0, 1), "ceil_mode": True},
+    "short": {"kernel_size": (3, 2)},
+}.items():
+    sample(f"{name}_max_pool", partial(_max_pool, **options), IMAGES)
+    sample(f"{name}_average_pool", partial(_average_pools, **options), IMAGES)
 sample("instance_norm", lambda x, w, b: F.instance_norm(x, weight=w, bias=b), IMAGES, "f4", "f4")
 sample("celu", lambda x: F.celu(x, 0.5), X)
 sample("kl_div", lambda x, y: F.kl_div(x, (y - 0.3).relu().detach(), reduction="sum"), X, "p5x7")

@@ -13,6 +13,8 @@ from fuser_dist.cli.benchmarks.wide import PROGRAMS, counts
 from fuser_dist.cli.benchmarks.wide.program import Case
 from fuser_dist.codegen import nvrtc
 from fuser_dist.explain.dump import kernels
+from fuser_dist.ir.ops import Accumulate
+from fuser_dist.transforms.crowding import CROWD
 from tests.ranks import ATEN, KERNELS, S, check, compile_for, run
 
 BF16 = torch.bfloat16
@@ -130,6 +132,52 @@ def test_lanes_that_share_a_counter_draw_what_they_would_alone(shape, tiled):
     x = torch.randn(shape)
     (alone,) = run(dropped, [x], backend=ATEN).outputs
     assert torch.equal(run(dropped, [x], [[S(tiled)]], (4,), backend=KERNELS).outputs[0], alone)
+
+
+def overlaps(boxes):
+    sides = (boxes[:, 1] - boxes[:, 0]).abs()
+    return sides[:, None] / (sides[:, None] + sides)
+
+
+def with_a_band_assigned(x):
+    x = x.clone()
+    x[:, 2:4] = x[:, 2:4].exp()
+    return x
+
+
+def turned_grid(x):
+    places = (torch.arange(9) / 4).sin()
+    return x * places[:, None] + places
+
+
+@pytest.mark.parametrize("function", [overlaps, turned_grid, with_a_band_assigned])
+def test_what_is_cheap_to_repeat_takes_no_kernel_of_its_own(function):
+    assert len(check(function, [torch.randn(9, 9)], backend=KERNELS).kernels) == 1
+
+
+def test_strided_loads_narrow_the_vector():
+    def pooled(x):
+        return F.max_pool2d(x, 3, 2, 1)
+
+    compilation, *_ = compile_for(
+        pooled, [torch.empty(8, 64, 128, 128, dtype=BF16)], backend=KERNELS
+    )
+    (kernel,) = kernels(compilation)
+    assert "store<2>" in kernel.source
+
+
+@pytest.mark.parametrize("fill", [-math.inf, math.nan, 0.0])
+def test_a_max_pool_chooses_atens_pixel_among_equals(fill):
+    x = torch.randn(2, 3, 7, 8).masked_fill(torch.rand(2, 3, 7, 8) < 0.7, fill).requires_grad_()
+    check(lambda x: F.max_pool2d(x, 3, 2, 1, return_indices=True), [x], backend=KERNELS)
+
+
+@pytest.mark.parametrize("ranks", [1, 4])
+def test_the_gradient_of_a_crowded_table_goes_through_copies(ranks):
+    table, rows = torch.randn(3, 2, requires_grad=True), torch.randint(3, (5, 3 * CROWD // 4))
+    result = check(F.embedding, [rows, table], [[S(0)], None], (ranks,), backend=KERNELS)
+    nodes = result.explanation.compilation.sharded.layout.shardings.graph.nodes
+    assert [x.result.shape[1:] for x in nodes if isinstance(x.op, Accumulate)] == [table.shape]
 
 
 def test_a_causal_mask_is_one_kernel():

@@ -132,9 +132,9 @@ def turned(x):
 
 BY_ATEN = {
     "max_pool2d_with_indices": lambda x: F.max_pool2d(turned(x), 3, 2, 1),
-    "avg_pool2d": lambda x: F.avg_pool2d(x, 3, 1, 1),
+    "avg_pool2d": lambda x: F.avg_pool2d(x, 4, 1, 1),
     "upsample_bilinear2d": lambda x: F.interpolate(turned(x), scale_factor=1.5, mode="bilinear"),
-    "reflection_pad2d": lambda x: F.pad(x, (1, 2, 0, 1), mode="reflect"),
+    "reflection_pad2d": lambda x: F.pad(turned(x), (1, 2, 0, 1), mode="reflect"),
     "cumsum": lambda x: x.cumsum(1),
     "logcumsumexp": lambda x: x.logcumsumexp(2),
     "topk": lambda x: x.topk(2).values,

@@ -11,9 +11,10 @@ from collections.abc import Collection, Sequence
 
 import torch
 
+from fuser_dist.ir.builder import rounded as nearest
 from fuser_dist.ir.dtypes import widened
-from fuser_dist.ir.graph import Node
-from fuser_dist.ir.ops import Elementwise, Full
+from fuser_dist.ir.graph import Graph, Node, Value
+from fuser_dist.ir.ops import Concat, Elementwise, Full, Rearrange, Reshape, Slice, Take
 from fuser_dist.ir.ops.elementwise import COMPARISONS, TABLE
 from fuser_dist.kernel.builder import KernelBuilder
 from fuser_dist.kernel.expressions import Convert, Expression, Formula, Literal, convert, lift
@@ -21,6 +22,7 @@ from fuser_dist.kernel.types import is_integer
 
 # Any other constant may be a function of the extents, like a mean's 1/n.
 _LITERALS = (0, 1, -1, math.inf, -math.inf)
+_PICKING = ("copy", "where", "neg", "abs", "relu", "maximum", "minimum", "clamp_min", "clamp_max")
 
 
 def constant(build: KernelBuilder, node: Node) -> Expression:
@@ -32,8 +34,32 @@ def constant(build: KernelBuilder, node: Node) -> Expression:
     return lift(value, type)
 
 
+def already_rounded(graph: Graph) -> set[Value]:
+    """The values that have no more digits than their type: what is loaded, or picked from that."""
+    found = set(graph.inputs)
+    for node in graph.nodes:
+        match node.op:
+            case Full(value):
+                is_rounded = value == nearest(value, node.result.dtype)
+            case Elementwise("cast") | Take():
+                is_rounded = True
+            case Elementwise(name) if name not in _PICKING:
+                is_rounded = False
+            case Elementwise() | Rearrange() | Reshape() | Slice() | Concat():
+                is_rounded = all(x in found or x.dtype == torch.bool for x in node.operands)
+            case _:
+                is_rounded = False
+        if is_rounded:
+            found.add(node.result)
+    return found
+
+
 def elementwise(
-    build: KernelBuilder, node: Node, operands: Sequence[Expression], quick: Collection[str] = ()
+    build: KernelBuilder,
+    node: Node,
+    operands: Sequence[Expression],
+    quick: Collection[str] = (),
+    are_rounded: Collection[Value] = (),
 ) -> Expression:
     """A name for the node's result in its compute type, from its operands in theirs.
 
@@ -46,7 +72,10 @@ def elementwise(
     if name == "cast":
         return build.let(node.result.name, rounded(operands[0], dtype))
     if name in COMPARISONS:
-        operands = [rounded(operand, node.operands[0].dtype) for operand in operands]
+        operands = [
+            operand if value in are_rounded else rounded(operand, value.dtype)
+            for value, operand in zip(node.operands, operands, strict=True)
+        ]
     # A formula may repeat its operands.
     named = [
         _typed(build.let(value.name, operand))

@@ -80,8 +80,11 @@ def _may_be_inlined(node: Node) -> bool:
 
 
 def _gathers(graph: Graph, node: Node) -> bool:
-    """Whether it is a concatenation that would take a copy for each of its parts."""
-    return isinstance(node.op, Concat) and all(_is_copied(graph, x) for x in node.operands)
+    """Whether it is a concatenation that would take copies for most of its bytes."""
+    if not isinstance(node.op, Concat):
+        return False
+    copied = sum(x.type.nbytes for x in node.operands if _is_copied(graph, x))
+    return 2 * copied > node.result.type.nbytes
 
 
 def _is_copied(graph: Graph, part: Value) -> bool:

@@ -9,8 +9,10 @@ from fuser_dist.frontend.translations import (  # noqa: F401
     indexing,
     layers,
     losses,
+    pooling,
     products,
     reductions,
+    resampling,
     shapes,
 )
 from fuser_dist.frontend.translations.table import TRANSLATIONS, translate, translation_of

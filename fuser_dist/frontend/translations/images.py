@@ -1,15 +1,20 @@
-"""Ops on images that are reshapes or reductions at heart. Their other forms are left to ATen."""
+"""Ops on images that are reshapes at heart. Their other forms are left to ATen."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
 from fuser_dist.frontend.call import Call
-from fuser_dist.frontend.translations.reductions import with_argument
 from fuser_dist.frontend.translations.table import translates
-from fuser_dist.ir.dtypes import widened
 from fuser_dist.ir.graph import Value
 from fuser_dist.ir.term import Term
+
+
+def has_planes(call: Call) -> bool:
+    """Whether its image is of floats, one channel after the other. For channels last, ATen's
+    kernels run along the channels and are quick."""
+    x = call.tensors[0]
+    return x.is_floating_point() and x.is_contiguous() and 0 not in (*x.shape, *call.shape)
 
 
 def _shuffled(call: Call, x: Term, parts: Sequence[int], order: Sequence[int]) -> Value:
@@ -52,40 +57,3 @@ def upsample_nearest(call: Call, x: Term, _: Sequence[int], *scales: float | Non
     build = call.build
     copies = build.unsqueeze(x.value, [x.ndim - 1, x.ndim + 1])
     return build.reshape(build.broadcast(copies, (*batch, height, down, width, across)), call.shape)
-
-
-@translates("avg_pool2d")
-def average_pool(
-    call: Call,
-    x: Term,
-    window: Sequence[int],
-    stride: Sequence[int],
-    padding: Sequence[int],
-    ceil_mode: bool,
-    count_include_pad: bool,
-    divisor: int | None,
-) -> Term | None:
-    """Of windows that cover the image once."""
-    (*batch, rows, columns), down, across = call.shape, window[0], window[-1]
-    is_apart = not stride or (stride[0], stride[-1]) == (down, across)
-    covers = x.shape[-2:] == (rows * down, columns * across)
-    if not is_apart or not covers or any(padding) or not x.dtype.is_floating_point:
-        return None
-    build, wide = call.build, x.to(widened(x.dtype))
-    windows = build.reshape(wide.value, (*batch, rows, down, columns, across))
-    total = call.term(build.reduce("sum", windows, [x.ndim - 1, x.ndim + 1]))
-    return total / (divisor or down * across)
-
-
-@translates("_adaptive_avg_pool2d")
-def adaptive_average_pool(call: Call, x: Term, size: Sequence[int]) -> Term | None:
-    if 0 in call.shape:
-        return None
-    window = [whole // parts for whole, parts in zip(x.shape[-2:], size, strict=True)]
-    return average_pool(call, x, window, (), (), False, False, None)
-
-
-@translates("adaptive_max_pool2d")
-def global_max_pool(call: Call, x: Term, size: Sequence[int]) -> list[Value] | None:
-    """Of a whole image, which ATen gives to a single thread."""
-    return with_argument("max", call, x, [-2, -1], True) if call.shape[-2:] == (1, 1) else None

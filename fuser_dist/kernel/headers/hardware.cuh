@@ -85,6 +85,7 @@ __device__ inline void atomic_add_two(float* memory, const float* values) {
 // Ends the kernel with an error, as torch's own indexing kernels do.
 __device__ inline void fail_out_of_range() {
   __assertfail("index out of range", "fuser_dist", 0, "generated kernel", 1);
+  __builtin_unreachable();
 }
 
 __device__ inline float widen_float16(unsigned short bits) {

@@ -21,7 +21,7 @@ from fuser_dist.schedulers.nest.ops import (
 )
 from fuser_dist.schedulers.scheduler import Refused
 
-_MOST_REPEATS = 8
+_MOST_REPEATS = 9
 """At how many indices one kernel may read a value, through slices and concatenations."""
 
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import lru_cache
 
 from fuser_dist.ir.graph import Graph, Node, Value
-from fuser_dist.ir.ops import Elementwise, Iota, Reduce, Reshape, Take
+from fuser_dist.ir.ops import Elementwise, Full, Iota, Rearrange, Reduce, Reshape, Take
 from fuser_dist.schedulers.axes import Axes, Dimension
 from fuser_dist.schedulers.nest.affine import Index, SplitNeeded, reshaped, row_major, runs
 from fuser_dist.schedulers.nest.domain import Domain
@@ -41,20 +41,37 @@ def _domain_or_refusal(graph: Graph, deterministic: bool) -> Domain | str:
         try:
             return _domain(graph, Axes(graph))
         except Refused:
-            # As in x + x.T or a causal mask, an input or an iota may be read in two ways.
-            iotas = (node.result for node in graph.nodes if isinstance(node.op, Iota))
-            return _domain(graph, Axes(graph, loose=[*graph.inputs, *iotas]))
+            return _domain(graph, Axes(graph, loose=_free_to_repeat(graph)))
     except Refused as refusal:
         return str(refusal)
 
 
-def _domain(graph: Graph, axes: Axes) -> Domain:
-    """It starts with an axis for each dimension of the largest value, which reshapes may split."""
+def _free_to_repeat(graph: Graph) -> set[Value]:
+    """What may be read in two ways: an input, as in x + x.T, and an iota or a small function of
+    these, as in a causal mask or the coordinates of a square image."""
+    looped, found = _looped(graph), set(graph.inputs)
+    size = max(math.prod(x.shape) for x in looped)
+    for node in graph.nodes:
+        is_map = isinstance(node.op, Elementwise | Rearrange | Full)
+        is_small = is_map and math.prod(node.result.shape) < size and node.result not in looped
+        if isinstance(node.op, Iota) or (is_small and found.issuperset(node.operands)):
+            found.add(node.result)
+    return found
+
+
+def _looped(graph: Graph) -> list[Value]:
+    """The values that the loops run over."""
     scatters = {node.result for node in graph.nodes if isinstance(node.op, Scatter)}
-    looped = [x for x in graph.outputs if x not in scatters]
+    found = [x for x in graph.outputs if x not in scatters]
     for node in graph.nodes:
         if isinstance(node.op, Reduction | Scatter):
-            looped += iterated_operands(node)
+            found += iterated_operands(node)
+    return found
+
+
+def _domain(graph: Graph, axes: Axes) -> Domain:
+    """It starts with an axis for each dimension of the largest value, which reshapes may split."""
+    looped = _looped(graph)
     largest = max(looped, key=lambda value: math.prod(value.shape))
     pieces = [(dim, extent) for dim, extent in enumerate(largest.shape) if extent > 1]
     while True:

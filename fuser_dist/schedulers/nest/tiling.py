@@ -28,6 +28,8 @@ _MOST_NARROW_STEPS = 20
 _SHORT_COLUMN = 8
 _MANY_COLUMNS = 1 << 17
 """Enough to fill a GPU with a thread for each."""
+_LINE, _LINES_PER_BYTE = 128, 3
+"""The cache gives a warp about so many lines while memory gives each of its threads a byte."""
 _SMALL_TILE_BYTES, _TILE_BYTES = 32 * 1024, 96 * 1024
 
 
@@ -94,7 +96,7 @@ def choose(space: Space, target: Target) -> Tiling:
     if space.across is not None and (tiling := _transposed(space, width, kept, target)):
         return tiling
     if not reduced:
-        return _pointwise(space, width, kept)
+        return _pointwise(space, _uncrowded(space, width), kept)
     count = positions(space, reduced, width)
     loaded = (
         x.tensor.dtype.itemsize * (width if space.along in x.strides else 1)
@@ -187,6 +189,24 @@ def _width(space: Space) -> int:
         ):
             return width
     return 1
+
+
+def _uncrowded(space: Space, width: int) -> int:
+    """A narrower vector, if the loads that go an element at a time would keep the cache busier than
+    the memory. The wider it is, the more cache lines a warp touches in each of them."""
+    along = space.along
+    if along is None or space.skew:
+        return width
+    steps = [
+        x.stride(along) * x.tensor.dtype.itemsize
+        for x in space.reads.values()
+        if x.tensor and along in x.strides and not x.groups and not x.is_vector(along, 2)
+    ]
+    moved = sum(map(space.size, {x.tensor: x for x in space.accesses}.values()))
+    allowed = _LINES_PER_BYTE * moved / math.prod(space.extents.values())
+    while width > 2 and sum(min(WARP * width * n / _LINE, WARP) for n in steps) > allowed:
+        width //= 2
+    return width
 
 
 def _transposed(space: Space, width: int, kept: tuple[int, ...], target: Target) -> Tiling | None:

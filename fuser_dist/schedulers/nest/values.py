@@ -12,7 +12,7 @@ from fuser_dist.ir.dtypes import HALVES, widened
 from fuser_dist.ir.graph import Node, Value
 from fuser_dist.ir.ops import Accumulate, Concat, Elementwise, Full, Iota, Take
 from fuser_dist.kernel.builder import KernelBuilder
-from fuser_dist.kernel.elementwise import constant, elementwise
+from fuser_dist.kernel.elementwise import already_rounded, constant, elementwise
 from fuser_dist.kernel.expressions import Buffer, Expression, Operand, convert, lift, select
 from fuser_dist.kernel.grid import ATOMICS
 from fuser_dist.kernel.threads import CheckIndex
@@ -45,6 +45,7 @@ class Values:
         self.stage: Stage | None = None
         self._build, self._space, self._indexer, self._vectors = build, space, indexer, vectors
         self._domain, self._producers = space.domain, space.domain.graph.producers
+        self._rounded = already_rounded(space.domain.graph)
         self._draws = shared_draws(space, vectors)
         self._constants = {
             node.result: constant(build, node)
@@ -190,7 +191,7 @@ class Values:
                 build.comment(node.source)
                 if use in self._draws:
                     operands = [*operands[:-1], self._draw_position(use, at, lane)]
-                return elementwise(build, node, operands)
+                return elementwise(build, node, operands, are_rounded=self._rounded)
             case Full():
                 return self._constants[value]
             case Iota(start) if access:
@@ -231,10 +232,12 @@ class Values:
             indices, lookup.extents, lookup.starts, lookup.indexed, strict=True
         ):
             build.do(CheckIndex(index, build.scalar("limit", extent, torch.int64)))
-            within.append(build.let("row", index - build.scalar("first", start, torch.int64)))
-            inside &= (within[-1] >= 0) & (
-                within[-1] < build.scalar("rows", table.shape[dim], torch.int64)
-            )
+            if table.shape[dim] != extent:
+                index = build.let("row", index - build.scalar("first", start, torch.int64))
+                inside &= (index >= 0) & (
+                    index < build.scalar("rows", table.shape[dim], torch.int64)
+                )
+            within.append(index)
         with build.when(inside):
             yield within
 

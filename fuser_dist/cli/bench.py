@@ -63,6 +63,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--repeats", type=shared.positive, default=2, help="calls that are compared bit for bit")
     add("--profile", action="store_true", help="also time each of our kernels")
     add("--one-rank", action="store_true", help="one rank of --mesh, with its collectives faked")
+    add("--symmetric", action="store_true", help="that rank pushes, to heaps on its own device")
     add(
         "--imitate",
         type=shared.word,
@@ -97,6 +98,8 @@ def main(options: argparse.Namespace) -> int:
 def _run(device: torch.device, options: argparse.Namespace) -> int:
     if options.one_rank:
         return one_rank.main(list(_workloads(options)), options)
+    if options.symmetric:
+        raise FuserError("--symmetric is for --one-rank")
     if options.mesh not in (None, (1, 1, 1)):
         raise FuserError("bench times one device: add --one-rank, or use run for a whole mesh")
     if options.fold is not None:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import cache
 
 import torch
 
-from host_ir.communication.communicator import Communicator, Messages
+from host_ir.communication.communicator import Communicator, Messages, Transport, beside_compute
 from host_ir.program import Mesh
-from host_ir.unroll import Transfer
+from host_ir.unroll import Stores, Transfer
 
 _NOISE_BYTES = 16 << 20
 
@@ -16,10 +17,32 @@ _NOISE_BYTES = 16 << 20
 class FakeCommunicator(Communicator):
     """Sends nothing and receives noise, with the staging and the streams of NCCL ranks."""
 
-    def __init__(self, mesh: Mesh, rank: int = 0) -> None:
+    def __init__(self, mesh: Mesh, rank: int = 0, transport: Transport = "nccl") -> None:
         if not 0 <= rank < mesh.size:
             raise ValueError(f"a mesh of {mesh.shape} has no rank {rank}")
-        super().__init__(mesh, rank)
+        super().__init__(mesh, rank, transport)
+        self._heaps: list[torch.Tensor] = []
+
+    def reserve(self, nbytes: int, device: torch.device) -> None:
+        """Every peer's heap is on this device. Its own holds noise in bfloat16."""
+        if not self._heaps or len(self._heaps[0]) < nbytes:
+            heaps = torch.empty(
+                self.mesh.size, -(-nbytes // 512) * 512, dtype=torch.uint8, device=device
+            )
+            _fill([heaps[self.rank].view(torch.bfloat16)])
+            self._heaps = list(heaps)
+
+    def heap(self, rank: int) -> torch.Tensor:
+        return self._heaps[rank]
+
+    def push(
+        self, stores: Stores, work: Callable[[], None], device: torch.device
+    ) -> Callable[[], None]:
+        self.bytes_sent += stores.bytes_sent
+        if device.type == "cuda":
+            return beside_compute(work, device)
+        work()
+        return lambda: None
 
     def exchange(
         self, transfer: Transfer, device: torch.device, sends: Messages, receives: Messages

@@ -5,12 +5,12 @@ import pytest
 from tests.cli.command import command
 
 
-def test_one_rank_runs_the_plan_that_explain_shows():
+@pytest.mark.parametrize("transport", ["", "--symmetric"])
+def test_one_rank_runs_the_plan_that_explain_shows(transport):
     problem = "--mesh 2x4 --tokens 16 --dtype fp32 --json"
     explained = command(f"explain {problem}").report
-    (ran,) = command(f"bench --one-rank --passes forward --milliseconds 1 {problem}").report[
-        "results"
-    ]
+    line = f"bench --one-rank {transport} --passes forward --milliseconds 1 {problem}"
+    (ran,) = command(line).report["results"]
     assert ran["bytes_sent"] == explained["bytes_sent"] == 3 * 7 / 8 * ran["tile_bytes"]
 
 

@@ -42,7 +42,8 @@ def _measure(
     workload: Workload, step: bool, device: torch.device, options: argparse.Namespace
 ) -> dict[str, Any]:
     topology = cluster(options.mesh or (1, 1, 1))
-    team = Team(FakeCommunicator(topology.mesh), device, min(lone_team(device).memory, H100_MEMORY))
+    communicator = FakeCommunicator(topology.mesh, 0, "symmetric" if options.symmetric else "nccl")
+    team = Team(communicator, device, min(lone_team(device).memory, H100_MEMORY))
     machine = replace(machine_of(team), topology=topology)
     problem, wholes = planning.pose(workload, machine, step, options)
     executable = Executable(problem, machine, team, None, [False] * len(wholes))

@@ -263,7 +263,7 @@ def test_a_custom_function(name):
 
 def test_a_custom_backward_is_part_of_the_graph():
     explanation = C(CUSTOM["clipped"]).explain(randn(5, 4, requires_grad=True))
-    assert "minimum" in {op for kernel in explanation.backward.kernels for op in kernel.ops}
+    assert "clamp_max" in {op for kernel in explanation.backward.kernels for op in kernel.ops}
 
 
 def test_the_entry_point_of_torch_compile(compilations):

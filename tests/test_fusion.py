@@ -261,7 +261,7 @@ ODD_ROWS = {
     "several rows in a sum": (lambda x, y: x - x.amax((0, 2), True) * y, (3, 2, 517), (), BF16),
     "one long row": (lambda x, y: (x * y).var(), (70_001,), (), torch.float32),
     "a long softmax": (lambda x, y: (x * y).logsumexp(-1), (3, 30_011), (), torch.float32),
-    "a shift": (lambda x, y: F.pad(x, (0, 0, 1, -1)) * y + x, (2, 4, 515), (515,), BF16),
+    "a shift": (lambda x, y: F.pad(x, (0, 0, 1, -1)) * y + x, (2, 4, 515), (4, 1), BF16),
     "positions": (lambda x, y: x.argmax(-1) + y, (9, 513), (), torch.float32),
 }
 

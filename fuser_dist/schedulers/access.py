@@ -140,7 +140,7 @@ class Addressing:
             x: build.tensor(x.name, x.dtype, position, writable=x in graph.outputs)
             for x, position in self.positions.items()
         }
-        self._strides: dict[tuple[Access, Hashable], Expression] = {}
+        self._strides: dict[Hashable, Expression] = {}
 
     def offset(
         self, access: Access, indices: Mapping[int, Operand], looked_up: Sequence[Expression] = ()
@@ -171,9 +171,11 @@ class Addressing:
         type = self._offset_type(access)
         if stride in (0, 1):
             return lift(stride, type)
-        if (access, key) not in self._strides:
-            self._strides[access, key] = self._build.scalar(self._stride_name(access), stride, type)
-        return self._strides[access, key]
+        # The accesses of one tensor share their arguments, so the compiler finds what they share.
+        shared = access.tensor, key, stride, type
+        if shared not in self._strides:
+            self._strides[shared] = self._build.scalar(self._stride_name(access), stride, type)
+        return self._strides[shared]
 
     def _offset_type(self, access: Access) -> torch.dtype:
         return torch.int64

@@ -13,7 +13,7 @@ import math
 from collections.abc import Collection
 
 from fuser_dist.ir.graph import Graph, Node, Value
-from fuser_dist.ir.ops import Concat, Elementwise, Rearrange
+from fuser_dist.ir.ops import Concat, Elementwise, Rearrange, Take
 from fuser_dist.segment.inlining import unviewed
 from fuser_dist.sharding.tiles import is_view
 
@@ -41,6 +41,8 @@ def costly_broadcasts(graph: Graph, fusible: Collection[Node]) -> set[Value]:
         cost = max((costs[x] for x in node.operands), default=0)
         if isinstance(node.op, Elementwise) and node in fusible:
             costs[node.result] = cost + _INSTRUCTIONS.get(node.op.name, 1)
+        elif isinstance(node.op, Take) and node in fusible:
+            costs[node.result] = 1 + max(costs[unviewed(graph, x)] for x in node.operands[1:])
         elif not _makes_copies(node):
             if is_view(node) or isinstance(node.op, Concat):
                 costs[node.result] = cost

@@ -9,6 +9,15 @@ __device__ inline int quotient(int number, uint32 reciprocal, int shift) {
   return int(uint32(uint64(2 * uint32(number)) * reciprocal >> 32) >> shift);
 }
 
+template <class T>
+__device__ inline T magnitude(T x) {
+  if constexpr (floating<T>) return fabs(x);
+  else return x < 0 ? T(-x) : x;
+}
+
+template <class T>
+__device__ inline T rectified(T x) { return maximum(x, T(0)); }
+
 // The quick division is good to 2 ulp, and gives 0 for an infinite divisor.
 __device__ inline float sigmoid(float x) { return __fdividef(1.0f, 1.0f + exp(-x)); }
 __device__ inline double sigmoid(double x) { return 1.0 / (1.0 + exp(-x)); }

@@ -23,6 +23,12 @@ __device__ inline float maximum_or_nan(float a, float b) {
   return larger;
 }
 
+__device__ inline float minimum_or_nan(float a, float b) {
+  float smaller;
+  asm("min.NaN.f32 %0, %1, %2;" : "=f"(smaller) : "f"(a), "f"(b));
+  return smaller;
+}
+
 // Both round to nearest even, and put `low` in the low half.
 __device__ inline unsigned pack_bfloat16(float low, float high) {
   unsigned pair;
@@ -106,9 +112,3 @@ APPROXIMATE(reciprocal, "rcp.approx.ftz.f32")
 // These scale subnormal and very large operands first.
 APPROXIMATE(log2, "lg2.approx.f32")
 APPROXIMATE(sqrt, "sqrt.approx.f32")
-
-__device__ inline float approximate_quotient(float a, float b) {
-  float quotient;
-  asm("div.full.f32 %0, %1, %2;" : "=f"(quotient) : "f"(a), "f"(b));
-  return quotient;
-}

@@ -7,6 +7,12 @@
 
 constexpr float LOG2_E = 1.442695041f, LN_2 = 0.6931471806f, NEAR_ZERO = 0x1p-5f;
 
+// The unit flushes a subnormal divisor or reciprocal. A divisor that elements share is inverted once.
+__device__ inline float quick_quotient(float a, float b) {
+  const float scale = fabs(b) > 0x1p125f ? 0.25f : fabs(b) < 0x1p-126f ? 0x1p24f : 1.0f;
+  return a * scale * approximate_reciprocal(b * scale);
+}
+
 // A result below 2^-126 is zero.
 __device__ inline float flushed_exp(float x) { return approximate_exp2(LOG2_E * x); }
 

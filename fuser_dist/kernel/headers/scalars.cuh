@@ -49,6 +49,9 @@ __device__ inline T maximum(T a, T b) { return a > b || a != a ? a : b; }
 
 #if __CUDA_ARCH__ >= 800
 template <>
+__device__ inline float minimum(float a, float b) { return minimum_or_nan(a, b); }
+
+template <>
 __device__ inline float maximum(float a, float b) { return maximum_or_nan(a, b); }
 #endif
 

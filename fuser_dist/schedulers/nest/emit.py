@@ -144,6 +144,7 @@ class _Nest:
         reduced = [self._domain.use(each.reducer.node.operands[0]) for each in accumulators]
         summed = {node: self._domain.use(node.operands[0]) for node in sums}
         roots = list(dict.fromkeys([*self._values.roots(outputs), *reduced, *summed.values()]))
+        known = self._values.once_for_row(roots, outer)
         spans = (self._count + (tiling.span - 1)) // tiling.span
         loop = (
             nullcontext(self._split)
@@ -153,7 +154,7 @@ class _Nest:
         with loop as span:
             loaded = self._load(roots, outer, exists, span) if held is None else held
             with self._steps(outer, exists, span) as at:
-                at = replace(at, loaded=loaded)
+                at = replace(at, loaded=loaded, known=known)
                 vectors = dict(zip(roots, self._values.vectors(roots, at), strict=True))
                 with build.when(at.exists):
                     for output in outputs:

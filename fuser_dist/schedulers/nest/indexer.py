@@ -11,12 +11,12 @@ from functools import reduce
 
 import torch
 
-from fuser_dist.ir.dtypes import widened
 from fuser_dist.kernel.builder import KernelBuilder
 from fuser_dist.kernel.divisor import Divisor
 from fuser_dist.kernel.expressions import (
     Buffer,
     Expression,
+    Formula,
     Operand,
     convert,
     lift,
@@ -25,6 +25,7 @@ from fuser_dist.kernel.expressions import (
     select,
 )
 from fuser_dist.kernel.threads import Load, Store
+from fuser_dist.kernel.types import NAMES
 from fuser_dist.schedulers.access import Access, Addressing, Range
 from fuser_dist.schedulers.nest.space import Space
 
@@ -135,7 +136,7 @@ class Indexer(Addressing):
                 )
             if access.ranges:
                 with build.otherwise():
-                    build.assign(registers[start + lane], zero(build, registers.dtype))
+                    build.assign(registers[start + lane], zero(registers.dtype))
 
     def store(
         self,
@@ -231,10 +232,9 @@ class Indexer(Addressing):
         return _integer_for(reach)
 
 
-def zero(build: KernelBuilder, dtype: torch.dtype) -> Expression:
-    if dtype.is_complex:
-        return build.scalar("zero", 0, dtype)
-    return convert(lift(0, widened(dtype)), dtype)
+def zero(dtype: torch.dtype) -> Expression:
+    """Not a converted number, which would cost an instruction wherever it stands."""
+    return Formula(f"{NAMES[dtype]}()", (), dtype)
 
 
 def _integer_for(count: int) -> torch.dtype:

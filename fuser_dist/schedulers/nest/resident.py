@@ -27,6 +27,8 @@ _RESERVED_BYTES = 1024
 """Of shared memory, for each block."""
 _FEWEST_ROUNDS = 4
 """With fewer rows for each team, the shares would be as large as the rows."""
+_FEW_ROWS = 256
+"""So few are best all taken at once, by as many threads as they have vectors."""
 
 
 def check_column_sums(domain: Domain, target: Target) -> None:
@@ -63,6 +65,8 @@ def with_column_sums(space: Space, tiling: Tiling, target: Target) -> Tiling:
         ample = [each for each in options if _registers_of(space, each) <= _AMPLE_REGISTERS]
         tiling = max(ample or options, key=lambda each: (each.resident or 0) * each.outer_threads)
         rounds = _FEWEST_ROUNDS
+        if positions(space, tiling.outer + space.batch, 1) <= _FEW_ROWS:
+            tiling, rounds = options[0], 1
     resident = tiling.resident or 1
     room = resident * target.multiprocessors // positions(space, space.batch, 1)
     shares = min(room, -(-row_groups(space, tiling) // rounds))

@@ -26,6 +26,8 @@ _MOST_ROW_STEPS = 12
 """Where more steps save reading a row again."""
 _MOST_NARROW_STEPS = 20
 _SHORT_COLUMN = 8
+_BUSY_THREADS = 512
+"""For each multiprocessor. With fewer, a kernel takes as long as one thread does."""
 _MANY_COLUMNS = 1 << 17
 """Enough to fill a GPU with a thread for each."""
 _LINE, _LINES_PER_BYTE = 128, 3
@@ -96,7 +98,8 @@ def choose(space: Space, target: Target) -> Tiling:
     if space.across is not None and (tiling := _transposed(space, width, kept, target)):
         return tiling
     if not reduced:
-        return _pointwise(space, _uncrowded(space, width), kept)
+        tilings = (_pointwise(space, each, kept) for each in (8, 4, 2, 1) if each <= width)
+        return next(x for x in tilings if x.width <= 2 or not _is_crowded(space, x))
     count = positions(space, reduced, width)
     loaded = (
         x.tensor.dtype.itemsize * (width if space.along in x.strides else 1)
@@ -105,7 +108,9 @@ def choose(space: Space, target: Target) -> Tiling:
     )
     step_bytes = max(sum(loaded), 2 * width)
     if space.along in reduced:
-        threads, block = _row_threads(count, width, step_bytes), _FEWEST_THREADS
+        share = count * positions(space, kept, width) // (_BUSY_THREADS * target.multiprocessors)
+        usual = max(min(32 // width, 16, _USUAL_BYTES // step_bytes, power_of_two(share + 1)), 1)
+        threads, block = _row_threads(count, usual), _FEWEST_THREADS
     else:
         columns = positions(space, kept, width)
         threads, block = _column_threads(space, count, columns, width), _THREADS
@@ -123,12 +128,17 @@ def _pointwise(space: Space, width: int, axes: tuple[int, ...]) -> Tiling:
     other indices once, and loads once what does not move along that axis."""
     reads = [x for x in space.reads.values() if x.tensor]
     steps = 2 if width >= 4 else 4
-    if len(axes) > 2 and len(reads) > 1 and not space.skew:
-        axis, extent = axes[-2], space.extents[axes[-2]]
-        if 2 * sum(axis not in x.strides for x in reads) > len(reads):
+    is_outer_product = len(axes) == 2 and not any(map(space.is_large, reads))
+    if (len(axes) > 2 or is_outer_product) and len(reads) > 1 and not space.skew:
+        shared = {axis: sum(axis not in x.strides for x in reads) for axis in reversed(axes[:-1])}
+        axis = max(shared, key=shared.__getitem__)
+        extent = space.extents[axis]
+        if is_outer_product:
+            steps = _SHORT_COLUMN if extent >= 8 * _SHORT_COLUMN else steps
+        elif axis == axes[-2] and 2 * shared[axis] > len(reads):
             steps = 4 if extent > 2 else steps
         if 8 * (-extent % steps) <= extent + 1:
-            others = (*axes[:-2], axes[-1])
+            others = tuple(each for each in axes if each != axis)
             return Tiling(width, others, (axis,), _FEWEST_THREADS, 1, steps, -(-extent // steps))
     elif any(x.ranges for x in reads):
         steps //= 2
@@ -145,9 +155,8 @@ def _most_steps(space: Space, width: int) -> int:
     return _MOST_ROW_STEPS if _passes(space) > 1 and not space.skew else _MOST_STEPS
 
 
-def _row_threads(count: int, width: int, step_bytes: int) -> int:
-    """For a row of so many positions: few idle steps, and about as many loads as hide a latency."""
-    usual = max(min(32 // width, 16, _USUAL_BYTES // step_bytes), 1)
+def _row_threads(count: int, usual: int) -> int:
+    """For a row of so many positions: few idle steps, and about the `usual` number of them."""
     # Eight neighbours read a whole cache line.
     fewest = min(8, power_of_two(count) // 2)
 
@@ -191,22 +200,27 @@ def _width(space: Space) -> int:
     return 1
 
 
-def _uncrowded(space: Space, width: int) -> int:
-    """A narrower vector, if the loads that go an element at a time would keep the cache busier than
-    the memory. The wider it is, the more cache lines a warp touches in each of them."""
-    along = space.along
+def _is_crowded(space: Space, tiling: Tiling) -> bool:
+    """Whether the accesses that go in pieces would keep the cache busier than the memory. The wider
+    a vector is, the more cache lines a warp touches for each piece."""
+    along, lines = space.along, 0.0
     if along is None or space.skew:
-        return width
-    steps = [
-        x.stride(along) * x.tensor.dtype.itemsize
-        for x in space.reads.values()
-        if x.tensor and along in x.strides and not x.groups and not x.is_vector(along, 2)
-    ]
-    moved = sum(map(space.size, {x.tensor: x for x in space.accesses}.values()))
-    allowed = _LINES_PER_BYTE * moved / math.prod(space.extents.values())
-    while width > 2 and sum(min(WARP * width * n / _LINE, WARP) for n in steps) > allowed:
-        width //= 2
-    return width
+        return False
+    for access in space.accesses:
+        if not access.tensor or along not in access.strides or access.groups:
+            continue
+        piece = next((n for n in (8, 4, 2) if access.is_vector(along, n)), 1)
+        if piece < tiling.width:
+            reach = WARP * tiling.width * access.stride(along) * access.tensor.dtype.itemsize
+            shared_by = tiling.steps if access.strides.keys().isdisjoint(tiling.inner) else 1
+            lines += min(reach / _LINE, WARP) / piece / shared_by
+    # A row's last vector would take a branch for each piece.
+    if lines and space.extents[along] % tiling.width and not space.extents[along] % 2:
+        return True
+    # Several reads may be slices of one tensor.
+    moved = max(map(space.size, space.reads.values()), default=0)
+    moved += sum(map(space.size, space.writes.values()))
+    return lines > _LINES_PER_BYTE * moved / math.prod(space.extents.values())
 
 
 def _transposed(space: Space, width: int, kept: tuple[int, ...], target: Target) -> Tiling | None:

@@ -34,6 +34,8 @@ class Position:
     loaded: Mapping[Use, Buffer] = field(default_factory=dict)
     exists: Expression = field(default_factory=lambda: lift(True))
     """If not, the indices are those of the nearest vector that does."""
+    known: Mapping[Use, Buffer] = field(default_factory=dict)
+    """What was computed once for its whole row."""
 
 
 class Values:
@@ -46,6 +48,7 @@ class Values:
         self._build, self._space, self._indexer, self._vectors = build, space, indexer, vectors
         self._domain, self._producers = space.domain, space.domain.graph.producers
         self._rounded = already_rounded(space.domain.graph)
+        self._scalars: dict[tuple[Node, str], Expression] = {}
         self._draws = shared_draws(space, vectors)
         self._constants = {
             node.result: constant(build, node)
@@ -95,7 +98,7 @@ class Values:
                 self._build.otherwise(),
                 self._build.loop("i", self._lanes(access), unroll=True) as lane,
             ):
-                self._build.assign(registers[start + lane], zero(self._build, registers.dtype))
+                self._build.assign(registers[start + lane], zero(registers.dtype))
 
     def compute(self, roots: Sequence[Use], at: Position, lane: Operand) -> list[Expression]:
         """One lane of each root, in its compute type."""
@@ -117,6 +120,23 @@ class Values:
             for registers, value in zip(results, self.compute(roots, at, lane), strict=True):
                 build.assign(registers[lane], value)
         return results
+
+    def once_for_row(self, roots: Sequence[Use], outer: Indices) -> dict[Use, Buffer]:
+        """Computes what `roots` need of the totals alone, such as a norm's scale. The compiler
+        would repeat its conversions and quick functions, which are assembly, in each step."""
+        domain, steady, wanted = self._domain, set[Use](), list[Use]()
+        for use in domain.cone(roots):
+            operands = [] if domain.is_total(use.value) else domain.operands(use)
+            if use not in self._space.reads and steady.issuperset(operands):
+                steady.add(use)
+            else:
+                wanted += filter(steady.__contains__, operands)
+        wanted = [
+            use
+            for use in dict.fromkeys(wanted)
+            if self._follows_totals(use) and not domain.is_total(use.value)
+        ]
+        return dict(zip(wanted, self.vectors(wanted, Position(outer)), strict=True))
 
     def stored(self, output: Value) -> list[Use]:
         """What must be computed to store an output: itself, a scatter's items and indices, or the
@@ -180,8 +200,8 @@ class Values:
     ) -> Expression:
         build, (value, _) = self._build, use
         type, access = widened(value.dtype), self._space.reads.get(use)
-        if value in self.totals:
-            return self.totals[value][lane if self.totals[value].size != 1 else 0]
+        if (known := self.totals.get(value, at.known.get(use))) is not None:
+            return known[lane if known.size != 1 else 0]
         if access and use in at.loaded:
             lanes = self._lanes(access)
             return convert(at.loaded[use][at.step * lanes + (lane if lanes > 1 else 0)], type)
@@ -196,7 +216,7 @@ class Values:
                 return self._constants[value]
             case Iota(start) if access:
                 own = self._vectors.shifted(at.indices, lane)
-                return self._indexer.offset(access, own) + build.scalar("start", start, type)
+                return self._indexer.offset(access, own) + self._scalar(node, "start", start, type)
             case Concat() if access:
                 chosen = operands[-1]
                 for span, part in zip(access.ranges[:-1], operands[:-1], strict=True):
@@ -204,7 +224,7 @@ class Values:
                     chosen = build.let(value.name, select(is_here, part, chosen))
                 return chosen
             case Take() if access and access.tensor:
-                taken = build.variable(value.name, convert(zero(self._build, value.dtype), type))
+                taken = build.variable(value.name, convert(zero(value.dtype), type))
                 # A row that does not exist has reduced nothing, so its totals are no indices.
                 is_real = at.exists if self._follows_totals(use) else lift(True)
                 with build.when(is_real), self._looked_up(node, operands) as within:
@@ -231,15 +251,22 @@ class Values:
         for index, extent, start, dim in zip(
             indices, lookup.extents, lookup.starts, lookup.indexed, strict=True
         ):
-            build.do(CheckIndex(index, build.scalar("limit", extent, torch.int64)))
+            build.do(CheckIndex(index, self._scalar(node, f"limit_{dim}", extent)))
             if table.shape[dim] != extent:
-                index = build.let("row", index - build.scalar("first", start, torch.int64))
-                inside &= (index >= 0) & (
-                    index < build.scalar("rows", table.shape[dim], torch.int64)
-                )
+                index = build.let("row", index - self._scalar(node, f"first_{dim}", start))
+                rows = self._scalar(node, f"rows_{dim}", table.shape[dim])
+                inside &= (index >= 0) & (index < rows)
             within.append(index)
         with build.when(inside):
             yield within
+
+    def _scalar(
+        self, node: Node, name: str, value: int, type: torch.dtype = torch.int64
+    ) -> Expression:
+        """One argument for all passes, so that the compiler can keep what follows from it."""
+        if (node, name) not in self._scalars:
+            self._scalars[node, name] = self._build.scalar(name, value, type)
+        return self._scalars[node, name]
 
     def _can_join(self, access: Access, group: Sequence[Use]) -> bool:
         others = [self._space.reads[use] for use in group]

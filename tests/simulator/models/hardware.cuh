@@ -49,7 +49,8 @@ inline unsigned add_float16_pairs(unsigned a, unsigned b) {
 template <int Threads> void sync_threads(int barrier) { simulator::barrier(barrier, Threads); }
 
 inline float approximate_exp2(float x) { return exp2(x); }
-inline float approximate_reciprocal(float x) { return 1 / x; }
+inline float flushed(float x) { return fabs(x) < 0x1p-126f ? 0 * x : x; }
+// It errs, so that no test can count on a whole quotient.
+inline float approximate_reciprocal(float x) { return flushed(1.0 / flushed(x) * (1 - 0x1p-23)); }
 inline float approximate_log2(float x) { return log2(x); }
 inline float approximate_sqrt(float x) { return sqrt(x); }
-inline float approximate_quotient(float a, float b) { return a * (1.0 / b) * (1 - 0x1p-23); }

@@ -48,7 +48,8 @@ windows of up to 3 x 3, linear and bilinear interpolation, and pads that reflect
   is a lookup, or has a reduction of its own, is stored first.
 - A norm's backward includes the sums for its weight and bias, which are added in a fixed order,
   unless the rows are transposed or do not fit in registers.
-- A costly value that is broadcast, such as a table of cosines, is stored first.
+- A costly value that is broadcast, such as a table of cosines or of relative positions, is stored
+  first.
 - In a sum of products that no other kernel reads, cuBLAS adds each to the last in place.
 - cuBLAS adds a bias to its product. In half types with widths that are multiples of 8 it applies
   the tanh form of GELU too, however that is spelled, unless backward needs the sum. It has no

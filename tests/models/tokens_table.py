@@ -19,13 +19,13 @@ from tests.models.whole_boltz import STEERING, features
 
 LENGTHS = (1536, 4096, 12_288)
 GPUS, GIGABYTES = (1, 2, 4, 8), (24, 48, 80)
-ONCE = {"recycling_steps": 1, "sampling_steps": 1, "diffusion_samples": 1}
+ONE_SAMPLE = {"diffusion_samples": 1, "max_parallel_samples": 1}
 
 
-def verdict(tokens: int) -> Verdict:
+def verdict(tokens: int, recycles: int = 1, steps: int = 2) -> Verdict:
     cpu, command = torch.device("cpu"), command_of(["boltz"])
     modes = {"steering_args": dict.fromkeys(STEERING, False)}
-    modes["predict_args"] = ONCE | {"sampling_steps": 2, "max_parallel_samples": 1}
+    modes["predict_args"] = ONE_SAMPLE | {"recycling_steps": recycles, "sampling_steps": steps}
     model = Boltz2(**settings(is_narrow=False) | modes).eval()
     given = features(tokens, 8 * tokens, rows=4096, blank=True)
     with gpu_code_on_the_cpu(), torch.autocast("cpu", torch.bfloat16):

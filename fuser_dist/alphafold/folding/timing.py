@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -56,16 +57,21 @@ def _timings(
         return filled(slots, lambda n: tensors[n].detach().to(slots[n].device(device), copy=True))
 
     own = copied(call.weights, weights)
+    # As in its command, one model serves both predictions. OpenFold3 keeps tuned chunk sizes in it.
+    stock, _, _ = call.opened([*own, *features])
 
     def predict(options: Options | None) -> dict[str, float]:
         model, arguments, keywords = call.opened(own + copied(call.features, features))
         if options:
             report = install(model, options, gather=False)
             parts[:] = report.blocks + report.parts
+        else:
+            model = stock
         clock = _Clock(device, stage_of(parts[0]))
-        for name in parts:
-            model.get_submodule(name).register_forward_pre_hook(partial(clock.note, stage_of(name)))
-        with call.modes.entered(device):
+        with ExitStack() as hooks, call.modes.entered(device):
+            for name in parts:
+                note = partial(clock.note, stage_of(name))
+                hooks.enter_context(model.get_submodule(name).register_forward_pre_hook(note))
             getattr(model, command.method)(*arguments, **keywords)
         clock.note(None)
         return dict(clock.seconds)

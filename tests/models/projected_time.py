@@ -13,7 +13,7 @@ from unittest import mock
 import fuser_dist
 from fuser_dist.explain import Explanation
 from fuser_dist.explain.units import format_mesh
-from fuser_dist.problem import Machine, cluster
+from fuser_dist.problem import H100_MEMORY, Machine, cluster
 from fuser_dist.runtime import prediction
 from fuser_dist.runtime.fitting import fit
 from fuser_dist.runtime.forecast import Forecast
@@ -32,14 +32,19 @@ class Counting(Forecast):
 
     def note(self, standin, arguments):
         if standin not in self._steps:
-            step, under_way = standin._problem, prediction.current.get()
-            on_gpu = replace(standin.team, memory=Machine(cluster((1,))).memory)
-            if under_way and under_way.expected:
-                if steady := steady_part(step, arguments, under_way, on_gpu, standin._mesh):
-                    self._count(steady.executable.compilation.sharded.problem)
-                    step = steady.step
-            self._steps[standin] = step
+            self._steps[standin] = self._after_hoisting(standin, arguments)
         self._count(self._steps[standin])
+
+    def _after_hoisting(self, standin, arguments):
+        problem, under_way = standin._problem, prediction.current.get()
+        if not under_way or not under_way.expected:
+            return problem
+        team = replace(standin.team, memory=H100_MEMORY)
+        steady = steady_part(problem, arguments, under_way, team, standin._mesh)
+        if steady is None:
+            return problem
+        self._count(steady.executable.compilation.sharded.problem)
+        return steady.step
 
     def _count(self, problem):
         self.problems[id(problem)] = problem

@@ -195,6 +195,13 @@ CASES = {
         "i9",
         "f9x3",
     ),
+    "top_of_one": (lambda o, x: o.topk(x, 1), lambda x: x.topk(1), "f"),
+    "no_deviations": (lambda o, x: o.welford(x, [0])[1], lambda x: x.new_zeros(3), "f0x3"),
+    "integer_threshold": (
+        lambda o, x: o.threshold(x, 0.0, 7.0),
+        lambda x: F.threshold(x, 0.0, 7.0),
+        "n9",
+    ),
     "embedding": (lambda o, i, w: o.embedding_fwd(i, w), F.embedding, "i2x7", "f5x3"),
     "renormed": (
         lambda o, i, w: o.embedding_fwd(i, w, -2, 2.0, 1.0, True, True),
@@ -231,10 +238,24 @@ def test_ops(name):
     torch.testing.assert_close(define(function, tensors).validate(tensors), expected)
 
 
-def test_half_types_give_float_but_for_products_and_where():
+def test_arithmetic_on_half_types_gives_float_but_products_and_where_do_not():
     (x,) = tensors_for("f4x4", dtype=torch.bfloat16)
     results = results_of(lambda o, x: [o.mul(x, x), o.matmul(x, x), o.where(o.gt(x, 0), x, 0)], x)
     torch.testing.assert_close(results, [x.float() ** 2, x @ x, x.relu()])
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_ops_that_keep_a_half_type(dtype):
+    names = "abs ceil floor frac real relu round sign trunc sum prod"
+
+    def kept(o, x):
+        results = [o.silu(x), o.clamp(x, -0.3, 0.3), o.threshold(x, 0.5, 0.1)]
+        return results + [getattr(o, name)(x) for name in names.split()]
+
+    (x,) = tensors_for("f7", dtype=dtype)
+    expected = [F.silu(x), x.clamp(-0.3, 0.3), F.threshold(x, 0.5, 0.1)]
+    expected += [getattr(torch, name)(x.float()).to(dtype) for name in names.split()]
+    torch.testing.assert_close(results_of(kept, x), expected)
 
 
 @pytest.mark.parametrize(
@@ -364,6 +385,7 @@ def test_the_variance_of_complex_numbers_is_real():
         (lambda o, x: o.expand(x, [4]), FuserError, "at least 2 sizes"),
         (lambda o, x: o.squeeze(o.neg(x), [0], True), FuserError, "extent 3, not 1"),
         (lambda o, x: o.cast(x, DataType.Float4_e2m1fn), Unsupported, "4-bit floats"),
+        (lambda o, x: o.index_put_accumulate(x, o.iota(2), x), FuserError, "for each index"),
         (lambda o, x: o.topk(x, 5), FuserError, "k must be from 0 to 4"),
         (lambda o, x: o.squeeze(x, [0]), FuserError, "extent 3, not 1"),
         (lambda o, x: o.matmul(x, o.cast(x, DataType.Half)), FuserError, "Float and Half"),

@@ -1,4 +1,5 @@
-"""Elementwise ops, on tensors and on scalars. Narrow floats are computed in, and give, `Float`."""
+"""Elementwise ops, on tensors and on scalars. Narrow floats are computed in `Float`, which most ops
+then give."""
 
 from __future__ import annotations
 
@@ -15,7 +16,14 @@ from fuser_dist.ir.builder import broadcast_shapes, rounded
 from fuser_dist.ir.dtypes import format_dtype, is_inexact
 from fuser_dist.nvfuser.checks import torch_dtype
 from fuser_dist.nvfuser.enums import DataType
-from fuser_dist.nvfuser.ops.operands import Operand, as_tensor, constant, promoted, type_of
+from fuser_dist.nvfuser.ops.operands import (
+    Operand,
+    as_tensor,
+    computed_in,
+    constant,
+    promoted,
+    type_of,
+)
 from fuser_dist.nvfuser.ops.table import op
 from fuser_dist.nvfuser.tensor_view import Number, Scalar, TensorView, Val
 
@@ -53,7 +61,6 @@ _FORMULAS: dict[str, Function] = {
     "mod": lambda a, b: torch.fmod(a, b),
     "logical_right_shift": _logical_right_shift,
     "lerp": lambda start, end, weight: torch.lerp(start, end, weight),
-    "threshold": lambda x, threshold, value: torch.where(x <= threshold, value, x),
     "add_alpha": lambda a, b, alpha: a + b * alpha,
     "sub_alpha": lambda a, b, alpha: a - b * alpha,
     "addcmul": lambda x, a, b, value: x + a * value * b,
@@ -63,6 +70,8 @@ _FORMULAS: dict[str, Function] = {
 _ONLY_ON_FLOATS = {"gelu", "lerp", "nextafter", "silu"}
 """Torch refuses integers for these, where nvFuser promotes them."""
 
+_KEEP_NARROW = {"abs", "ceil", "floor", "frac", "real", "relu", "round", "sign", "silu", "trunc"}
+
 
 def _register(name: str, function: Function, arity: int) -> None:
     def apply(*operands: Operand) -> Val:
@@ -71,7 +80,8 @@ def _register(name: str, function: Function, arity: int) -> None:
         dtype = promoted(operands)
         if name in _ONLY_ON_FLOATS and not is_inexact(dtype):
             dtype = _float_for(operands)
-        return _elementwise(function, operands, [dtype] * arity)
+        result = _elementwise(function, operands, [dtype] * arity)
+        return _as_narrow_as(operands[0], result) if name in _KEEP_NARROW else result
 
     op(apply, name)
 
@@ -98,7 +108,16 @@ def clamp(arg: Operand, min: Operand | None = None, max: Operand | None = None) 
     for extreme, bound in ((torch.maximum, min), (torch.minimum, max)):
         if bound is not None:
             result = _in_common_type(extreme, (result, bound))
-    return result
+    return _as_narrow_as(arg, result)
+
+
+@op
+def threshold(arg: Operand, threshold: Operand, value: Operand) -> Val:
+    def replaced(x: torch.Tensor, threshold: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+        return torch.where(x <= threshold, value, x)
+
+    dtypes = [promoted([arg])] * 3
+    return _as_narrow_as(arg, _elementwise(replaced, (arg, threshold, value), dtypes))
 
 
 @op
@@ -121,6 +140,13 @@ def cast(arg: Operand, dtype: DataType) -> Val:
         result.holds_integers |= arg.holds_integers
         return result
     return Scalar(target, lambda number: rounded(number, target), (arg,))
+
+
+def _as_narrow_as(arg: Operand, result: Val) -> Val:
+    """Rounds back what was only widened to be computed."""
+    dtype = type_of(arg)
+    was_widened = dtype != result.type and computed_in(dtype) == result.type
+    return cast(result, DataType(dtype)) if was_widened else result
 
 
 def _in_common_type(function: Function, operands: Sequence[Operand]) -> Val:

@@ -75,6 +75,8 @@ def scatter(arg: TensorView, index: TensorView, src: Operand, dim: int) -> Tenso
 @op
 def index_put_accumulate(acc: TensorView, index: TensorView, value: TensorView) -> TensorView:
     def added(x: torch.Tensor, index: torch.Tensor, items: torch.Tensor) -> torch.Tensor:
+        if items.shape != index.shape + x.shape[1:]:
+            raise FuserError("the value must have one row of the accumulator for each index")
         return x.index_put((index,), items, accumulate=True)
 
     return like(acc, added, check_index(index), value)

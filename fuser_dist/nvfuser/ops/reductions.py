@@ -27,7 +27,7 @@ def _product(x: torch.Tensor, dims: Sequence[int], keepdim: bool) -> torch.Tenso
 
 
 def _accumulated(dtype: torch.dtype) -> torch.dtype:
-    return computed_in(dtype) if is_inexact(dtype) else torch.int64
+    return dtype if is_inexact(dtype) else torch.int64
 
 
 def _register(name: str, function: Function, usual: Callable[[torch.dtype], torch.dtype]) -> None:
@@ -84,6 +84,8 @@ def welford(arg: TensorView, dims: Dims) -> tuple[TensorView, TensorView, Tensor
         return math.prod(x.shape[dim] for dim in reduced)
 
     def squares(x: torch.Tensor, dims: Sequence[int], keepdim: bool) -> torch.Tensor:
+        if not count(x):
+            return x.abs().sum(list(dims))
         return x.var(list(dims), correction=0) * count(x)
 
     def counts(x: torch.Tensor, mean: torch.Tensor) -> torch.Tensor:
@@ -128,11 +130,12 @@ def cummin(arg: TensorView, dim: int) -> TensorView:
 def topk(
     arg: TensorView, k: Size, dim: int = -1, largest: bool = True, sorted: bool = False
 ) -> tuple[TensorView, ...]:
-    dim = dimension(dim, arg.ndim)
+    dim = _along(arg, dim)
 
     def best(x: torch.Tensor, count: int) -> Sequence[torch.Tensor]:
-        if not 0 <= count <= x.shape[dim]:
-            raise FuserError(f"k must be from 0 to {x.shape[dim]}, not {count}")
+        least, most = (0, x.shape[dim]) if x.ndim else (1, 1)
+        if not least <= count <= most:
+            raise FuserError(f"k must be from {least} to {most}, not {count}")
         return x.topk(count, dim, bool(largest), bool(sorted))
 
     return several(best, (arg, size(k)), (arg.type, arg.ndim), (torch.int64, arg.ndim))
@@ -189,5 +192,4 @@ def _position(function: Function, arg: TensorView, dim: int, keepdim: bool) -> T
 
 
 def _accumulating_scan(function: Function, arg: TensorView, dim: int) -> TensorView:
-    dtype = arg.type if is_inexact(arg.type) else torch.int64
-    return TensorView(dtype, arg.ndim, function, (arg, _along(arg, dim)))
+    return TensorView(_accumulated(arg.type), arg.ndim, function, (arg, _along(arg, dim)))

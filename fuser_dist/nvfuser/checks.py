@@ -47,6 +47,10 @@ def torch_dtype(dtype: DataType) -> torch.dtype:
         raise TypeError(f"expected a DataType, not {dtype!r}")
     if dtype.value is None:
         raise FuserError("DataType.Null is not the type of any value")
-    if not isinstance(dtype.value, torch.dtype):
-        raise Unsupported(f"4-bit floats, such as {dtype}, are not covered")
-    return dtype.value
+    if dtype in (DataType.Float4_e2m1fn, DataType.Float4_e2m1fn_x2):
+        raise Unsupported(
+            "4-bit floats come only from inputs, nv_block_quantize, and casts of tensors to "
+            "Float4_e2m1fn"
+        )
+    type: torch.dtype = dtype.value
+    return type

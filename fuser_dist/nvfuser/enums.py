@@ -23,9 +23,8 @@ class DataType(Enum):
     ComplexFloat = torch.complex64
     ComplexDouble = torch.complex128
     Null = None
-    # Refused on use, so that a program's table of types can still name them.
-    Float4_e2m1fn = "float4_e2m1fn"
-    Float4_e2m1fn_x2 = "float4_e2m1fn_x2"
+    Float4_e2m1fn = torch.uint8  # Each byte holds the code of one number.
+    Float4_e2m1fn_x2 = getattr(torch, "float4_e2m1fn_x2", "missing before torch 2.8")
 
 
 class ParallelType(Enum):

@@ -18,6 +18,7 @@ from fuser_dist.explain import Explanation
 from fuser_dist.frontend.trace import modes
 from fuser_dist.ir.builder import rounded
 from fuser_dist.ir.dtypes import is_inexact
+from fuser_dist.nvfuser import float4
 from fuser_dist.nvfuser.enums import CommunicatorBackend, ParallelType
 from fuser_dist.nvfuser.fusion import Fusion, evaluate, in_order
 from fuser_dist.nvfuser.mesh import DeviceMesh
@@ -114,7 +115,8 @@ class FusionExecutorCache:
         for index, contents in zip(traced.capture.mutated, results[count:], strict=True):
             tensors[index] = originals[index].detach().copy_(contents)
         found = [*tensors, *results[:count]]
-        return [output.among(found) for output in replayed.outputs]
+        outputs = zip(self._fusion.returned, replayed.outputs, strict=True)
+        return [as_returned(view, output.among(found)) for view, output in outputs]
 
     def explain(self, inputs: Sequence[Any]) -> Explanation:
         return Explanation(self.compiled(self.bind(inputs), None).executable.compilation)
@@ -192,11 +194,15 @@ class FusionExecutorCache:
         return Compiled(replayed, executable_for(traced.problem, team, tiled, is_tiled), mesh)
 
 
+def as_returned(view: TensorView, tensor: torch.Tensor) -> torch.Tensor:
+    return float4.packed(tensor, view.order) if view.type == float4.CODE else tensor
+
+
 def _checked(index: int, declared: Val, given: Any) -> Any:
-    if declared.is_tensor():
+    if isinstance(declared, TensorView):
         if not isinstance(given, torch.Tensor):
             raise FuserError(f"input {index} must be a tensor, not {type(given).__name__}")
-        return given
+        return float4.unpacked(given, declared.order) if declared.type == float4.CODE else given
     if isinstance(given, np.bool_):
         given = bool(given)
     if not isinstance(given, Number):

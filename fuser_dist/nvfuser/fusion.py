@@ -11,6 +11,7 @@ import torch
 
 from fuser_dist.errors import FuserError, Unsupported
 from fuser_dist.frontend.trace import pytree
+from fuser_dist.nvfuser import float4
 from fuser_dist.nvfuser.enums import CommunicatorBackend
 from fuser_dist.nvfuser.tensor_view import (
     InputTensor,
@@ -53,6 +54,8 @@ class Fusion:
             self.returned.append(output)
         elif alias_input not in self.shapes or alias_input in self.updates:
             raise FuserError("alias_input is an input tensor that no other output overwrites")
+        elif float4.CODE in (output.type, alias_input.type):
+            raise Unsupported("4-bit floats neither overwrite an input nor are overwritten")
         elif output.type == alias_input.type:
             self.updates[alias_input] = output
         else:

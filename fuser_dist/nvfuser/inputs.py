@@ -7,6 +7,7 @@ from typing import Any
 
 from fuser_dist.errors import FuserError
 from fuser_dist.ir.builder import rounded
+from fuser_dist.nvfuser import float4
 from fuser_dist.nvfuser.checks import integer, torch_dtype
 from fuser_dist.nvfuser.enums import DataType
 from fuser_dist.nvfuser.ops.operands import type_of
@@ -67,11 +68,15 @@ def _define_shaped(
     if any(extent < -1 for extent in shape):
         raise FuserError(f"a size is -1 or at least 0, unlike those of {shape}")
     order = memory_order(stride_order, len(shape)) if stride_order else dims
+    if dtype is DataType.Float4_e2m1fn_x2 and shape:
+        dtype, shape[order[-1]] = DataType.Float4_e2m1fn, max(2 * shape[order[-1]], -1)
     if not isinstance(contiguity, Sequence):
         contiguity = [None if shape[dim] == 1 else bool(contiguity) for dim in order]
     if len(contiguity) != len(shape):
         raise FuserError(f"the contiguity {list(contiguity)} is not one for the shape {shape}")
-    view = InputTensor(torch_dtype(dtype), shape)
+    view = InputTensor(
+        float4.CODE if dtype is DataType.Float4_e2m1fn else torch_dtype(dtype), shape
+    )
     keywords = {"contiguity": list(contiguity), "dtype": dtype, "is_cpu": bool(is_cpu)}
     if order != dims:
         view.memory_order, keywords["stride_order"] = order, list(map(int, stride_order))

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from fuser_dist.nvfuser.domain import IterDomain
-from fuser_dist.nvfuser.enums import ParallelType
+from fuser_dist.nvfuser.enums import DataType, ParallelType
 from fuser_dist.nvfuser.fusion import Fusion
 from fuser_dist.nvfuser.pytorch_utils import python_scalar_to_nvfuser_dtype
 from fuser_dist.nvfuser.tensor_view import Call, Scalar, TensorView, Val
@@ -59,7 +59,10 @@ def format_inputs(inputs: Sequence[Any]) -> str:
 
 def _random_like(x: torch.Tensor) -> str:
     def random(shape: Sequence[int]) -> str:
-        return f"torch.testing.make_tensor({tuple(shape)}, dtype={x.dtype}, device='{x.device}')"
+        as_bytes = x.dtype in (torch.float8_e8m0fnu, DataType.Float4_e2m1fn_x2.value)
+        dtype = torch.uint8 if as_bytes else x.dtype
+        made = f"torch.testing.make_tensor({tuple(shape)}, dtype={dtype}, device='{x.device}')"
+        return f"{made}.view({x.dtype})" if as_bytes else made
 
     if x.is_contiguous():
         return random(x.shape)

@@ -14,14 +14,18 @@ import torch
 from fuser_dist.errors import Unsupported
 from fuser_dist.nvfuser.enums import DataType
 
-_NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
+_TYPES = {each.value: each for each in DataType if each is not DataType.Float4_e2m1fn} | {
+    bool: DataType.Bool,
+    int: DataType.Int,
+    float: DataType.Double,
+    complex: DataType.ComplexDouble,
+}
 
 
 def torch_dtype_to_nvfuser_dtype(dtype: torch.dtype | type) -> DataType:
-    try:
-        return DataType(_NUMBERS[dtype] if isinstance(dtype, type) else dtype)
-    except (KeyError, ValueError):
-        raise Unsupported(f"there is no DataType for {dtype}") from None
+    if dtype not in _TYPES:
+        raise Unsupported(f"there is no DataType for {dtype}")
+    return _TYPES[dtype]
 
 
 def python_scalar_to_nvfuser_dtype(number: bool | int | float | complex) -> DataType:

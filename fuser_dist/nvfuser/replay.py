@@ -171,8 +171,7 @@ class _Recording:
             if view in holders:
                 return Output(Result(inputs.index(holders[view])))
             value, dims = values[view].detach(), None
-            order = view.allocation_order or view.memory_order
-            if order and not returns_dtensors:
+            if (order := view.order) and not returns_dtensors:
                 value, dims = value.permute(*order), list(map(order.index, range(view.ndim)))
             else:
                 computed, (result,) = arrange([value], fakes[: len(inputs)], is_copied)

@@ -139,6 +139,11 @@ class TensorView(Val):
         parallel = any(x.type is not ParallelType.serial for x in self._axes if x.dim is not None)
         return self.mesh is not None or parallel
 
+    @property
+    def order(self) -> Sequence[int] | None:
+        """Of its dimensions in memory, outermost first, if anything has said so."""
+        return self.allocation_order or self.memory_order
+
     def size(self, dim: int) -> Scalar:
         dim = dimension(dim, self.ndim)
         extent = Scalar(torch.int64, lambda x: x.shape[dim], (self,))

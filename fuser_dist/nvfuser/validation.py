@@ -9,7 +9,8 @@ import torch
 
 from fuser_dist.errors import Unsupported
 from fuser_dist.ir.dtypes import is_inexact
-from fuser_dist.nvfuser.executor import Device, FusionExecutorCache
+from fuser_dist.nvfuser import float4
+from fuser_dist.nvfuser.executor import Device, FusionExecutorCache, as_returned
 from fuser_dist.nvfuser.fusion import RANKS, evaluate, in_order
 from fuser_dist.nvfuser.tensor_view import TensorView
 
@@ -51,12 +52,16 @@ def _eager_results(
         given[view] = given[view].to(team.device, copy=view in fusion.updates)
     with torch.no_grad(), torch.autocast(team.device.type, enabled=False), team.device:
         wanted = [fusion.updates.get(view, view) for view in fusion.returned]
-        return evaluate([*wanted, *fusion.updates.values()], {**given, RANKS: 1})
+        results = evaluate([*wanted, *fusion.updates.values()], {**given, RANKS: 1})
+    return list(map(as_returned, fusion.results, results))
 
 
 def _compare(index: int, view: TensorView, actual: torch.Tensor, expected: torch.Tensor) -> None:
     """Relative to the largest expected value, since the error of a sum does not shrink with it."""
     expected, tolerance = expected.detach().to(actual.device), 0.0
+    if view.type == float4.CODE:
+        codes = (float4.unpacked(x, view.order) for x in (actual, expected))
+        actual, expected = map(float4.decoded, codes)
     if is_inexact(actual.dtype):
         if actual.dtype.itemsize == 1:
             actual, expected = actual.float(), expected.float()
@@ -78,7 +83,9 @@ def _precision(view: TensorView) -> float:
     float32 and may round the other way, and wide ones also lose digits in their sums."""
 
     def precision(dtype: torch.dtype) -> float:
+        if not is_inexact(dtype):
+            return float4.WIDEST_STEP / float4.LARGEST if dtype == float4.CODE else 0
         return torch.finfo(dtype).eps * {1: 1, 2: 4}.get(dtype.itemsize, 1000)
 
-    computed = [x for x in in_order([view]) if x.is_tensor() and x.function and is_inexact(x.type)]
+    computed = [x for x in in_order([view]) if x.is_tensor() and x.function]
     return max((precision(x.type) for x in computed), default=0)

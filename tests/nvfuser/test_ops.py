@@ -384,7 +384,10 @@ def test_the_variance_of_complex_numbers_is_real():
         (lambda o, x: o.index_select(x, o.full([2, 2], 0, DataType.Int), 0), FuserError, "but 0"),
         (lambda o, x: o.expand(x, [4]), FuserError, "at least 2 sizes"),
         (lambda o, x: o.squeeze(o.neg(x), [0], True), FuserError, "extent 3, not 1"),
-        (lambda o, x: o.cast(x, DataType.Float4_e2m1fn), Unsupported, "4-bit floats"),
+        (lambda o, x: o.sum(x, DataType.Float4_e2m1fn), Unsupported, "4-bit floats"),
+        (lambda o, x: o.neg(o.cast(x, DataType.Float4_e2m1fn)), FuserError, "cast them to Float"),
+        (lambda o, x: o.nv_block_quantize(x), FuserError, "whole blocks of 16"),
+        (lambda o, x: o.nv_block_quantize(x, block_size=32), FuserError, "in blocks of 16"),
         (lambda o, x: o.index_put_accumulate(x, o.iota(2), x), FuserError, "for each index"),
         (lambda o, x: o.topk(x, 5), FuserError, "k must be from 0 to 4"),
         (lambda o, x: o.squeeze(x, [0]), FuserError, "extent 3, not 1"),
@@ -393,7 +396,7 @@ def test_the_variance_of_complex_numbers_is_real():
         (lambda o, x: o.normal(0, 1, [2], DataType.Int), FuserError, "floating type"),
         (lambda o, x: o.uniform(0, 1, [2], rng_seed=1), FuserError, "both rng_seed and"),
         (lambda o, x: o.scaled_mm(x, x, x, x, output_gamma=True), Unsupported, "in blocks"),
-        (lambda o, x: o.nv_block_quantize(x), AttributeError, "nv_block_quantize is not supp"),
+        (lambda o, x: o.cutlass_nvfp4_grouped_mm(x), AttributeError, "_mm is not supported"),
     ],
 )
 def test_bad_arguments(function, error, words):

@@ -9,6 +9,7 @@ from fuser_dist.nvfuser.ops import (  # noqa: F401
     generators,
     indexing,
     products,
+    quantization,
     reductions,
     shapes,
 )

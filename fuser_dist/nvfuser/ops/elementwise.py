@@ -14,6 +14,7 @@ from fuser_dist.errors import FuserError
 from fuser_dist.frontend.trace import outside_trace
 from fuser_dist.ir.builder import broadcast_shapes, rounded
 from fuser_dist.ir.dtypes import format_dtype, is_inexact
+from fuser_dist.nvfuser import float4
 from fuser_dist.nvfuser.checks import torch_dtype
 from fuser_dist.nvfuser.enums import DataType
 from fuser_dist.nvfuser.ops.operands import (
@@ -134,6 +135,10 @@ def where(condition: Operand, x: Operand, y: Operand) -> Val:
 
 @op
 def cast(arg: Operand, dtype: DataType) -> Val:
+    if isinstance(arg, TensorView) and arg.type == float4.CODE:
+        arg = _of_tensors(float4.decoded, torch.float32, [arg])
+    if isinstance(arg, TensorView) and dtype is DataType.Float4_e2m1fn:
+        return _of_tensors(float4.encoded, float4.CODE, [arg])
     target = torch_dtype(dtype)
     if isinstance(arg, TensorView):
         result = _of_tensors(lambda x: x.to(target), target, [arg])

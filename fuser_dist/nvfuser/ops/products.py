@@ -13,6 +13,7 @@ from fuser_dist.ir.ops.grouped import GroupedProduct
 from fuser_dist.nvfuser.checks import torch_dtype
 from fuser_dist.nvfuser.enums import DataType
 from fuser_dist.nvfuser.ops.indexing import check_index
+from fuser_dist.nvfuser.ops.quantization import as_float, dequantized, has_block_scales
 from fuser_dist.nvfuser.ops.table import op
 from fuser_dist.nvfuser.tensor_view import TensorView
 
@@ -110,10 +111,8 @@ def scaled_mm(
     _refuse_quantized_result(output_block_scale_size, output_gamma)
 
     def scaled(*tensors: Any) -> torch.Tensor:
-        a, b, a_scale, b_scale = (x.float() for x in tensors[:4])
-        alpha, bias, beta = tensors[4:]
-        _refuse_block_scales(a_scale, b_scale)
-        result: torch.Tensor = a @ b * a_scale * b_scale
+        result = _scaled_product(*tensors[:4])
+        alpha, bias, beta = (x if x is None else as_float(x) for x in tensors[4:])
         if alpha is not None:
             result = result * alpha
         if bias is not None:
@@ -139,6 +138,15 @@ def _linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) ->
     return product if bias is None else product + bias.view(len(bias), *[1] * (x.ndim - 1), -1)
 
 
+def _scaled_product(
+    a: torch.Tensor, b: torch.Tensor, a_scale: torch.Tensor, b_scale: torch.Tensor
+) -> torch.Tensor:
+    if has_block_scales(a, a_scale) and has_block_scales(b.mT, b_scale):
+        return dequantized(a, a_scale) @ dequantized(b.mT, b_scale).mT
+    _refuse_block_scales(a_scale, b_scale)
+    return as_float(a) @ as_float(b) * as_float(a_scale) * as_float(b_scale)
+
+
 def _scaled(
     function: Callable[..., torch.Tensor], ndim: int, dtype: DataType, *operands: TensorView | None
 ) -> Scaled:
@@ -154,4 +162,7 @@ def _refuse_quantized_result(block_size: int, has_gamma: bool) -> None:
 
 def _refuse_block_scales(of_rows: torch.Tensor, of_columns: torch.Tensor) -> None:
     if any(extent != 1 for extent in (*of_rows.shape[-1:], *of_columns.shape[-2:-1])):
-        raise Unsupported("scales are per tensor, row or column, and not per block of the sum")
+        raise Unsupported(
+            "scales are per tensor, row or column. Those of scaled_mm may instead both be "
+            "swizzled, with one Float8_e4m3fn for 16 elements or one Float8_e8m0fnu for 32"
+        )

@@ -12,12 +12,17 @@ import numpy as np
 
 from fuser_dist.errors import FuserError
 from fuser_dist.frontend.sources import users_line
+from fuser_dist.nvfuser import float4
 from fuser_dist.nvfuser.enums import DataType
-from fuser_dist.nvfuser.tensor_view import CURRENT_CALL, Call, Number, TensorView, Val
+from fuser_dist.nvfuser.tensor_view import CURRENT_CALL, Call, Number, TensorView, Val, values_in
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 OPS: dict[str, Callable[..., Any]] = {}
+
+_TAKE_FLOAT4 = """broadcast broadcast_in_dim cast cat expand gather index_select permute reshape
+scaled_mm segment_set select set shape size slice squeeze stride_order take_along_axis"""
+"""These decode 4-bit floats, or only move them. Any other op would compute on their codes."""
 
 
 class Operators:
@@ -44,6 +49,9 @@ def op(function: Function, name: str | None = None) -> Function:
             named = {keyword: _plain(x) for keyword, x in keywords.items()}
             bound = signature.bind(*map(_plain, arguments), **named)
             call.arguments, call.keywords = _spelling(bound)
+            has_float4 = any(x.type == float4.CODE for x in values_in([arguments, keywords]))
+            if has_float4 and name not in _TAKE_FLOAT4.split():
+                raise FuserError("it takes no 4-bit floats: cast them to Float first")
             returned = function(*bound.args, **bound.kwargs)
         except (FuserError, TypeError) as error:
             error.args = (f"fd.ops.{name}: {error}",)

@@ -120,8 +120,9 @@ def test_explain(slow, models, name):
 
 @pytest.mark.parametrize("name", RESULTS)
 def test_bench(slow, models, name):
-    _, printed = models(name)(sys.executable, "-m", "fuser_dist.cli", "bench", "--json", "--fold")
-    timings = json.loads(printed.splitlines()[-1])["results"]
+    stdout_only = "sh", "-c", '"$@" 2>stderr.txt', "sh"
+    bench = sys.executable, "-m", "fuser_dist.cli", "bench", "--json", "--fold"
+    timings = json.loads(models(name)(*stdout_only, *bench)[1])["results"]
     assert [each["name"] for each in timings] == ["fuser_dist", "fuser_dist bf16", name]
     assert all(each["stages"]["msa_module"] > 0 for each in timings)
     assert timings[0]["first_seconds"] > sum(timings[0]["stages"].values())

@@ -7,6 +7,7 @@ import dataclasses
 import json
 import sys
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 
 import torch
 
@@ -26,7 +27,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(options: argparse.Namespace) -> int:
     device = torch.device(options.device)
-    timings = folding.time_prediction(folding.command_of(options.fold), device)
+    # The command's own progress would come between the results.
+    with redirect_stdout(sys.stderr):
+        timings = folding.time_prediction(folding.command_of(options.fold), device)
     machine = {"device": measure.device_name(device), "torch": torch.__version__}
     print(
         f"{timings[0].tokens:,} tokens. Seconds, measured on {machine['device']}, torch "

@@ -11,12 +11,18 @@ from dataclasses import replace
 from fuser_dist.kernel.tiles.layout import WARP
 from fuser_dist.schedulers.nest.domain import Domain
 from fuser_dist.schedulers.nest.space import Space
-from fuser_dist.schedulers.nest.tiling import Tiling, positions, power_of_two, row_groups
+from fuser_dist.schedulers.nest.tiling import (
+    FEWEST_THREADS,
+    MOST_THREADS,
+    Tiling,
+    positions,
+    power_of_two,
+    row_groups,
+)
 from fuser_dist.schedulers.scheduler import Refused, Target
 
 _SCHEDULERS, _REGISTERS = 4, 512
 """Each of a multiprocessor's schedulers has this many registers for each lane."""
-_FEWEST_THREADS, _MOST_THREADS = 128, 512
 _MOST_RESIDENT_THREADS = 1024
 _MOST_ELEMENTS = 32
 _AMPLE_REGISTERS = 208
@@ -37,7 +43,7 @@ def check_column_sums(domain: Domain, target: Target) -> None:
     batches = math.prod(domain.extents) // (length * rows)
     if 2 * batches > target.multiprocessors:
         raise Refused(f"its {batches} sums across rows would not share the blocks evenly")
-    if not _resident(_MOST_THREADS, _registers(domain, -(-length // _MOST_THREADS), True)):
+    if not _resident(MOST_THREADS, _registers(domain, -(-length // MOST_THREADS), True)):
         raise Refused(f"the sums across rows of {length} do not fit in registers")
     for value, indices in domain.uses:
         is_whole = math.prod(value.shape) == math.prod(domain.extents)
@@ -59,7 +65,7 @@ def with_column_sums(space: Space, tiling: Tiling, target: Target) -> Tiling:
         rounds = 1
     else:
         count = positions(space, tiling.inner, tiling.width)
-        fewest = -(-count // _MOST_THREADS)
+        fewest = -(-count // MOST_THREADS)
         steps = range(fewest, max(_MOST_ELEMENTS // tiling.width, fewest) + 1)
         options = [_fitted(space, _in_steps(tiling, count, each)) for each in steps]
         ample = [each for each in options if _registers_of(space, each) <= _AMPLE_REGISTERS]
@@ -77,7 +83,7 @@ def _in_steps(tiling: Tiling, count: int, steps: int) -> Tiling:
     """A team is a part of a warp, or whole warps."""
     threads = -(-count // steps)
     threads = power_of_two(threads) if threads < WARP else -(-threads // WARP) * WARP
-    teams = max(_FEWEST_THREADS // threads, 1)
+    teams = max(FEWEST_THREADS // threads, 1)
     return Tiling(tiling.width, tiling.outer, tiling.inner, teams, threads, -(-count // threads))
 
 

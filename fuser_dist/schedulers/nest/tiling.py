@@ -16,7 +16,7 @@ from fuser_dist.schedulers.access import Access
 from fuser_dist.schedulers.nest.space import Space
 from fuser_dist.schedulers.scheduler import Target
 
-_FEWEST_THREADS, _THREADS, _MOST_THREADS = 128, 256, 512
+FEWEST_THREADS, _THREADS, MOST_THREADS = 128, 256, 512
 _TEAMS = (1, 2, 4, 8, 16, 32, 64, 96, 128, 192, 256, 384, 512)
 """How many threads may share a row."""
 _USUAL_BYTES, _HELD_BYTES = 192, 256
@@ -110,7 +110,7 @@ def choose(space: Space, target: Target) -> Tiling:
     if space.along in reduced:
         share = count * positions(space, kept, width) // (_BUSY_THREADS * target.multiprocessors)
         usual = max(min(32 // width, 16, _USUAL_BYTES // step_bytes, power_of_two(share + 1)), 1)
-        threads, block = _row_threads(count, usual), _FEWEST_THREADS
+        threads, block = _row_threads(count, usual), FEWEST_THREADS
     else:
         columns = positions(space, kept, width)
         threads, block = _column_threads(space, count, columns, width), _THREADS
@@ -139,10 +139,10 @@ def _pointwise(space: Space, width: int, axes: tuple[int, ...]) -> Tiling:
             steps = 4 if extent > 2 else steps
         if 8 * (-extent % steps) <= extent + 1:
             others = tuple(each for each in axes if each != axis)
-            return Tiling(width, others, (axis,), _FEWEST_THREADS, 1, steps, -(-extent // steps))
+            return Tiling(width, others, (axis,), FEWEST_THREADS, 1, steps, -(-extent // steps))
     elif any(x.ranges for x in reads):
         steps //= 2
-    tiling = Tiling(width, (), axes, 1, _FEWEST_THREADS, steps)
+    tiling = Tiling(width, (), axes, 1, FEWEST_THREADS, steps)
     return replace(tiling, splits=-(-positions(space, axes, width) // tiling.span))
 
 
@@ -164,8 +164,8 @@ def _row_threads(count: int, usual: int) -> int:
         steps = -(-count // threads)
         return threads * steps / count + abs(math.log2(steps / usual)) / 5 + (threads > WARP) / 20
 
-    if count > usual * _MOST_THREADS:
-        return _MOST_THREADS
+    if count > usual * MOST_THREADS:
+        return MOST_THREADS
     fitting = (n for n in _TEAMS if n >= fewest and -(-count // n) <= usual * 5 / 4)
     return min(fitting, key=cost)
 

@@ -81,7 +81,9 @@ def shard(problem: Problem, machine: Machine) -> Sharded:
     joint = differentiate(_checked(constrain_placed(graph, machine.mesh)), problem.trained)
     if problem.is_plain:
         joint = pass_gradients_on(joint, problem.graph)
-    graph = simplify(spread_crowded_sums(joint.graph), is_sharded)
+    # Ranks would send each other all the copies of a table.
+    may_spread = machine.mesh.size == 1 and not target.deterministic
+    graph = simplify(spread_crowded_sums(joint.graph) if may_spread else joint.graph, is_sharded)
     graph = _checked(mark_quick_math(add_biases_unrounded(graph)))
     results = graph.outputs[: len(problem.graph.outputs)]
 

@@ -33,8 +33,9 @@ real numbers. Casts from and to `float8_e4m3fn` and `float8_e5m2` fuse, though n
 that multiplies by a weight.
 
 Average pooling is translated where its windows cover the image once, `adaptive_max_pool2d` for a
-whole image, and `upsample_nearest2d` by powers of two. For contiguous images, so are pooling with
-windows of up to 3 x 3, linear and bilinear interpolation, and pads that reflect or replicate.
+whole image, and `upsample_nearest2d` by powers of two. For contiguous images and with no mesh, so
+are pooling with windows of up to 3 x 3, linear and bilinear interpolation, and pads that reflect or
+replicate.
 
 | Kind | Ops |
 |---|---|
@@ -66,10 +67,11 @@ benchmark, and needs no GPU.
 ## Digits
 
 A value of a half type is held in float32 within a kernel, and rounded where it is stored, cast or
-compared. Where only half types follow, a quotient, a square root, an exponential, a logarithm,
-`sigmoid`, `tanh` and `erf` are computed to 16 bits, and may flush a result below 2^-126. They keep
-all digits if they reach a float32 result, a rounding to whole numbers, a remainder or a comparison
-of float32. `FUSER_DUMP=sharding` marks the former as `[quick]`.
+compared. Where only half types follow, an exponential, a logarithm, `sigmoid`, `tanh` and `erf`
+are computed to 16 bits, and a quotient to its last bit or nearly. They may flush a result below
+2^-126. They keep all digits if they reach a float32 result, a rounding to whole numbers, a
+remainder, a sine or its like, or a comparison of float32. `FUSER_DUMP=sharding` marks the former as
+`[quick]`.
 
 ## Updates in place
 
@@ -84,8 +86,8 @@ that of a slice, computes the whole tensor apart and copies it back.
 - A lookup in a table that is sharded on the indexed axis sends only its result.
 - An assignment scatter is a plain store of any dtype. With duplicate indices one whole candidate
   wins.
-- Only reducing scatters use atomics, and not under `torch.use_deterministic_algorithms`. A sum
-  with 4,096 items or more for each entry of a small table goes through several copies of it.
+- Only reducing scatters use atomics, and not under `torch.use_deterministic_algorithms`. On one
+  rank, a sum with 4,096 items or more for each entry of a small table goes through copies of it.
 - Indexing by a boolean mask is a graph break, at which only the mask is gathered."""
 
 kinds: dict[str, set[str]] = defaultdict(set)

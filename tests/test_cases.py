@@ -75,6 +75,12 @@ def test_an_assignment_scatter_is_exact(value, dtype, shape):
     assert result.runs_as() == {"pointwise"}
 
 
+def test_items_of_the_wrong_shape_are_eagers_error():
+    put = fuser_dist.compile(lambda x, rows, items: x.index_put((rows,), items, accumulate=True))
+    with pytest.raises(RuntimeError, match="shape mismatch"):
+        put(torch.ones(3, 4), torch.zeros(5, 1, dtype=torch.long), torch.ones(5, 4))
+
+
 @pytest.mark.parametrize("index", [5, -6])
 def test_an_index_out_of_range_is_an_error(index):
     given = [torch.randn(5, 3), torch.tensor([0, index])]

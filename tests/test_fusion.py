@@ -172,12 +172,27 @@ def test_a_max_pool_chooses_atens_pixel_among_equals(fill):
     check(lambda x: F.max_pool2d(x, 3, 2, 1, return_indices=True), [x], backend=KERNELS)
 
 
+SLIDING = {
+    "a pool": lambda x: F.max_pool2d(x, 3, 1, 1),
+    "a pad": lambda x: F.pad(x, (1, 1, 1, 1), "reflect"),
+    "interpolation": lambda x: F.interpolate(x, scale_factor=2, mode="bilinear"),
+}
+
+
+@pytest.mark.parametrize("name", SLIDING)
+def test_a_sharded_side_of_an_image_is_sent_once(name):
+    x = torch.randn(1, 2, 16, 16)
+    result = check(SLIDING[name], [x], [[S(3)]], (4,))
+    assert result.bytes_sent[0] <= x.nbytes and len(result.kernels) <= 4
+
+
 @pytest.mark.parametrize("ranks", [1, 4])
-def test_the_gradient_of_a_crowded_table_goes_through_copies(ranks):
+def test_the_gradient_of_a_crowded_table_goes_through_copies_that_are_never_sent(ranks):
     table, rows = torch.randn(3, 2, requires_grad=True), torch.randint(3, (5, 3 * CROWD // 4))
     result = check(F.embedding, [rows, table], [[S(0)], None], (ranks,), backend=KERNELS)
     nodes = result.explanation.compilation.sharded.layout.shardings.graph.nodes
-    assert [x.result.shape[1:] for x in nodes if isinstance(x.op, Accumulate)] == [table.shape]
+    (sums,) = (x.result for x in nodes if isinstance(x.op, Accumulate))
+    assert sums.ndim == table.ndim + (ranks == 1) and sum(result.bytes_sent) <= 2 * table.nbytes
 
 
 def test_a_causal_mask_is_one_kernel():

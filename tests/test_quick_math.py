@@ -66,6 +66,32 @@ def test_a_whole_quotient_stays_whole_before_a_step(name):
     assert torch.equal(result.outputs[0], STEPS[name](3 * y, y))
 
 
+EDGES = {
+    "a sign": lambda x: (x / x.abs() - 1).sign(),
+    "a comparison near zero": lambda x: x / x.abs() - 1 >= 0,
+    "the edge of a domain": lambda x: (x / x.abs()).acosh(),
+    "a whole power": lambda x: (x * 0 - 2) ** (2 * x / x.abs()),
+    "a root": lambda x: (x.square().sqrt() - x).sign() * (x < 16),
+    "the sign of zero": lambda x: (-0.0 * x / x).reciprocal(),
+    "functions at zero": lambda x: torch.stack(
+        [(x * 0).sigmoid() - 0.5, (x * 0).exp() - 1, (x * 0 + 1).log(), (x * 0).erf()]
+    ).sign(),
+}
+
+
+@pytest.mark.parametrize("name", EDGES)
+def test_what_is_exact_in_eager_is_exact(name):
+    x = torch.arange(1, 128).bfloat16()
+    torch.testing.assert_close(run(EDGES[name], [x], backend=KERNELS).outputs[0], EDGES[name](x))
+
+
+def test_a_large_angle_keeps_its_digits():
+    def cosines(x):
+        return (x.float().exp() * 1000).cos().bfloat16()
+
+    assert not quick_ops(run(cosines, [torch.rand(9).bfloat16()], backend=KERNELS))
+
+
 def test_a_float32_result_keeps_its_digits():
     def function(x):
         shared = x.float().exp()

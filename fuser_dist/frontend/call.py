@@ -55,6 +55,8 @@ class Call:
     """The arguments and keywords, with fake tensors."""
     returned: Any
     randomness: Randomness
+    on_mesh: bool
+    """Whether any of its tensors may turn out to be sharded."""
 
     @cached_property
     def results(self) -> list[torch.Tensor]:

@@ -48,11 +48,12 @@ def capture(
     device: torch.device,
     float_names: Sequence[str] = (),
     draws_by_torch: bool = False,
+    on_mesh: bool = False,
 ) -> Capture:
     """`call` is given fakes for `tensors`. It uses `stand_in` for each of the floats."""
     trace = Trace(device)
     floats = {stand_in(index): name for index, name in enumerate(float_names)}
-    importer = Importer(trace, floats, draws_by_torch)
+    importer = Importer(trace, floats, draws_by_torch, on_mesh)
     with fake_results_forgotten():
         module = trace.record(lambda fakes: call(trace, fakes), tensors)
         graph = importer.translate(module, names)

@@ -42,11 +42,13 @@ _BY_STRIDES = (torch.ops.aten.as_strided.default, torch.ops.aten.as_strided_.def
 
 
 class Importer:
-    def __init__(self, trace: Trace, floats: Mapping[float, str], draws_by_torch: bool) -> None:
+    def __init__(
+        self, trace: Trace, floats: Mapping[float, str], draws_by_torch: bool, on_mesh: bool
+    ) -> None:
         """`floats` has the stand-in and the name of each run-time float."""
         self.constants: list[torch.Tensor] = []
         self.draws: dict[int, Draw] = {}
-        self._draws_by_torch = draws_by_torch
+        self._draws_by_torch, self._on_mesh = draws_by_torch, on_mesh
         self.mutated: tuple[int, ...] = ()
         self.orders: tuple[tuple[int, ...], ...] = ()
         self.writers: set[fx.Node] = set()
@@ -96,7 +98,9 @@ class Importer:
                 context = outer or node.meta["context"]
                 self._build.source = context.source
                 likes: Any = fx.map_arg((node.args, node.kwargs), _like)
-                call = Call(self._build, node.target, likes, _like(node), self._randomness)
+                call = Call(
+                    self._build, node.target, likes, _like(node), self._randomness, self._on_mesh
+                )
                 try:
                     found[node] = self._call(*self._autocast(call, given, context))
                 except Unsupported as error:

@@ -126,7 +126,7 @@ def _capture(
         return outputs
 
     tensor_names, float_names = ([names[place] for place in each] for each in (places, floats))
-    captured = capture(call, tensors, tensor_names, device, float_names, in_parts)
+    captured = capture(call, tensors, tensor_names, device, float_names, in_parts, on_mesh)
     return Outcome(captured, places, floats, *found)
 
 

@@ -52,6 +52,7 @@ class HeadStart:
             return
         arguments = list(last.arguments)
         for old, new in zip(earlier, noisy, strict=True):
+            # Thousands of weights are among the arguments, too many for a loop in Python.
             for place in compress(count(), map(operator.is_, last.arguments, repeat(old))):
                 arguments[place] = new
         self._guess = _Call(last.run, arguments)

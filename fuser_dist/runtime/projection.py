@@ -36,7 +36,8 @@ def project(
         returned = function(*pytree.tree_map_only(torch.Tensor, trace.constant, arguments))
         return [x for x in pytree.tree_leaves(returned) if isinstance(x, torch.Tensor)]
 
-    captured = capture(call, tensors, names, common_device(x for x in tensors if not x.is_meta))
+    device = common_device(x for x in tensors if not x.is_meta)
+    captured = capture(call, tensors, names, device, on_mesh=mesh.size > 1)
     tiled = {
         id(x): from_placements(tuple(x.shape), each, mesh)
         for x, each in zip(arguments, placements, strict=True)

@@ -21,13 +21,15 @@ from fuser_dist.ir.ops.elementwise import COMPARISONS, TABLE
 _STEPS = frozenset(
     {"floor", "ceil", "trunc", "round", "floor_divide", "trunc_divide", "remainder", "fmod"}
 )
+_PERIODIC = frozenset({"sin", "cos", "tan"})
+"""They keep only the last digits of a large operand."""
 
 
 def mark_quick_math(graph: Graph) -> Graph:
     wide: set[Value] = {x for x in graph.outputs if x.dtype not in HALVES}
     """The values whose digits all reach an output."""
     exact: set[Value] = set()
-    """Those that reach a step, as a quotient that is floored does: 6 / 3 must not be 1.9999999."""
+    """Those that reach a step, as a logarithm that is floored does."""
     marked = {}
     for node in reversed(graph.nodes):
         is_wide, is_exact = (not found.isdisjoint(node.results) for found in (wide, exact))
@@ -54,7 +56,7 @@ def _is_step(node: Node) -> bool:
         return node.operands[0].dtype not in HALVES
     dtype = node.result.dtype
     is_coarse_cast = node.op.name == "cast" and (dtype in QUARTERS or not dtype.is_floating_point)
-    return is_coarse_cast or node.op.name in _STEPS
+    return is_coarse_cast or node.op.name in _STEPS | _PERIODIC
 
 
 def _rounds_operands(node: Node) -> bool:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
+from torch._prims_common import is_expandable_to
 
 from fuser_dist.errors import Unsupported
 from fuser_dist.frontend.call import Call
@@ -204,6 +205,9 @@ def index_put(
         item = call.term(call.build.reshape(items.to(x.dtype).value, ()))
         return call.term(call.build.unsqueeze(mask.value, after)).where(item, x)
     places = _indexed(x, indices)
+    # Fake tensors do not check this. ATen raises eager's error.
+    if not is_expandable_to(items.shape, (*[1] * (items.ndim - len(places.shape)), *places.shape)):
+        return None
     items = call.term(
         call.build.squeeze(items.value, range(max(items.ndim - len(places.shape), 0)))
     )

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 
 from fuser_dist.frontend.call import Call
-from fuser_dist.frontend.translations.images import has_planes
+from fuser_dist.frontend.translations.images import has_whole_planes
 from fuser_dist.frontend.translations.reductions import with_argument
 from fuser_dist.frontend.translations.shapes import pad
 from fuser_dist.frontend.translations.table import translates
@@ -51,11 +51,12 @@ class Windows:
     def __init__(
         self, call: Call, window: Sequence[int], stride: Sequence[int], padding: Sequence[int]
     ) -> None:
-        self._call, image, stride = call, call.tensors[0].shape, stride or window
-        self.rows, self.columns = self.sides = [
-            Side(image[dim], call.shape[dim], window[own], stride[own], padding[own])
-            for dim, own in ((-2, 0), (-1, -1))
-        ]
+        """Each option has a number for the rows and one for the columns, or one for both."""
+        self._call, stride = call, stride or window
+        (height, width), (down, across) = call.tensors[0].shape[-2:], call.shape[-2:]
+        self.rows = Side(height, down, window[0], stride[0], padding[0])
+        self.columns = Side(width, across, window[-1], stride[-1], padding[-1])
+        self.sides = [self.rows, self.columns]
         self.starts = [
             self.rows.starts(call, (self.rows.count, 1)),
             self.columns.starts(call, (self.columns.count,)),
@@ -71,7 +72,7 @@ class Windows:
     @property
     def are_small(self) -> bool:
         fit = all(side.stride <= side.window <= _WIDEST_SLIDING for side in self.sides)
-        return fit and has_planes(self._call)
+        return fit and has_whole_planes(self._call)
 
     def pixels(self, x: Term, fill: float) -> Iterator[Term]:
         """For each place within a window, in row-major order, that pixel of all windows."""
@@ -91,7 +92,8 @@ class Windows:
         The image is cut into blocks of a stride, so the gradient is a few shifted broadcasts. That
         of `pixels` would interleave each of them with zeros.
         """
-        call, build, rows, columns = self._call, self._call.build, *self.sides
+        call, build = self._call, self._call.build
+        rows, columns = self.sides
         first, within = x.ndim - 2, [x.ndim - 1, x.ndim + 1]
         split = (*x.shape[:first], rows.blocks, rows.stride, columns.blocks, columns.stride)
         blocks, terms = build.reshape(self._padded(x, 0), split), []
@@ -106,9 +108,8 @@ class Windows:
                     kept = (offset < side.window).where(kept, 0)
             if place is not None:
                 own = (row * columns.window + column).to(place.dtype)
-                kept = own.apply("eq", call.term(build.unsqueeze(place.value, within))).where(
-                    kept, 0
-                )
+                chosen = call.term(build.unsqueeze(place.value, within))
+                kept = own.apply("eq", chosen).where(kept, 0)
             terms.append(call.term(build.reduce("sum", kept.value, within)))
         return sum(terms[1:], terms[0])
 

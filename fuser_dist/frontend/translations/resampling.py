@@ -12,7 +12,7 @@ from functools import partial
 import torch
 
 from fuser_dist.frontend.call import Call
-from fuser_dist.frontend.translations.images import has_planes
+from fuser_dist.frontend.translations.images import has_whole_planes
 from fuser_dist.frontend.translations.indexing import Places
 from fuser_dist.frontend.translations.table import translates
 from fuser_dist.ir.dtypes import widened
@@ -37,10 +37,11 @@ def _mirrored(position: Term, extent: int) -> Term:
 
 
 def _pad(is_mirror: bool, call: Call, x: Term, widths: Sequence[int]) -> Term | None:
-    if not has_planes(call) or min(widths) < 0:
+    if not has_whole_planes(call) or min(widths) < 0:
         return None
-    inside, befores = _mirrored if is_mirror else _clamped, enumerate(widths[::2], start=1)
-    return _pixels(x, {-i: inside(_positions(call, -i) - n, x.shape[-i]) for i, n in befores})
+    inside = _mirrored if is_mirror else _clamped
+    befores = zip(range(-1, -x.ndim, -1), widths[::2], strict=False)
+    return _pixels(x, {dim: inside(_positions(call, dim) - n, x.shape[dim]) for dim, n in befores})
 
 
 translates("reflection_pad1d reflection_pad2d reflection_pad3d")(partial(_pad, True))
@@ -53,7 +54,7 @@ def interpolate(
 ) -> Term | None:
     """One side at a time, so that the gradient takes two atomics for a pixel and not four."""
     # A side that keeps its length is copied on some devices, whatever its scale.
-    if not has_planes(call) or any(map(operator.eq, x.shape[2:], size)):
+    if not has_whole_planes(call) or any(map(operator.eq, x.shape[2:], size)):
         return None
     build, wide = call.build, widened(x.dtype)
     for dim, count, scale in reversed(list(zip(range(2, x.ndim), size, scales, strict=True))):
@@ -61,9 +62,9 @@ def interpolate(
         if align_corners:
             source = own * ((extent - 1) / max(count - 1, 1))
         else:
-            source = ((own + 0.5) * (1 / scale if scale else extent / count) - 0.5).apply(
-                "maximum", 0
-            )
+            step = 1 / scale if scale and scale > 0 else extent / count
+            source = ((own + 0.5) * step - 0.5).apply("maximum", 0)
+        # A new dimension of two runs over each pixel's neighbours on this side.
         first, is_second = source.apply("floor"), call.term(build.iota((2, 1)))
         share = (is_second > 0).where(source - first, 1 - (source - first))
         pairs = Places.at(x, {dim: _clamped(first.to(torch.int64) + is_second, extent)}).take()

@@ -109,6 +109,5 @@ __device__ inline float widen_float16(unsigned short bits) {
   }
 APPROXIMATE(exp2, "ex2.approx.ftz.f32")
 APPROXIMATE(reciprocal, "rcp.approx.ftz.f32")
-// These scale subnormal and very large operands first.
+// This one scales a subnormal operand first.
 APPROXIMATE(log2, "lg2.approx.f32")
-APPROXIMATE(sqrt, "sqrt.approx.f32")

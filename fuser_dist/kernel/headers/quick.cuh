@@ -7,10 +7,14 @@
 
 constexpr float LOG2_E = 1.442695041f, LN_2 = 0.6931471806f, NEAR_ZERO = 0x1p-5f;
 
-// The unit flushes a subnormal divisor or reciprocal. A divisor that elements share is inverted once.
+// A divisor that elements share is inverted once. The unit would flush a subnormal one, or its
+// reciprocal. The correction makes x / x one, but would spoil zeros and infinities.
 __device__ inline float quick_quotient(float a, float b) {
   const float scale = fabs(b) > 0x1p125f ? 0.25f : fabs(b) < 0x1p-126f ? 0x1p24f : 1.0f;
-  return a * scale * approximate_reciprocal(b * scale);
+  const float dividend = a * scale, divisor = b * scale;
+  const float reciprocal = approximate_reciprocal(divisor), rough = dividend * reciprocal;
+  const float corrected = fmaf(fmaf(-divisor, rough, dividend), reciprocal, rough);
+  return fabs(corrected) > 0 ? corrected : rough;
 }
 
 // A result below 2^-126 is zero.

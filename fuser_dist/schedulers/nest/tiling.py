@@ -26,6 +26,7 @@ _MOST_ROW_STEPS = 12
 """Where more steps save reading a row again."""
 _MOST_NARROW_STEPS = 20
 _SHORT_COLUMN = 8
+_OUTER_PRODUCT_STEPS = 8
 _BUSY_THREADS = 512
 """For each multiprocessor. With fewer, a kernel takes as long as one thread does."""
 _MANY_COLUMNS = 1 << 17
@@ -99,7 +100,7 @@ def choose(space: Space, target: Target) -> Tiling:
         return tiling
     if not reduced:
         tilings = (_pointwise(space, each, kept) for each in (8, 4, 2, 1) if each <= width)
-        return next(x for x in tilings if x.width <= 2 or not _is_crowded(space, x))
+        return next(x for x in tilings if x.width <= 2 or not _outruns_cache(space, x))
     count = positions(space, reduced, width)
     loaded = (
         x.tensor.dtype.itemsize * (width if space.along in x.strides else 1)
@@ -108,8 +109,7 @@ def choose(space: Space, target: Target) -> Tiling:
     )
     step_bytes = max(sum(loaded), 2 * width)
     if space.along in reduced:
-        share = count * positions(space, kept, width) // (_BUSY_THREADS * target.multiprocessors)
-        usual = max(min(32 // width, 16, _USUAL_BYTES // step_bytes, power_of_two(share + 1)), 1)
+        usual = _usual_steps(count * positions(space, kept, width), width, step_bytes, target)
         threads, block = _row_threads(count, usual), FEWEST_THREADS
     else:
         columns = positions(space, kept, width)
@@ -133,10 +133,11 @@ def _pointwise(space: Space, width: int, axes: tuple[int, ...]) -> Tiling:
         shared = {axis: sum(axis not in x.strides for x in reads) for axis in reversed(axes[:-1])}
         axis = max(shared, key=shared.__getitem__)
         extent = space.extents[axis]
-        if is_outer_product:
-            steps = _SHORT_COLUMN if extent >= 8 * _SHORT_COLUMN else steps
-        elif axis == axes[-2] and 2 * shared[axis] > len(reads):
-            steps = 4 if extent > 2 else steps
+        is_mostly_shared = axis == axes[-2] and 2 * shared[axis] > len(reads)
+        if is_outer_product and extent >= 8 * _OUTER_PRODUCT_STEPS:
+            steps = _OUTER_PRODUCT_STEPS
+        elif not is_outer_product and is_mostly_shared and extent > 2:
+            steps = 4
         if 8 * (-extent % steps) <= extent + 1:
             others = tuple(each for each in axes if each != axis)
             return Tiling(width, others, (axis,), FEWEST_THREADS, 1, steps, -(-extent // steps))
@@ -153,6 +154,14 @@ def _most_steps(space: Space, width: int) -> int:
     if width < 4:
         return _MOST_NARROW_STEPS
     return _MOST_ROW_STEPS if _passes(space) > 1 and not space.skew else _MOST_STEPS
+
+
+def _usual_steps(count: int, width: int, step_bytes: int, target: Target) -> int:
+    """Along a row, in a kernel of so many positions in all."""
+    hiding_latency = min(32 // width, 16)
+    filling_registers = _USUAL_BYTES // step_bytes
+    filling_gpu = power_of_two(count // (_BUSY_THREADS * target.multiprocessors) + 1)
+    return max(min(hiding_latency, filling_registers, filling_gpu), 1)
 
 
 def _row_threads(count: int, usual: int) -> int:
@@ -200,7 +209,7 @@ def _width(space: Space) -> int:
     return 1
 
 
-def _is_crowded(space: Space, tiling: Tiling) -> bool:
+def _outruns_cache(space: Space, tiling: Tiling) -> bool:
     """Whether the accesses that go in pieces would keep the cache busier than the memory. The wider
     a vector is, the more cache lines a warp touches for each piece."""
     along, lines = space.along, 0.0

@@ -239,7 +239,7 @@ class Values:
         """In a form that shows the compiler which lanes have the same counter."""
         word = lane % WORDS
         first = self._vectors.shifted(at.indices, lane - word)
-        return self._indexer.offset(self._draws[use], first) & -WORDS | convert(word, torch.int64)
+        return (self._indexer.offset(self._draws[use], first) & -WORDS) | convert(word, torch.int64)
 
     @contextmanager
     def _looked_up(self, node: Node, indices: Sequence[Expression]) -> Iterator[list[Expression]]:

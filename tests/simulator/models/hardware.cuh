@@ -50,7 +50,8 @@ template <int Threads> void sync_threads(int barrier) { simulator::barrier(barri
 
 inline float approximate_exp2(float x) { return exp2(x); }
 inline float flushed(float x) { return fabs(x) < 0x1p-126f ? 0 * x : x; }
-// It errs, so that no test can count on a whole quotient.
-inline float approximate_reciprocal(float x) { return flushed(1.0 / flushed(x) * (1 - 0x1p-23)); }
+// But for powers of two it errs, so that no test can count on its last bit.
+inline float approximate_reciprocal(float x) {
+  return flushed(1.0 / flushed(x) * (__float_as_uint(x) << 9 ? 1 - 0x1p-23 : 1));
+}
 inline float approximate_log2(float x) { return log2(x); }
-inline float approximate_sqrt(float x) { return sqrt(x); }

@@ -12,6 +12,8 @@ from tests.ranks import KERNELS
 @example(4287)  # The same, where the rest would land on its neighbours.
 @example(10608)  # A bfloat16 product of one row.
 @example(400552)  # A long variance, over a dimension of one element that most ranks lack.
+@example(820140)  # A widened argument counts as costly to broadcast.
+@example(830547)  # A ring's product goes to tiles that it meets in no box.
 @given(st.integers(0, 2**31))
 def test_random_graphs(seed):
     fuzz(seed)

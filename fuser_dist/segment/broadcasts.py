@@ -75,7 +75,9 @@ def _repeats_along_vectors(node: Node) -> bool:
 
 def _before_widening(graph: Graph, value: Value) -> Value:
     value = unviewed(graph, value)
-    node = graph.producers[value]
-    if node.op == Elementwise("cast") and node.operands[0].dtype.itemsize < value.dtype.itemsize:
-        return _before_widening(graph, node.operands[0])
-    return value
+    node = graph.producers.get(value)
+    if not node or node.op != Elementwise("cast"):
+        return value
+    (operand,) = node.operands
+    is_widened = operand.dtype.itemsize < value.dtype.itemsize
+    return _before_widening(graph, operand) if is_widened else value

@@ -124,8 +124,10 @@ def _next_stop(source: Sharding, target: Sharding) -> Sharding:
         return _reduced(source, target)
     for dim, pair in enumerate(zip(source.dimensions, target.dimensions, strict=True)):
         if box_sides(dim, *pair) is None:
-            # The tiles meet in no box, so the dimension is gathered first.
-            return source.without(axes_of(pair[0]))
+            # The tiles meet in no box, so the dimension is gathered first. Along a swizzle ranks
+            # are at different chunks, and can gather only after the loop.
+            axes = axes_of(pair[0])
+            return source.without([loop] if loop and loop.swizzle in axes else axes)
     return target
 
 

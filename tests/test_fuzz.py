@@ -3,8 +3,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tests import stateful
-from tests.fuzz import fuzz
-from tests.ranks import KERNELS
+from tests.fuzz import Case, fuzz
+from tests.ranks import KERNELS, check
 
 
 @settings(max_examples=75)
@@ -17,6 +17,11 @@ from tests.ranks import KERNELS
 @given(st.integers(0, 2**31))
 def test_random_graphs(seed):
     fuzz(seed)
+
+
+def test_no_kernel_both_feeds_a_loop_and_waits_for_it():
+    case = Case(840362)
+    check(case.function(), case.arguments, case.placements, case.shape, strategy="ring")
 
 
 @pytest.mark.parametrize("seed", range(20))

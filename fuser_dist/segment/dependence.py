@@ -1,15 +1,17 @@
 """Which values wait for which, while nodes are being grouped into kernels.
 
-A kernel's results wait for all its inputs. Each value has a level, which is as high as can be and
-never above that of a value that waits for it. So a search can stop at the level of what it looks
-for, and its time does not grow with the number of layers.
+The results of a kernel, or of a loop, wait for all its inputs. Each value has a level, which is as
+high as can be and never above that of a value that waits for it. So a search can stop at the level
+of what it looks for, and its time does not grow with the number of layers.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Iterable, Sequence
 
-from fuser_dist.ir.graph import Graph, Value
+from fuser_dist.ir.graph import Graph, Node, Value
+from fuser_dist.sharding.tiles import loop_of, sharding_of
 
 
 class Dependence:
@@ -21,10 +23,17 @@ class Dependence:
             below = self._lowest(node.results) - 1
             for operand in node.operands:
                 self._levels[operand] = min(self._levels[operand], below)
+        for body in _loop_bodies(graph):
+            inputs = [x for node in body for x in node.operands if not sharding_of(x).loop]
+            outputs = [x for node in body for x in node.results if not sharding_of(x).loop]
+            self._add_unit(inputs, outputs)
 
     def add_kernel(self, kernel: Graph) -> None:
-        self._needs.update(dict.fromkeys(kernel.outputs, kernel.inputs))
-        level, pending = self._lowest(kernel.outputs), list(kernel.inputs)
+        self._add_unit(kernel.inputs, kernel.outputs)
+
+    def _add_unit(self, inputs: Sequence[Value], outputs: Sequence[Value]) -> None:
+        self._needs.update(dict.fromkeys(outputs, inputs))
+        level, pending = self._lowest(outputs), list(inputs)
         while pending:
             if self._levels[value := pending.pop()] > level:
                 self._levels[value] = level
@@ -43,4 +52,12 @@ class Dependence:
         return False
 
     def _lowest(self, values: Iterable[Value]) -> int:
-        return min(map(self._levels.__getitem__, values))
+        return min(map(self._levels.__getitem__, values), default=0)
+
+
+def _loop_bodies(graph: Graph) -> Iterable[list[Node]]:
+    bodies: dict[Hashable, list[Node]] = defaultdict(list)
+    for node in graph.nodes:
+        if loop := loop_of(node):
+            bodies[loop.variable].append(node)
+    return bodies.values()

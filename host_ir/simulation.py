@@ -115,9 +115,6 @@ class _Rank(Communicator):
 
         return wait
 
-    def heap(self, rank: int) -> torch.Tensor:
-        return self._heaps[rank]
-
     def push(
         self, stores: Stores, work: Callable[[], None], device: torch.device
     ) -> Callable[[], None]:

@@ -70,6 +70,11 @@ class Access:
             and all(each.is_uniform(axis, width) for each in self.ranges)
         )
 
+    def piece(self, axis: int | None, width: int) -> int | None:
+        """How many of a vector's `width` elements move at a time, unless they go one by one."""
+        widths = (width, *(each for each in (4, 2) if each < width))
+        return next((each for each in widths if self.is_vector(axis, each)), None)
+
     def is_alternative_to(self, other: Access) -> bool:
         """Whether both move alike through one tensor, and never exist at the same position."""
         if self.tensor is not other.tensor or not self.moves_as(other):

@@ -42,6 +42,7 @@ class Communicator:
         self.transport = transport
         self.hosts = tuple(hosts) or (0,) * mesh.size
         self.bytes_sent = 0
+        self._heaps: Sequence[torch.Tensor] = ()
 
     def connect(self, transfers: Sequence[Transfer], device: torch.device) -> None:
         """Opens what a program's transfers will need. All the mesh's ranks call it together."""
@@ -62,7 +63,7 @@ class Communicator:
 
     def heap(self, rank: int) -> torch.Tensor:
         """The bytes of a rank's heap, as this one has mapped them."""
-        raise NotImplementedError
+        return self._heaps[rank]
 
     def push(
         self, stores: Stores, work: Callable[[], None], device: torch.device

@@ -21,7 +21,6 @@ class FakeCommunicator(Communicator):
         if not 0 <= rank < mesh.size:
             raise ValueError(f"a mesh of {mesh.shape} has no rank {rank}")
         super().__init__(mesh, rank, transport)
-        self._heaps: list[torch.Tensor] = []
 
     def reserve(self, nbytes: int, device: torch.device) -> None:
         """Every peer's heap is on this device. Its own holds noise in bfloat16."""
@@ -31,9 +30,6 @@ class FakeCommunicator(Communicator):
             )
             _fill([heaps[self.rank].view(torch.bfloat16)])
             self._heaps = list(heaps)
-
-    def heap(self, rank: int) -> torch.Tensor:
-        return self._heaps[rank]
 
     def push(
         self, stores: Stores, work: Callable[[], None], device: torch.device

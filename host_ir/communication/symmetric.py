@@ -12,7 +12,7 @@ traps.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING
@@ -42,7 +42,6 @@ class _Mapped:
 
 class SymmetricCommunicator(NetworkCommunicator):
     _mapped: _Mapped | None = None
-    _heaps: Sequence[torch.Tensor] = ()
     _captured: frozenset[_Mapped] = frozenset()
     """The heaps that a user's CUDA graph may replay on, which are never given up."""
     _stream: torch.cuda.Stream | None = None
@@ -68,9 +67,6 @@ class SymmetricCommunicator(NetworkCommunicator):
         self._mapped = _map(self.network.group(self.ranks, device), device, nbytes)
         get = self._mapped.everyones.get_buffer
         self._heaps = [get(rank, (nbytes,), torch.uint8) for rank in range(len(self.ranks))]
-
-    def heap(self, rank: int) -> torch.Tensor:
-        return self._heaps[rank]
 
     def push(
         self, stores: Stores, work: Callable[[], None], device: torch.device

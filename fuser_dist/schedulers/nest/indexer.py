@@ -187,11 +187,10 @@ class Indexer(Addressing):
         return {**at, along: self._build.let("index", at[along] - past)}
 
     def piece(self, access: Access, vectors: Vectors) -> int | None:
-        """How many of a vector's elements move at a time, unless they go one by one."""
+        """That of the access, but on skewed rows a vector moves whole or an element at a time."""
         if self._space.skew:
             return vectors.width if self._space.skew.fits(access) else None
-        widths = (vectors.width, *(width for width in (4, 2) if width < vectors.width))
-        return next((width for width in widths if access.is_vector(vectors.axis, width)), None)
+        return access.piece(vectors.axis, vectors.width)
 
     def _ends(self, at: Indices, vectors: Vectors) -> tuple[Expression | None, Expression | None]:
         """The lane at which the row ends, and that at which it starts, if either can be within."""

@@ -218,7 +218,7 @@ def _outruns_cache(space: Space, tiling: Tiling) -> bool:
     for access in space.accesses:
         if not access.tensor or along not in access.strides or access.groups:
             continue
-        piece = next((n for n in (8, 4, 2) if access.is_vector(along, n)), 1)
+        piece = access.piece(along, tiling.width) or 1
         if piece < tiling.width:
             reach = WARP * tiling.width * access.stride(along) * access.tensor.dtype.itemsize
             shared_by = tiling.steps if access.strides.keys().isdisjoint(tiling.inner) else 1

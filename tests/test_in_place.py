@@ -131,3 +131,15 @@ def test_autograd_learns_of_a_kernels_write():
     assert x.tolist() == [2, 2, 2]
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         product.sum().backward()
+
+
+def test_a_counter_on_the_host_is_updated_with_the_devices_buffers():
+    def step(x, total, count):
+        total.add_(x.flip(0).sum(0))
+        count.add_(1)
+        return x * count
+
+    x, compiled = torch.randn(5, 3, device=DEVICE), fuser_dist.compile(step)
+    ours, theirs = ((torch.zeros(3, device=DEVICE), torch.zeros(())) for _ in range(2))
+    for _ in range(3):
+        torch.testing.assert_close((compiled(x, *ours), *ours), (step(x, *theirs), *theirs))

@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, settings
 
 from fuser_dist import cache
 from fuser_dist.codegen import generated
+from fuser_dist.frontend import outcome
 from fuser_dist.runtime import executable, executables
 from fuser_dist.schedulers import row_tile
 from tests import few_rows  # noqa: F401 (it reads the threshold before that is patched)
@@ -72,8 +73,8 @@ def plans_are_not_kept():
             return made
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(executable, "remembered", through_text)
-        patch.setattr(generated, "remembered", through_text)
+        for module in (outcome, executable, generated):
+            patch.setattr(module, "remembered", through_text)
         yield
 
 

@@ -17,6 +17,7 @@ from fuser_dist.cache import disk, plain
 from fuser_dist.codegen import generated, nvrtc
 from fuser_dist.codegen.targets import imitating
 from fuser_dist.explain.dump import kernels
+from fuser_dist.frontend import outcome
 from fuser_dist.ir.graph import TensorType, Value
 from fuser_dist.kernel.architectures import BY_NAME
 from fuser_dist.lower.kernels import Backend
@@ -104,7 +105,7 @@ def test_another_compiler_gets_another_entry(folder, monkeypatch):
 @pytest.fixture
 def restart(folder, compilations, monkeypatch):
     """Forgets all but what is on disk."""
-    for module in (executable, generated):
+    for module in (outcome, executable, generated):
         monkeypatch.setattr(module, "remembered", cache.remembered)
 
     def forget():
@@ -172,6 +173,42 @@ def test_a_users_own_op_is_planned_in_each_process(restart, compilations, device
         assert_near(x.grad, torch.full_like(x, factor))
 
 
+@pytest.mark.parametrize("way", ["allowed", "method", "function"])
+def test_a_users_function_in_the_graph_is_captured_in_each_process(restart, monkeypatch, way):
+    x = torch.randn(5)
+    for factor in (2, 3):
+        restart()
+
+        def sinc(x, factor=factor):
+            return factor * x
+
+        torch.compiler.allow_in_graph(sinc)
+        if way != "allowed":
+            monkeypatch.setattr(torch.Tensor if way == "method" else torch, "sinc", sinc)
+        calls = {"allowed": lambda x, sinc=sinc: sinc(x), "method": lambda x: x.sinc()}
+        function = calls.get(way, lambda x: torch.sinc(x))
+        assert_near(fuser_dist.compile(function)(x), factor * x)
+
+
+def test_a_capture_from_the_disk_writes_draws_and_reads_floats(restart, monkeypatch, device):
+    def step(x, total, rate):
+        total[1:].add_(x[1:], alpha=0.5)
+        return x.T, F.dropout(x * rate, 0.5) + 0 * total, 3
+
+    # After the first turn Dynamo knows that the rate changes, and makes another graph.
+    for is_last in (False, False, True):
+        restart()
+        if is_last:
+            monkeypatch.setattr(outcome, "capture", None)
+        compiled, x = fuser_dist.compile(step), torch.rand(40, 5, device=device) + 1
+        total = torch.zeros_like(x)
+        for calls, rate in enumerate((0.25, 0.5, 0.75), 1):
+            view, dropped, three = compiled(x, total, rate)
+            assert torch.equal(view, x.T) and three == 3 and 0 < dropped.count_nonzero() < 200
+            assert_near(dropped, 2 * rate * x * (dropped != 0))
+            assert_near(total[1:], x[1:] * calls / 2)
+
+
 def test_a_kernel_is_scheduled_once(restart):
     x, weight = (torch.empty(rows, 128, dtype=torch.bfloat16, device="meta") for rows in (999, 64))
     compilation, *_ = compile_for(F.linear, [x, weight], backend=Backend())
@@ -183,11 +220,12 @@ def test_a_kernel_is_scheduled_once(restart):
 BLOCK = """
 import sys, torch, fuser_dist
 from fuser_dist.alphafold import Architecture, PairformerBlock
+from fuser_dist.frontend import outcome
 from fuser_dist.runtime import executable
 from tests.ranks import DEVICE, randomized
 
 if sys.argv[1] == "second":
-    executable.fit = None
+    executable.fit = outcome.capture = None
 block = PairformerBlock(Architecture(16, single_channels=16))
 block = randomized(block, torch.float64).eval().to(DEVICE)
 s, z = (torch.randn(1, *[5] * axes, 16, device=DEVICE).double() for axes in (1, 2))
@@ -200,7 +238,7 @@ torch.testing.assert_close(step(fuser_dist.compile(block)), step(block))
 """
 
 
-def test_a_second_process_plans_nothing(folder):
+def test_a_second_process_captures_and_plans_nothing(folder):
     for turn, seed in (("first", "1"), ("second", "2")):
         variables = os.environ | {"PYTHONHASHSEED": seed}
         subprocess.run([sys.executable, "-c", BLOCK, turn], env=variables, check=True)

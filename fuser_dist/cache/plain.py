@@ -39,6 +39,7 @@ _CONTAINERS: dict[str, Callable[[list[Any]], Any]] = {
     "Size": torch.Size,
     "dict": lambda items: dict(zip(items[::2], items[1::2], strict=True)),
     "partial": lambda items: partial(items[0], *items[1], **items[2]),
+    "meta": lambda items: torch.empty_strided(items[0], items[1], dtype=items[2], device="meta"),
 }
 
 
@@ -83,7 +84,7 @@ class _Writer:
         if met := self._met.get(id(x)):
             return met[0]
         row = self._row(x)
-        has_identity = type(x).__hash__ in (None, object.__hash__)
+        has_identity = type(x).__hash__ in (None, object.__hash__, torch.Tensor.__hash__)
         number = self._numbers.setdefault(id(x) if has_identity else row, len(self.rows))
         if number == len(self.rows):
             self.rows.append(row)
@@ -107,6 +108,8 @@ class _Writer:
             return "dict", *map(self.number_of, chain.from_iterable(x.items()))
         if kind is partial:
             return "partial", *map(self.number_of, (x.func, x.args, x.keywords))
+        if kind is torch.Tensor and x.is_meta and not x.requires_grad:
+            return "meta", *map(self.number_of, (x.shape, x.stride(), x.dtype))
         if isinstance(x, torch._ops.OpOverload) and x.namespace == "aten":
             return "aten", x.__name__
         if isinstance(x, enum.Enum):

@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
-from torch import fx
 
 from fuser_dist.frontend.draws import Draw
 from fuser_dist.frontend.importer import Importer
@@ -30,10 +29,10 @@ class Capture:
     mutated: tuple[int, ...]
     orders: tuple[tuple[int, ...], ...]
     """Of each result's dimensions in eager's memory, outermost first."""
-    writers: frozenset[fx.Node]
-    """The nodes of Dynamo's graph that update a tensor in place."""
-    floats_read: frozenset[tuple[fx.Node | None, float]]
-    """Each node of Dynamo's graph with each stand-in that it passed on to an op as it was."""
+    writers: frozenset[str]
+    """The names of the nodes of Dynamo's graph that update a tensor in place."""
+    floats_read: frozenset[tuple[str, float]]
+    """Each node's name with each stand-in that it passed on to an op as it was."""
 
 
 def stand_in(index: int) -> float:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -41,20 +42,26 @@ def draw_for(call: Call) -> Draw | None:
     arguments, keywords = call.likes
     if not tensors_in([arguments, *keywords.values()]):
         return partial(call.overload, *arguments, **keywords)
-    return partial(_on_ones, call.overload, pytree.tree_map_only(torch.Tensor, _Ones, call.likes))
+    return partial(
+        _on_ones, call.overload, pytree.tree_map_only(torch.Tensor, _Ones.like, call.likes)
+    )
 
 
+@dataclass(frozen=True)
 class _Ones:
     """Stands for a fake tensor, which must not outlive its trace."""
 
-    def __init__(self, like: torch.Tensor) -> None:
-        self._blank = torch.empty_strided(
-            like.shape, like.stride(), dtype=like.dtype, device="meta"
+    blank: torch.Tensor
+    device: torch.device
+
+    @staticmethod
+    def like(x: torch.Tensor) -> _Ones:
+        return _Ones(
+            torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta"), x.device
         )
-        self._device = like.device
 
     def make(self) -> torch.Tensor:
-        return torch.ones_like(self._blank, device=self._device)
+        return torch.ones_like(self.blank, device=self.device)
 
 
 def _on_ones(function: Callable[..., torch.Tensor], given: Any) -> torch.Tensor:

@@ -77,6 +77,8 @@ def our_settings() -> Iterator[None]:
         patch(variables.optimizer.OptimizerVariable, "_set_capturable", lambda *_: None),
         # To learn that ours is not among its backends, Dynamo would import them all.
         patch(torch._dynamo.convert_frame, "_is_registered_backend", lambda _: False, create=True),
+        # It would time each trace's guards for its logs, after flushing the processor's caches.
+        patch(torch._dynamo.guards, "profile_guard_manager", lambda *_: 0, create=True),
         fake_results_forgotten(),
         caches_honoured(),
         numbers_as_in_python(),

@@ -51,8 +51,8 @@ class Importer:
         self._draws_by_torch, self._on_mesh = draws_by_torch, on_mesh
         self.mutated: tuple[int, ...] = ()
         self.orders: tuple[tuple[int, ...], ...] = ()
-        self.writers: set[fx.Node] = set()
-        self.floats_read: set[tuple[fx.Node | None, float]] = set()
+        self.writers: set[str] = set()
+        self.floats_read: set[tuple[str, float]] = set()
         self._trace = trace
         self._build = Builder()
         number = TensorType((), torch.float64)
@@ -155,7 +155,7 @@ class Importer:
                 aliases = [x for x in pytree.tree_leaves(given) if isinstance(x, Alias)]
                 return self._run(composed, aliases, context)
         if context.origin and call.written(given):
-            self.writers.add(context.origin)
+            self.writers.add(context.origin.name)
         if self._floats:
             given = pytree.tree_map_only(float, partial(self._float, call, context), given)
         detached = self._differentiated and not context.grad
@@ -174,7 +174,8 @@ class Importer:
         """A run-time float comes in the dtype in which torch would compute with it."""
         if number not in self._floats:
             return number
-        self.floats_read.add((context.origin, number))
+        if context.origin:
+            self.floats_read.add((context.origin.name, number))
         tensors = tensors_in([call.results, call.likes[0]])
         dtype = next((x.dtype for x in tensors if x.is_floating_point()), torch.float64)
         return Alias(Storage(self._build.cast(self._floats[number], widened(dtype))))

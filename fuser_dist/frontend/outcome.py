@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
 
+from fuser_dist.cache import remembered
 from fuser_dist.frontend.capture import Capture, capture, stand_in
+from fuser_dist.frontend.description import describe
 from fuser_dist.frontend.interpreter import interpret, runtime_floats
 from fuser_dist.frontend.results import Result, View, arrange
 from fuser_dist.frontend.stretch import Stretch
@@ -27,12 +29,14 @@ class Outcome:
     leaves: tuple[Any, ...]
     """Of the stretch's outputs: a `Result` for each tensor, and all else as it is."""
     structure: Any
+    """None if they are a flat tuple."""
 
     @cached_property
     def is_plain(self) -> bool:
         """Whether the stretch's outputs are just the graph's."""
         first, count = len(self.tensors), len(self.leaves)
-        return self._is_flat and self.leaves == tuple(map(Result, range(first, first + count)))
+        own = tuple(map(Result, range(first, first + count)))
+        return self.structure is None and self.leaves == own
 
     def results_from(
         self, arguments: Sequence[Any], outputs: Sequence[torch.Tensor]
@@ -43,13 +47,9 @@ class Outcome:
             known[place] = view.laid_out(known[place])
         leaves = [leaf.among(known) if isinstance(leaf, Result) else leaf for leaf in self.leaves]
         copies = [(known[place], known[base], view) for place, base, view in self._copies]
-        if self._is_flat:
+        if self.structure is None:
             return tuple(leaves), copies
         return pytree.tree_unflatten(leaves, self.structure), copies
-
-    @cached_property
-    def _is_flat(self) -> bool:
-        return bool(self.structure == pytree.tree_structure(self.leaves))
 
     @cached_property
     def _views_of_outputs(self) -> list[tuple[int, View]]:
@@ -74,15 +74,25 @@ def capture_stretch(
 
     A model that is compiled `in_parts` has eager's random numbers, and is tiled by its shapes.
     """
-    floats = runtime_floats(stretch, arguments)
+    floats, options = runtime_floats(stretch, arguments), (names, device, on_mesh, in_parts)
+    capture_with = partial(_capture, stretch, arguments, *options)
+    make = partial(_with_floats_passed_on, stretch, floats, capture_with)
+    description = describe(stretch, arguments)
+    return remembered((description, floats, options), make) if description else make()
+
+
+def _with_floats_passed_on(
+    stretch: Stretch, floats: tuple[int, ...], capture_with: Callable[[tuple[int, ...]], Outcome]
+) -> Outcome:
+    """With as many of these floats as can be read at run time."""
     while True:
-        outcome = _capture(stretch, arguments, names, device, on_mesh, in_parts, floats)
+        outcome = capture_with(floats)
         # Torch may have worked something out from a stand-in, in place of passing it on.
         passed_on = tuple(
             place
             for index, place in enumerate(floats)
             if all(
-                (user, stand_in(index)) in outcome.capture.floats_read
+                (user.name, stand_in(index)) in outcome.capture.floats_read
                 for user in stretch.users_of(stretch.inputs[place])
             )
         )
@@ -122,7 +132,8 @@ def _capture(
             outputs, results = arrange(list(filter(torch.is_tensor, leaves)), fakes, is_tiled)
         _refuse_copies_of_plain_views(stretch, returned, results, is_tiled)
         located = iter(results)
-        found.extend([tuple(next(located) if torch.is_tensor(x) else x for x in leaves), structure])
+        found.append(tuple(next(located) if torch.is_tensor(x) else x for x in leaves))
+        found.append(None if structure == pytree.tree_structure(found[0]) else structure)
         return outputs
 
     tensor_names, float_names = ([names[place] for place in each] for each in (places, floats))

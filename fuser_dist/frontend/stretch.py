@@ -22,6 +22,11 @@ _SWITCH = re.compile(r"^_?(set|enter|exit)_[a-z]|^(clear_)?autocast_|_hooks_(dis
 _TRANSFORM = re.compile(r"_(vmap|grad|jvp)_increment_nesting|enter_dual_level")
 _PLACES_TILES = re.compile(r"^(prim[ _])?(to_local|from_local|full_tensor)$")
 _NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool)
+CONSTANTS = (
+    *(type(None), type(...), bool, int, complex, str),
+    *(torch.dtype, torch.device, torch.layout, torch.memory_format),
+)
+"""The types of the operands that are always compiled in."""
 
 
 @dataclass(frozen=True, eq=False)

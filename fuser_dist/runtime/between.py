@@ -19,7 +19,7 @@ from torch.distributed.tensor import DTensor
 from fuser_dist.errors import FuserError, Unsupported
 from fuser_dist.frontend import dynamo
 from fuser_dist.frontend.sources import users_line
-from fuser_dist.frontend.stretch import whole_graph
+from fuser_dist.frontend.stretch import CONSTANTS, whole_graph
 from fuser_dist.frontend.trace import pytree
 from fuser_dist.frontend.wholes import ON_THE_OBJECT, OnWholes, call_on_wholes
 from fuser_dist.ir.graph import Source
@@ -48,10 +48,6 @@ _READS_VALUES = frozenset(
     }
 )
 _PLACE = torch.ops.fuser_dist.place
-_CONSTANTS = (
-    *(type(None), type(...), bool, int, complex, str),
-    *(torch.dtype, torch.device, torch.layout, torch.memory_format),
-)
 
 
 class Between(OnWholes):
@@ -143,7 +139,7 @@ def run_as_graph(
     def abstract(leaf: Any) -> Any:
         nonlocal is_odd
         if not isinstance(leaf, torch.Tensor | float):
-            is_odd |= not isinstance(leaf, _CONSTANTS)
+            is_odd |= not isinstance(leaf, CONSTANTS)
             return leaf
         if not any(leaf is x for x in operands):
             operands.append(leaf)

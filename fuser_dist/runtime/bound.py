@@ -45,8 +45,8 @@ class Bound:
         outcome = capture_stretch(stretch, arguments, names, device, bool(mesh), in_parts)
         self.outcome = outcome
         capture = outcome.capture
-        writers = filter(capture.writers.__contains__, stretch.nodes)
-        self._writers_line = next(map(users_line_of, writers), None)
+        self.writers = [node for node in stretch.nodes if node.name in capture.writers]
+        self._writers_line = next(map(users_line_of, self.writers), None)
         self._executable: Any = None
         self._steady: Steady | None = None
         if not capture.graph.outputs:

@@ -130,7 +130,7 @@ class Piece:
         ):
             if self._writes_apart is None:
                 reason = "it writes to a tensor that shares memory with another"
-                self._writes_apart = self._split(plan.outcome.capture.writers, reason)
+                self._writes_apart = self._split(plan.writers, reason)
             plan = self._writes_apart
         return plan(arguments, invocation, is_last)
 

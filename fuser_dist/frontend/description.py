@@ -1,0 +1,89 @@
+"""A stretch and its arguments as text, by which a capture of them is found on disk.
+
+There is none if the stretch calls anything but torch's own functions: no text would show that a
+user's op or custom gradient has changed.
+"""
+
+from __future__ import annotations
+
+import builtins
+import inspect
+import math
+import operator
+import types
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.attention
+from torch import fx
+from torch.distributed.tensor import DTensor
+
+from fuser_dist.frontend.sources import is_torchs, users_line_of
+from fuser_dist.frontend.stretch import CONSTANTS, Stretch, name_of
+from fuser_dist.frontend.trace import is_trained_leaf, modes
+
+_NAMESPACES = (
+    *(torch, torch.Tensor, torch.nn.functional, torch._C, torch._C._nn, torch.amp.autocast_mode),
+    *(torch.nn.attention, operator, math, builtins),
+)
+_WRITTEN_IN_C = types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType
+
+
+class _Indescribable(Exception):
+    pass
+
+
+def describe(stretch: Stretch, arguments: Sequence[Any]) -> str | None:
+    """With the state of torch that a trace depends on."""
+    try:
+        inputs = [
+            (node.name, _argument(x)) for node, x in zip(stretch.inputs, arguments, strict=True)
+        ]
+        nodes = list(map(_node, stretch.nodes))
+        outputs = _operands(stretch.outputs)
+    except _Indescribable:
+        return None
+    libraries = torch.backends.cudnn.enabled, torch.backends.mkldnn.enabled
+    return repr((inputs, nodes, outputs, modes(), libraries))
+
+
+def _node(node: fx.Node) -> tuple[Any, ...]:
+    operands = _operands((node.args, node.kwargs))
+    return node.name, node.op, _function(node), operands, users_line_of(node)
+
+
+def _function(node: fx.Node) -> str:
+    name = name_of(node)
+    function: Any = node.target
+    if function is torch.ops.fuser_dist.place:
+        return name
+    if node.op == "call_method":
+        function = getattr(torch.Tensor, name, None)
+    if isinstance(function, types.FunctionType):
+        code = getattr(inspect.unwrap(function), "__code__", function.__code__)
+        is_original = is_torchs(code.co_filename) and is_torchs(function.__code__.co_filename)
+    else:
+        is_original = isinstance(function, _WRITTEN_IN_C)
+    for namespace in _NAMESPACES if is_original else ():
+        if getattr(namespace, name, None) is function:
+            return f"{namespace.__name__}.{name} is {function.__name__}"
+    raise _Indescribable
+
+
+def _operands(operands: Any) -> Any:
+    """A node's text is its name."""
+    return fx.node.map_aggregate(operands, lambda x: x if isinstance(x, fx.Node) else _constant(x))
+
+
+def _argument(x: Any) -> Any:
+    if not isinstance(x, torch.Tensor):
+        return _constant(x)
+    training = x.requires_grad, is_trained_leaf(x)
+    return x.shape, x.stride(), x.dtype, x.device, training, isinstance(x, DTensor)
+
+
+def _constant(x: Any) -> Any:
+    if type(x) is not float and type(x) not in CONSTANTS:
+        raise _Indescribable
+    return x

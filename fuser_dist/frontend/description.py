@@ -55,11 +55,9 @@ def _node(node: fx.Node) -> tuple[Any, ...]:
 
 def _function(node: fx.Node) -> str:
     name = name_of(node)
-    function: Any = node.target
+    function: Any = getattr(torch.Tensor, name, None) if node.op == "call_method" else node.target
     if function is torch.ops.fuser_dist.place:
         return name
-    if node.op == "call_method":
-        function = getattr(torch.Tensor, name, None)
     if isinstance(function, types.FunctionType):
         code = getattr(inspect.unwrap(function), "__code__", function.__code__)
         is_original = is_torchs(code.co_filename) and is_torchs(function.__code__.co_filename)

@@ -1,4 +1,4 @@
-// Functions on the special function unit, for results that a half type will round.
+// Functions, mostly on the special function unit, for results that a half type will round.
 //
 // Each is right to 16 bits or more, wherever its result is a normal float. The unit's error is
 // absolute near a function's zero, so a few terms of the series take over there.
@@ -60,4 +60,32 @@ __device__ inline float quick_erf(float x) {
   p = p * t + 0.918429763f;
   p = p * t + 1.62790783f;
   return t < NEAR_ZERO ? series : copysign(1 - approximate_exp2(-t * p), x);
+}
+
+// CUDA's own take hundreds of instructions for a large angle, wherever they are inlined.
+constexpr float LARGE_ANGLE = 1e5f;
+__device__ __noinline__ inline float large_sin(float x) { return sin(x); }
+__device__ __noinline__ inline float large_cos(float x) { return cos(x); }
+
+// sin(x + shift pi), for a shift of 0 or 1/2. Pi comes in three parts, so the rest keeps its digits
+// near a zero. A sum with 1.5 * 2^23 is rounded to a whole number, whose parity is its last bit.
+__device__ inline float shifted_sin(float x, float shift) {
+  const float rounded = fmaf(x, 0.318309886f, shift) + 0x1.8p23f;
+  const float turns = rounded - 0x1.8p23f - shift;
+  float rest = fmaf(turns, -3.14159274f, x);
+  rest = fmaf(turns, 8.74227766e-08f, rest);
+  rest = fmaf(turns, 3.43024902e-15f, rest);
+  // The fit is minimax to within 2e-6, and just passes one at the crest.
+  const float s = rest * rest;
+  const float ratio = 1 + s * (-0.166657479f + s * (0.00831268461f - s * 0.000184878f));
+  const float sine = copysign(minimum(fabs(rest) * ratio, 1.0f), rest);
+  return __uint_as_float(__float_as_uint(sine) ^ __float_as_uint(rounded) << 31);
+}
+
+__device__ inline float quick_sin(float x) {
+  return fabs(x) < LARGE_ANGLE ? copysign(1.0f, x) * shifted_sin(fabs(x), 0) : large_sin(x);
+}
+
+__device__ inline float quick_cos(float x) {
+  return fabs(x) < LARGE_ANGLE ? shifted_sin(x, 0.5f) : large_cos(x);
 }

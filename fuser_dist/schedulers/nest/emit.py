@@ -48,6 +48,8 @@ class _Nest:
         self._group = build.let("group", 0 if alone else build.block() // self._splits)
         self._split = build.let("split", build.block() if alone else build.block() % self._splits)
         self._count = self._indexer.count(tiling.inner, self._vectors)
+        self._known: dict[Use, Buffer] = {}
+        """What the passes so far have computed once for the row."""
         self._groups = row_groups(space, tiling)
         self._sums = ColumnSums(build, space, tiling, self._indexer) if tiling.shares else None
 
@@ -145,7 +147,9 @@ class _Nest:
         reduced = [self._domain.use(each.reducer.node.operands[0]) for each in accumulators]
         summed = {node: self._domain.use(node.operands[0]) for node in sums}
         roots = list(dict.fromkeys([*self._values.roots(outputs), *reduced, *summed.values()]))
-        known = self._values.once_for_row(roots, outer)
+        self._known = self._values.once_for_row(
+            roots, Position(outer, exists=exists, known=self._known), tiling.inner
+        )
         scanners = self._scanners(roots)
         spans = (self._count + (tiling.span - 1)) // tiling.span
         loop = (
@@ -156,7 +160,7 @@ class _Nest:
         with loop as span:
             loaded = self._load(roots, outer, exists, span) if held is None else held
             with self._steps(outer, exists, span) as at:
-                at = replace(at, loaded=loaded, known=known)
+                at = replace(at, loaded=loaded, known=self._known)
                 for use, scanner in scanners.items():
                     (elements,) = self._values.vectors(self._domain.operands(use), at)
                     at = replace(at, known={**at.known, use: scanner.step(elements, at.exists)})

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -17,12 +17,14 @@ from fuser_dist.kernel.expressions import Buffer, Expression, Operand, convert, 
 from fuser_dist.kernel.grid import ATOMICS
 from fuser_dist.kernel.threads import CheckIndex
 from fuser_dist.schedulers.access import Access
+from fuser_dist.schedulers.nest.bounds import Bounds, bounds_in, narrowed_nodes
 from fuser_dist.schedulers.nest.domain import Use
 from fuser_dist.schedulers.nest.draws import WORDS, shared_draws
 from fuser_dist.schedulers.nest.indexer import Indexer, Indices, Vectors, zero
 from fuser_dist.schedulers.nest.ops import Scatter
 from fuser_dist.schedulers.nest.space import Space
 from fuser_dist.schedulers.nest.staging import Stage
+from fuser_dist.schedulers.nest.steady import steady_parts
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,8 @@ class Values:
         self._build, self._space, self._indexer, self._vectors = build, space, indexer, vectors
         self._domain, self._producers = space.domain, space.domain.graph.producers
         self._rounded = already_rounded(space.domain.graph)
+        self._bounds = bounds_in(space.domain.graph)
+        self._narrowed = narrowed_nodes(space.domain.graph, self._bounds)
         self._scalars: dict[tuple[Node, str], Expression] = {}
         self._draws = shared_draws(space, vectors)
         self._constants = {
@@ -56,13 +60,15 @@ class Values:
             if isinstance(node.op, Full)
         }
 
-    def registers(self, roots: Sequence[Use], steps: int) -> dict[Use, Buffer]:
+    def registers(
+        self, roots: Sequence[Use], steps: int, known: Collection[Use] = ()
+    ) -> dict[Use, Buffer]:
         """For all that `roots` read and that can be loaded a vector at a time. Alternatives, such
         as the two halves of a rolled tensor, share theirs."""
         groups: list[list[Use]] = []
-        for use in self._domain.cone(roots):
+        for use in self._domain.cone(roots, known):
             access = self._space.reads.get(use)
-            if not access or not access.tensor:
+            if not access or not access.tensor or use in known:
                 continue
             if group := next((each for each in groups if self._can_join(access, each)), None):
                 group.append(use)
@@ -101,7 +107,7 @@ class Values:
                 self._build.assign(registers[start + lane], zero(registers.dtype))
 
     def compute(self, roots: Sequence[Use], at: Position, lane: Operand) -> list[Expression]:
-        """One lane of each root, in its compute type."""
+        """One lane of each root, in its compute type or, for a small integer, in 32 bits."""
         found: dict[Use, Expression] = {}
         for use in self._domain.cone(roots, at.known):
             is_known = self._domain.is_total(use.value) or use in at.known
@@ -111,30 +117,22 @@ class Values:
 
     def vectors(self, roots: Sequence[Use], at: Position) -> list[Buffer]:
         """All lanes of each root."""
-        build, width = self._build, self._vectors.width if self._vectors.axis in at.indices else 1
-        results = [build.registers(f"{x.name}_out", widened(x.dtype), width) for x, _ in roots]
-        with build.loop("i", width, unroll=True) as lane:
-            for registers, value in zip(results, self.compute(roots, at, lane), strict=True):
-                build.assign(registers[lane], value)
-        return results
+        axis, width = self._vectors.axis, self._vectors.width
+        if axis is None or axis not in at.indices or width == 1:
+            return self._lanes_of(roots, at, 1)
+        have_lanes = any(x.size != 1 for x in (*self.totals.values(), *at.known.values()))
+        shared = steady_parts(self._space, roots, [axis], at.known, have_lanes)
+        known = dict(zip(shared, self._lanes_of(shared, at, 1), strict=True))
+        return self._lanes_of(roots, replace(at, known={**at.known, **known}), width)
 
-    def once_for_row(self, roots: Sequence[Use], outer: Indices) -> dict[Use, Buffer]:
-        """Computes what `roots` need of the totals alone, such as a norm's scale. The compiler
-        would repeat its conversions and quick functions, which are assembly, in each step."""
-        domain, steady, wanted = self._domain, set[Use](), list[Use]()
-        for use in domain.cone(roots):
-            operands = [] if domain.is_total(use.value) else domain.operands(use)
-            moves = use in self._space.reads or domain.is_scan(use.value)
-            if not moves and steady.issuperset(operands):
-                steady.add(use)
-            else:
-                wanted += filter(steady.__contains__, operands)
-        wanted = [
-            use
-            for use in dict.fromkeys(wanted)
-            if self._follows_totals(use) and not domain.is_total(use.value)
-        ]
-        return dict(zip(wanted, self.vectors(wanted, Position(outer)), strict=True))
+    def once_for_row(
+        self, roots: Sequence[Use], at: Position, inner: Sequence[int]
+    ) -> dict[Use, Buffer]:
+        """Adds to what is known `at` the outer indices, which is the same along the inner axes."""
+        wanted = steady_parts(self._space, roots, inner, at.known)
+        at = replace(at, loaded=self.registers(wanted, 1, at.known))
+        self.load(at)
+        return {**at.known, **dict(zip(wanted, self.vectors(wanted, at), strict=True))}
 
     def stored(self, output: Value) -> list[Use]:
         """What must be computed to store an output: itself, a scatter's items and indices, or the
@@ -183,6 +181,14 @@ class Values:
                     node, item, self._vectors.shifted(at.indices, lane), Vectors(None, 1), within
                 )
 
+    def _lanes_of(self, roots: Sequence[Use], at: Position, width: int) -> list[Buffer]:
+        build = self._build
+        results = [build.registers(f"{x.name}_out", widened(x.dtype), width) for x, _ in roots]
+        with build.loop("i", width, unroll=True) as lane:
+            for registers, value in zip(results, self.compute(roots, at, lane), strict=True):
+                build.assign(registers[lane], convert(value, registers.dtype))
+        return results
+
     def _scatter(
         self, node: Node, items: Buffer, at: Indices, vectors: Vectors, within: Sequence[Expression]
     ) -> None:
@@ -203,21 +209,23 @@ class Values:
         if access and use in at.loaded:
             lanes = self._lanes(access)
             return convert(at.loaded[use][at.step * lanes + (lane if lanes > 1 else 0)], type)
-        node = self._producers[value]
+        node = self._narrowed.get(self._producers[value], self._producers[value])
         match node.op:
             case Elementwise():
                 build.comment(node.source)
                 if use in self._draws:
                     operands = [*operands[:-1], self._draw_position(use, at, lane)]
+                operands = list(map(convert, operands, (widened(x.dtype) for x in node.operands)))
                 return elementwise(build, node, operands, are_rounded=self._rounded)
             case Full():
                 return self._constants[value]
             case Iota(start) if access:
-                own = self._vectors.shifted(at.indices, lane)
-                return self._indexer.offset(access, own) + self._scalar(node, "start", start, type)
+                offset = self._indexer.offset(access, self._vectors.shifted(at.indices, lane))
+                type = node.result.dtype
+                return convert(offset, type) + self._scalar(node, "start", start, type)
             case Concat() if access:
-                chosen = operands[-1]
-                for span, part in zip(access.ranges[:-1], operands[:-1], strict=True):
+                *parts, chosen = (convert(x, type) for x in operands)
+                for span, part in zip(access.ranges[:-1], parts, strict=True):
                     is_here = self._indexer.is_within([span], at.indices, self._vectors, lane)
                     chosen = build.let(value.name, select(is_here, part, chosen))
                 return chosen
@@ -246,12 +254,16 @@ class Values:
         build, lookup = self._build, node.op.lookup
         table = node.operands[0] if isinstance(node.op, Take) else node.result
         inside, within = lift(True), []
-        for index, extent, start, dim in zip(
-            indices, lookup.extents, lookup.starts, lookup.indexed, strict=True
+        values = node.operands[-len(indices) :]
+        for value, index, extent, start, dim in zip(
+            values, indices, lookup.extents, lookup.starts, lookup.indexed, strict=True
         ):
-            build.do(CheckIndex(index, self._scalar(node, f"limit_{dim}", extent)))
+            if not self._bounds[value].is_within(Bounds(0, extent - 1)):
+                limit = self._scalar(node, f"limit_{dim}", extent)
+                build.do(CheckIndex(convert(index, torch.int64), limit))
             if table.shape[dim] != extent:
-                index = build.let("row", index - self._scalar(node, f"first_{dim}", start))
+                first = self._scalar(node, f"first_{dim}", start)
+                index = build.let("row", convert(index, torch.int64) - first)
                 rows = self._scalar(node, f"rows_{dim}", table.shape[dim])
                 inside &= (index >= 0) & (index < rows)
             within.append(index)

@@ -41,6 +41,7 @@ from fuser_dist.transforms.online_attention import attend_online
 from fuser_dist.transforms.passing import pass_gradients_on
 from fuser_dist.transforms.quick_math import mark_quick_math
 from fuser_dist.transforms.simplify import simplify
+from fuser_dist.transforms.sparse_sums import compact_sparse_sums
 from fuser_dist.transforms.tiling import tile_long_values
 from host_ir import Program, View, usage
 from host_ir import verify as verify_program
@@ -88,9 +89,11 @@ def shard(problem: Problem, machine: Machine, stores_logits: bool = False) -> Sh
     joint = differentiate(_checked(constrain_placed(graph, machine.mesh)), problem.trained)
     if problem.is_plain:
         joint = pass_gradients_on(joint, problem.graph)
-    # Ranks would send each other all the copies of a table.
-    may_spread = machine.mesh.size == 1 and not target.deterministic
-    graph = simplify(spread_crowded_sums(joint.graph) if may_spread else joint.graph, is_sharded)
+    graph = joint.graph
+    # Ranks would send each other these scatters' own tables.
+    if machine.mesh.size == 1 and not target.deterministic:
+        graph = compact_sparse_sums(spread_crowded_sums(graph))
+    graph = simplify(graph, is_sharded)
     graph = _checked(mark_quick_math(add_biases_unrounded(sum_pixels_first(graph))))
     results = graph.outputs[: len(problem.graph.outputs)]
 

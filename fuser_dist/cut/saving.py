@@ -13,7 +13,16 @@ from dataclasses import dataclass
 
 from fuser_dist.cut.minimum import cheapest_cut
 from fuser_dist.ir.graph import Graph, Node, Value
-from fuser_dist.ir.ops import Aten, Contract, Elementwise, Rearrange, Reduce, Reshape, Scan
+from fuser_dist.ir.ops import (
+    Accumulate,
+    Aten,
+    Contract,
+    Elementwise,
+    Rearrange,
+    Reduce,
+    Reshape,
+    Scan,
+)
 from fuser_dist.ir.ops.convolution import Convolution
 from fuser_dist.sharding.reshard import Kind, Reshard
 from fuser_dist.sharding.tiles import is_slight, is_view, loop_of, sharding_of
@@ -133,7 +142,7 @@ def _unrepeatable(forward: Graph, is_lean: bool) -> Iterator[Node]:
             # A gradient finds the winners of max and min by comparing, so it needs the same bits.
             if node.op.operator in ("max", "min") or not _is_short(node):
                 yield node
-        elif isinstance(node.op, Scan):
+        elif isinstance(node.op, Scan | Accumulate):
             yield node
         elif node.op == Elementwise("copy"):
             # A user's clone, of an argument that may change before backward.

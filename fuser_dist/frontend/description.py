@@ -27,7 +27,12 @@ _NAMESPACES = (
     *(torch, torch.Tensor, torch.nn.functional, torch._C, torch._C._nn, torch.amp.autocast_mode),
     *(torch.nn.attention, operator, math, builtins),
 )
-_WRITTEN_IN_C = types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType
+_FUNCTIONS = (
+    types.FunctionType,
+    types.BuiltinFunctionType,
+    types.MethodDescriptorType,
+    types.WrapperDescriptorType,
+)
 
 
 class _Indescribable(Exception):
@@ -55,18 +60,16 @@ def _node(node: fx.Node) -> tuple[Any, ...]:
 
 def _function(node: fx.Node) -> str:
     name = name_of(node)
-    function: Any = getattr(torch.Tensor, name, None) if node.op == "call_method" else node.target
+    function = getattr(torch.Tensor, name, None) if node.op == "call_method" else node.target
     if function is torch.ops.fuser_dist.place:
         return name
-    if isinstance(function, types.FunctionType):
-        code = getattr(inspect.unwrap(function), "__code__", function.__code__)
-        is_original = is_torchs(code.co_filename) and is_torchs(function.__code__.co_filename)
-    else:
-        is_original = isinstance(function, _WRITTEN_IN_C)
-    for namespace in _NAMESPACES if is_original else ():
-        if getattr(namespace, name, None) is function:
-            return f"{namespace.__name__}.{name} is {function.__name__}"
-    raise _Indescribable
+    if not isinstance(function, _FUNCTIONS):
+        raise _Indescribable
+    in_python = [x for x in (function, inspect.unwrap(function)) if inspect.isfunction(x)]
+    homes = [home for home in _NAMESPACES if getattr(home, name, None) is function]
+    if not homes or not all(is_torchs(x.__code__.co_filename) for x in in_python):
+        raise _Indescribable
+    return f"{homes[0].__name__}.{name} is {function.__name__}"
 
 
 def _operands(operands: Any) -> Any:

@@ -118,6 +118,14 @@ class Builder:
             positions, [0 if i == dim else None for i in range(len(shape))], shape
         )
 
+    def positions(self, shape: Shape, dims: Sequence[int]) -> Value:
+        """Each element's position in row-major order over `dims`."""
+        position = self.iota(shape, dims[0]) if dims else self.full(0, torch.int64, shape)
+        for dim in dims[1:]:
+            start = self.elementwise("mul", position, shape[dim])
+            position = self.elementwise("add", start, self.iota(shape, dim))
+        return position
+
     def elementwise(self, name: str, *operands: Value | Scalar) -> Value:
         """Broadcasts the operands as torch does. A scalar takes the last tensor's dtype."""
         tensors = [x for x in operands if isinstance(x, Value)]

@@ -120,8 +120,8 @@ class Scheduler(ABC):
         """The kernel and its launch, for an accepted segment with placements."""
 
     def addressed(self, segment: Segment) -> Sequence[Value]:
-        """The inputs that the kernel indexes in memory, such as weights and tables. They must be
-        stored before it runs."""
+        """The values that the kernel indexes in memory, such as weights, tables and a scatter's
+        result. They must be stored."""
         return ()
 
     def misplaced(self, segment: Segment) -> Sequence[Value]:

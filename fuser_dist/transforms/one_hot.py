@@ -14,6 +14,7 @@ from fuser_dist.ir.graph import Value
 from fuser_dist.ir.op import Op
 from fuser_dist.ir.ops import Elementwise, Full, Iota, Rearrange
 from fuser_dist.ir.term import Term
+from fuser_dist.transforms.repeats import repeated_dims, without_repeats
 
 
 def summed_one_hot(build: Builder, x: Value, dims: Sequence[int]) -> Value | None:
@@ -45,8 +46,5 @@ def _behind(build: Builder, x: Value) -> Op | None:
 
 def _of_each_row(build: Builder, x: Value, dim: int) -> Term | None:
     """If it is broadcast along `dim`: without that."""
-    node = build.producers.get(x)
-    if not node or not isinstance(node.op, Rearrange) or node.op.dims[dim] is not None:
-        return None
-    dims, shape = node.op.dims[:dim] + node.op.dims[dim + 1 :], x.shape[:dim] + x.shape[dim + 1 :]
-    return Term(build, build.rearrange(node.operands[0], dims, shape))
+    is_repeated = dim in repeated_dims(build.producers, [x])
+    return Term(build, without_repeats(build, x, [dim])) if is_repeated else None

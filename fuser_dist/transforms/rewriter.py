@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import torch
+
 from fuser_dist.ir.builder import Builder
 from fuser_dist.ir.graph import Node, Shape, TensorType, Value
 from fuser_dist.ir.ops import (
@@ -56,3 +58,12 @@ class Rewriter(Builder):
             case Full(), ():
                 return x
         return None
+
+
+def permutes(dims: Sequence[int | None], x: Value) -> bool:
+    return len(dims) == x.ndim and None not in dims
+
+
+def is_exact(narrow: torch.dtype, wide: torch.dtype) -> bool:
+    floats = narrow.is_floating_point and wide.is_floating_point
+    return narrow == torch.bool or (floats and narrow.itemsize < wide.itemsize)

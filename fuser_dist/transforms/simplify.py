@@ -15,6 +15,7 @@ import torch
 from fuser_dist.ir.dtypes import widened
 from fuser_dist.ir.graph import Graph, Node, Shape, TensorType, Value
 from fuser_dist.ir.ops import (
+    Accumulate,
     Aten,
     Contract,
     Elementwise,
@@ -27,8 +28,9 @@ from fuser_dist.ir.ops import (
 )
 from fuser_dist.ir.ops.rules import Labels
 from fuser_dist.transforms.complex_products import real_product
+from fuser_dist.transforms.lookups import LookupMover
 from fuser_dist.transforms.one_hot import summed_one_hot
-from fuser_dist.transforms.rewriter import DEPTH
+from fuser_dist.transforms.rewriter import DEPTH, is_exact, permutes
 from fuser_dist.transforms.slices import Slicer
 
 _LONG_SUM = 64
@@ -52,7 +54,7 @@ def simplify(graph: Graph, is_sharded: bool = False) -> Graph:
     return build.finish(values[x] for x in graph.outputs)
 
 
-class _Simplifier(Slicer):
+class _Simplifier(Slicer, LookupMover):
     def simpler(self, node: Node, operands: Sequence[Value]) -> Value | None:
         match node.op:
             case Rearrange(dims):
@@ -87,8 +89,10 @@ class _Simplifier(Slicer):
                 operands[0]
             ):
                 return self._sliced(operands[0], node.op, DEPTH)
-            case Take(lookup) if math.prod(node.result.shape) < math.prod(operands[0].shape):
-                return self._taken(operands[0], operands[1:], lookup.dims, DEPTH)
+            case Take(lookup):
+                return self._looked_up_early(lookup, *operands)
+            case Accumulate():
+                return self._accumulated_once(node.op, node.result.shape, *operands)
             case Aten() if len(operands) == 1:
                 return real_product(self, node, operands[0])
         return None
@@ -101,9 +105,7 @@ class _Simplifier(Slicer):
                 return self.rearrange(
                     y, [dim if dim is None else inner[dim] for dim in dims], shape
                 )
-            case Contract(left, right, result), (a, b) if _permutes(dims, x) and self._is_private(
-                x
-            ):
+            case Contract(left, right, result), (a, b) if permutes(dims, x) and self._is_private(x):
                 return self.contract(a, left, b, right, [result[dim or 0] for dim in dims], x.dtype)
         return super().rearrange(x, dims, shape)
 
@@ -120,14 +122,14 @@ class _Simplifier(Slicer):
         sides = []
         for x, labels in ((left, left_labels), (right, right_labels)):
             match self._made_by(x):
-                case Rearrange(dims), (y,) if _permutes(dims, y):
+                case Rearrange(dims), (y,) if permutes(dims, y):
                     x, labels = y, [labels[dims.index(dim)] for dim in range(y.ndim)]
             sides.append((x, labels))
         return super().contract(*sides[0], *sides[1], result_labels, dtype)
 
     def cast(self, x: Value, dtype: torch.dtype) -> Value:
         match self._made_by(x):
-            case Elementwise("cast"), (y,) if _is_exact(y.dtype, x.dtype):
+            case Elementwise("cast"), (y,) if is_exact(y.dtype, x.dtype):
                 return self.cast(y, dtype)
             case Rearrange(dims), (y,) if x.dtype != dtype:
                 return self.rearrange(self.cast(y, dtype), dims, x.shape)
@@ -138,7 +140,7 @@ class _Simplifier(Slicer):
     def _before_widening(self, x: Value) -> Value | None:
         """An input that is widened and then cut up need never be stored wide."""
         match self._made_by(x):
-            case Elementwise("cast"), (y,) if y not in self.producers and _is_exact(
+            case Elementwise("cast"), (y,) if y not in self.producers and is_exact(
                 y.dtype, x.dtype
             ):
                 return y
@@ -149,11 +151,7 @@ class _Simplifier(Slicer):
     def _summed_product(self, x: Value, summed: Sequence[int]) -> Value | None:
         """A sum over an outer product, such as `(a[:, None] * b[:, :, None]).sum(0)`."""
         product = self._made_by(x)
-        if (
-            product
-            and product[0] == Elementwise("cast")
-            and _is_exact(product[1][0].dtype, x.dtype)
-        ):
+        if product and product[0] == Elementwise("cast") and is_exact(product[1][0].dtype, x.dtype):
             product = self._made_by(product[1][0])
         if not product or product[0] != Elementwise("mul") or not x.dtype.is_floating_point:
             return None
@@ -181,7 +179,7 @@ class _Simplifier(Slicer):
                 return self.reshape(y, shape)
             case Elementwise(), operands if self._undoes(x, shape, depth):
                 return self._again(x, [self._reshaped(y, shape, depth - 1) for y in operands])
-            case Rearrange(dims), (y,) if _permutes(dims, y) and (parts := _parts(x.shape, shape)):
+            case Rearrange(dims), (y,) if permutes(dims, y) and (parts := _parts(x.shape, shape)):
                 return self._split_first(y, dims, parts) or self.reshape(x, shape)
         return self.reshape(x, shape)
 
@@ -208,47 +206,6 @@ class _Simplifier(Slicer):
                 return any(self._undoes(y, shape, depth - 1) for y in operands)
         return False
 
-    def _taken(
-        self, table: Value, indices: Sequence[Value], dims: Sequence[int | None], depth: int
-    ) -> Value:
-        """A few elements of an elementwise result are computed from as few of its operands."""
-        match self._made_by(table) if depth else None:
-            case Elementwise(), operands:
-                return self._again(
-                    table, [self._taken(y, indices, dims, depth - 1) for y in operands]
-                )
-            case Rearrange(order), (y,) if _permutes(order, y) and y in self.producers:
-                places = [order.index(dim) for dim in range(y.ndim)]
-                indexed = [place for place, dim in enumerate(dims) if dim is None]
-                moved = [indices[indexed.index(place)] for place in places if place in indexed]
-                return self._taken(y, moved, [dims[place] for place in places], depth - 1)
-            case Reshape(), (y,):
-                if items := self._taken_unmerged(y, table.shape, indices, dims, depth - 1):
-                    return items
-        return self.take(table, indices, dims)
-
-    def _taken_unmerged(
-        self,
-        table: Value,
-        merged: Shape,
-        indices: Sequence[Value],
-        dims: Sequence[int | None],
-        depth: int,
-    ) -> Value | None:
-        """A lookup in the reshape of `table` to `merged`, if that merges only the rows of a matrix
-        and there is an item for each, as in a loss over `logits.view(-1, classes)`."""
-        node = self.producers.get(table)
-        is_computed = node is not None and isinstance(node.op, Elementwise)
-        if not is_computed or tuple(dims) != (0, None) or table.shape[-1:] != merged[1:]:
-            return None
-        shape, rows = indices[0].shape, table.shape[:-1]
-        index = self.reshape(indices[0], (*rows, *shape[1:]))
-        return self.reshape(self._taken(table, [index], [*range(len(rows)), None], depth), shape)
-
-
-def _permutes(dims: Sequence[int | None], x: Value) -> bool:
-    return len(dims) == x.ndim and None not in dims
-
 
 def _parts(whole: Shape, split: Shape) -> list[Shape] | None:
     """What each dimension becomes, if a reshape only splits some."""
@@ -261,8 +218,3 @@ def _parts(whole: Shape, split: Shape) -> list[Shape] | None:
             return None
         parts.append(part)
     return None if left else parts
-
-
-def _is_exact(narrow: torch.dtype, wide: torch.dtype) -> bool:
-    floats = narrow.is_floating_point and wide.is_floating_point
-    return narrow == torch.bool or (floats and narrow.itemsize < wide.itemsize)

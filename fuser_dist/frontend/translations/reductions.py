@@ -68,19 +68,9 @@ def running_sum(call: Call, x: Term, dim: int) -> Term | Value | None:
     return call.build.emit(Scan(dim % x.ndim), [x.value], x.value.type, "cumsum")
 
 
-def _positions(x: Term, dims: Sequence[int]) -> Term:
-    """Of its elements, in row-major order over `dims`."""
-    build = x.build
-    position = Term(build, build.full(0, torch.int64, x.shape))
-    for dim in dims:
-        steps = Term(build, build.iota(x.shape, dim))
-        position = steps if dim == dims[0] else position * x.shape[dim] + steps
-    return position
-
-
 def position_of(operator: Operator, x: Term, dims: Sequence[int], last_nan: bool = False) -> Term:
     """Where the first of the largest or smallest elements lies. A NaN counts as either."""
-    position, x = _positions(x, dims), x.detach()
+    position, x = Term(x.build, x.build.positions(x.shape, dims)), x.detach()
     is_nan = x.apply("ne", x)
     wins = x.apply("eq", x.reduce(operator, dims)) | is_nan
     ranks = is_nan.where(-position, position) if last_nan else position
@@ -100,7 +90,7 @@ def with_argument(
     dims = listed(x, dim)
     extreme, position = x.reduce(operator, dims), position_of(operator, x, dims, last_nan)
     if dims and call.build.needs_gradient(x.value):
-        chosen = position.apply("eq", _positions(x, dims))
+        chosen = position.apply("eq", call.term(call.build.positions(x.shape, dims)))
         extreme = extreme.with_gradient_of(chosen.where(x, 0).reduce("sum", dims))
     return [shaped(call, each, dims) for each in (extreme, position)]
 

@@ -1,13 +1,16 @@
 """Ops that read each pixel from a few others: padding with an image's pixels, and interpolation.
 
-They are lookups at computed positions, and their gradients are atomic scatters, as ATen's are.
+They are lookups at computed positions, and most of their gradients are atomic scatters, as ATen's
+are.
 """
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Mapping, Sequence
-from functools import partial
+from dataclasses import dataclass
+from functools import partial, reduce
 
 import torch
 
@@ -15,7 +18,10 @@ from fuser_dist.frontend.call import Call
 from fuser_dist.frontend.translations.images import has_whole_planes
 from fuser_dist.frontend.translations.indexing import Places
 from fuser_dist.frontend.translations.table import translates
+from fuser_dist.ir.builder import Builder
 from fuser_dist.ir.dtypes import widened
+from fuser_dist.ir.graph import Shape, Value
+from fuser_dist.ir.ops import CustomGradient
 from fuser_dist.ir.term import Term
 
 
@@ -41,8 +47,48 @@ def _pad(is_mirror: bool, call: Call, x: Term, widths: Sequence[int]) -> Term | 
     if not has_whole_planes(call) or min(widths) < 0:
         return None
     inside = _mirrored if is_mirror else _clamped
-    befores = zip(range(-1, -x.ndim, -1), widths[::2], strict=False)
-    return _pixels(x, {dim: inside(_positions(call, dim) - n, x.shape[dim]) for dim, n in befores})
+    befores = tuple(zip(range(-1, -x.ndim, -1), widths[::2], strict=False))
+    padded = _pixels(x, {d: inside(_positions(call, d) - n, x.shape[d]) for d, n in befores})
+    if not is_mirror or any(call.shape[dim] + 2 > 2 * x.shape[dim] for dim, _ in befores):
+        return padded
+    op = CustomGradient(_Unmirroring(befores))
+    return call.term(call.build.emit(op, [padded.value, x.value], padded.value.type, "padded"))
+
+
+@dataclass(frozen=True)
+class _Unmirroring:
+    """The gradient of a reflecting pad in which no pixel is mirrored at both ends of a side. Each
+    gets its own cotangent and those of its mirror images."""
+
+    befores: tuple[tuple[int, int], ...]
+    """Each padded dimension, counted from the end, and the padding before it."""
+
+    def __call__(
+        self, build: Builder, cotangents: Sequence[Value | None], operands: Sequence[Value]
+    ) -> Sequence[Value | None]:
+        (g,), x = cotangents, operands[1]
+        assert g is not None
+        choices = itertools.product((False, True), repeat=len(self.befores))
+        first, *others = (self._image(Term(build, g), x.shape, each) for each in choices)
+        return [sum(others, first).to(x.dtype).value]
+
+    def _image(self, g: Term, shape: Shape, are_mirrored: Sequence[bool]) -> Term:
+        """Of each pixel along some of the sides, or zero if it has none."""
+        build, places, conditions = g.build, dict[int, Term](), list[Term]()
+        for (dim, before), is_mirrored in zip(self.befores, are_mirrored, strict=True):
+            if not is_mirrored:
+                g = Term(build, build.slice(g.value, g.ndim + dim, before, before + shape[dim]))
+                continue
+            pixel = Term(build, build.iota((shape[dim], *[1] * (-dim - 1))))
+            place = (pixel <= before).where(before - pixel, before + 2 * (shape[dim] - 1) - pixel)
+            conditions.append((place < g.shape[dim]) & place.apply("ne", before + pixel))
+            places[dim] = _clamped(place, g.shape[dim])
+        if places:
+            kept = [None if dim - g.ndim in places else dim for dim in range(g.ndim)]
+            indices = [build.broadcast(places[dim].value, shape) for dim in sorted(places)]
+            image = Term(build, build.take(g.value, indices, kept))
+            g = reduce(operator.and_, conditions).where(image, 0)
+        return g.to(widened(g.dtype))
 
 
 translates("reflection_pad1d reflection_pad2d reflection_pad3d")(partial(_pad, True))

@@ -22,6 +22,7 @@ from fuser_dist.schedulers.nest import tiling
 from fuser_dist.schedulers.nest.domain import Domain
 from fuser_dist.schedulers.nest.emit import emit
 from fuser_dist.schedulers.nest.loops import domain_of
+from fuser_dist.schedulers.nest.ops import Scatter
 from fuser_dist.schedulers.nest.resident import check_column_sums, with_column_sums
 from fuser_dist.schedulers.nest.space import Space, space_of
 from fuser_dist.schedulers.scheduler import Refused, Scheduler, Segment, Target
@@ -42,7 +43,9 @@ class _Nest(Scheduler):
         return emit(self.name, space, tiles)
 
     def addressed(self, segment: Segment) -> Sequence[Value]:
-        return [node.operands[0] for node in segment.graph.nodes if isinstance(node.op, Take | Put)]
+        nodes = segment.graph.nodes
+        tables = [node.operands[0] for node in nodes if isinstance(node.op, Take | Put)]
+        return tables + [node.result for node in nodes if isinstance(node.op, Scatter)]
 
     @abstractmethod
     def _check(self, domain: Domain, space: Space | None) -> None: ...

@@ -46,7 +46,8 @@ class Bounds(NamedTuple):
 _MONOTONIC: dict[str, Callable[..., int]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg")},
     **{name: getattr(operator, name) for name in ("lt", "le", "gt", "ge")},
-    **{"maximum": max, "clamp_min": max, "minimum": min, "clamp_max": min},
+    **dict.fromkeys(("maximum", "clamp_min"), max),
+    **dict.fromkeys(("minimum", "clamp_max"), min),
 }
 """In each operand, so their extremes are at the operands' own."""
 _DIVISIONS = ("floor_divide", "remainder")

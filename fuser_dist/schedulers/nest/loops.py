@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import lru_cache
 
 from fuser_dist.ir.graph import Graph, Node, Value
-from fuser_dist.ir.ops import Elementwise, Full, Iota, Rearrange, Reduce, Reshape, Scan, Take
+from fuser_dist.ir.ops import Elementwise, Full, Iota, Rearrange, Reduce, Reshape, Scan
 from fuser_dist.schedulers.axes import Axes, Dimension
 from fuser_dist.schedulers.nest.affine import Index, SplitNeeded, reshaped, row_major, runs
 from fuser_dist.schedulers.nest.domain import Domain
@@ -179,8 +179,6 @@ def _check_uses(domain: Domain) -> None:
         is_of_rows = domain.is_total(use.value) or domain.is_scan(use.value)
         if is_of_rows and use != domain.use(use.value):
             raise Refused(f"{use.value} is wanted for other rows than those that make it")
-        if isinstance(op, Take) and domain.outside(use):
-            raise Refused(f"{use.value} would be looked up outside its part of a concatenation")
         if isinstance(op, Elementwise):
             computed.append(use.value)
     if len(computed) - len(set(computed)) > _MOST_REPEATED_OPS:

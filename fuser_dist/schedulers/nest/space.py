@@ -218,7 +218,9 @@ def space_of(domain: Domain, segment: Segment) -> Space:
             reads[use] = Access(None, dict(index.terms), ranges=ranges)
         elif isinstance(maker.op, Take):
             shared = [ZERO if dim is None else indices[dim] for dim in maker.op.lookup.dims]
-            reads[use] = access(*table_of(graph, maker), shared, maker.op.lookup.indexed)
+            ranges = tuple(_range(indices[dim], 0, value.shape[dim]) for dim in domain.outside(use))
+            whole = access(*table_of(graph, maker), shared, maker.op.lookup.indexed)
+            reads[use] = replace(whole, ranges=ranges)
     space = _merged(Space(domain, segment, dict(enumerate(domain.extents)), reads, writes))
     return _grouped(space) if domain.reindexes else space
 

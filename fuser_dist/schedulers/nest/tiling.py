@@ -11,6 +11,9 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
+import torch
+
+from fuser_dist.ir.ops import Accumulate
 from fuser_dist.kernel.tiles.layout import WARP
 from fuser_dist.schedulers.access import Access
 from fuser_dist.schedulers.nest.ops import instructions_for
@@ -96,7 +99,7 @@ def row_groups(space: Space, tiling: Tiling) -> int:
 
 
 def choose(space: Space, target: Target) -> Tiling:
-    width = _width(space)
+    width = min(_width(space), _widest_atomic(space, target))
     # The vector axis is last, so that neighbouring threads touch neighbouring memory.
     axes = sorted(space.extents, key=lambda axis: axis == space.along)
     kept = tuple(axis for axis in axes if axis not in (*space.reduced, *space.batch))
@@ -246,6 +249,18 @@ def _width(space: Space) -> int:
         ):
             return width
     return 1
+
+
+def _widest_atomic(space: Space, target: Target) -> int:
+    """Atomics cost by the sectors that a warp's instruction touches, so its elements should be
+    neighbours. One instruction adds four floats from sm_90 on, and takes one element otherwise."""
+    widths = [8]
+    for output, access in space.writes.items():
+        op = space.domain.graph.producers[output].op
+        if isinstance(op, Accumulate) and space.along in access.strides:
+            is_sum = (op.operator, output.dtype) == ("sum", torch.float32)
+            widths.append(4 if is_sum and target.capability >= (9, 0) else 1)
+    return min(widths)
 
 
 def _outruns_cache(space: Space, tiling: Tiling) -> bool:

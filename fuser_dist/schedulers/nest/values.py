@@ -72,7 +72,7 @@ class Values:
                 continue
             if group := next((each for each in groups if self._can_join(access, each)), None):
                 group.append(use)
-            elif not any(map(self._varies, self._domain.operands(use))):
+            elif not access.indexed or self._looks_up_vectors(use):
                 groups.append([use])
         found: dict[Use, Buffer] = {}
         for group in groups:
@@ -97,7 +97,10 @@ class Values:
             if not access.indexed:
                 self._indexer.load(accesses, registers, start, at.indices, self._vectors)
                 continue
-            indices = self.compute(self._domain.operands(use), at, 0)
+            exists = self._indexer.is_within(access.ranges, at.indices, self._vectors)
+            indices = [
+                select(exists, x, 0) for x in self.compute(self._domain.operands(use), at, 0)
+            ]
             with self._looked_up(self._producers[use.value], indices) as within:
                 self._indexer.load(accesses, registers, start, at.indices, self._vectors, within)
             with (
@@ -233,6 +236,7 @@ class Values:
                 taken = build.variable(value.name, convert(zero(value.dtype), type))
                 # A row that does not exist has reduced nothing, so its totals are no indices.
                 is_real = at.exists if self._follows_totals(use) else lift(True)
+                is_real &= self._indexer.is_within(access.ranges, at.indices, self._vectors, lane)
                 with build.when(is_real), self._looked_up(node, operands) as within:
                     offset = self._indexer.offset(
                         access, self._vectors.shifted(at.indices, lane), within
@@ -280,10 +284,18 @@ class Values:
 
     def _can_join(self, access: Access, group: Sequence[Use]) -> bool:
         others = [self._space.reads[use] for use in group]
-        if not all(map(access.is_alternative_to, others)) or self._is_staged(access):
+        if access.indexed or others[0].indexed or self._is_staged(access):
+            return False
+        if not all(map(access.is_alternative_to, others)):
             return False
         own, theirs = (self._indexer.piece(each, self._vectors) for each in (access, others[0]))
         return own is not None and own == theirs
+
+    def _looks_up_vectors(self, use: Use) -> bool:
+        """Whether all lanes have the same indices, and lie in the same part of a concatenation."""
+        axis, width = self._vectors.axis, self._vectors.width
+        is_whole = all(each.is_uniform(axis, width) for each in self._space.reads[use].ranges)
+        return is_whole and not any(map(self._varies, self._domain.operands(use)))
 
     def _lanes(self, access: Access) -> int:
         return self._vectors.width if self._vectors.axis in access.strides else 1

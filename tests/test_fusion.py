@@ -13,7 +13,8 @@ from fuser_dist.cli.benchmarks.wide import PROGRAMS, counts
 from fuser_dist.cli.benchmarks.wide.program import Case
 from fuser_dist.codegen import nvrtc
 from fuser_dist.explain.dump import kernels
-from fuser_dist.ir.ops import Accumulate
+from fuser_dist.ir.ops import Accumulate, Contract
+from fuser_dist.transforms import sparse_sums
 from fuser_dist.transforms.crowding import CROWD
 from tests.ranks import ATEN, KERNELS, S, check, compile_for, run
 
@@ -96,6 +97,14 @@ INLINED = {
     "padded": (lambda x, y: F.pad(x, (8, 8, 1, 0), value=2) * y, (4, 16), (32,)),
     "groups across parts": (joined_norm, (2, 7, 8), (2, 5, 8)),
     "a slice of what is computed": (lambda x, y: (x * y).softmax(1)[:, 2::3].sum(), (4, 9), (9,)),
+    "a flip as a part": (lambda x: torch.cat([x, x.flip(-1), x.flip(0)]).exp(), (5, 16)),
+    "a flip within the rows": (lambda x: torch.cat([x.flip(0), x.flip(1)], 1).exp(), (5, 11)),
+    "neighbours": (lambda x: F.avg_pool2d(x * x, 3, 1, 1), (2, 5, 16)),
+    "shifted both ways": (lambda x: F.pad(x, (3, -3)) * F.pad(x, (-9, 9), value=2), (5, 24)),
+    "patches": (
+        lambda x: x.view(4, 8, 2, 2, 16).permute(4, 0, 2, 1, 3).reshape(16, 8, 16) * 2,
+        (32, 64),
+    ),
     "windows": (windows, (2, 6, 16)),
     "a transpose of other rows": (lambda x: x.sin().view(2, 2, 6).permute(2, 1, 0), (6, 4)),
     "reshapes that share no loops": (lambda x, y: (x * y).view(4, 6) * y.sum(), (6, 4), (4,)),
@@ -483,3 +492,132 @@ def test_many_tiny_matrices_are_multiplied_in_one_kernel(dtype):
     given = [torch.randn(64, 70, 3, n, dtype=dtype, requires_grad=True) for n in (3, 2)]
     result = check(lambda a, b: (a.mT @ b).sin(), given, [[S(1)], None], (2,))
     assert "cuBLAS" not in result.runs_as() and len(result.explanation.forward.kernels) == 1
+
+
+def sources_of(result):
+    return [each.source for each in kernels(result.explanation.compilation)]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, BF16], ids=str)
+@pytest.mark.parametrize("width", [8, 20, 22, 23])
+def test_a_pixels_neighbours_come_from_whole_vectors(width, dtype):
+    x = torch.randn(2, 3, 5, width, dtype=dtype, requires_grad=True)
+    result = check(lambda x: F.avg_pool2d(x, 3, 1, 1) - x, [x], backend=KERNELS)
+    assert ("around" in sources_of(result)[0]) == (width % 2 == 0)
+
+
+def test_a_rows_slope_is_computed_once_and_its_positions_in_32_bits():
+    def alibi(x):
+        slopes = 2 ** -torch.arange(1.0, 5)[:, None, None]
+        distances = torch.arange(40) - torch.arange(40)[:, None]
+        return (x + slopes * distances).masked_fill(distances > 0, -1e9).softmax(-1)
+
+    (source,) = sources_of(check(alibi, [torch.randn(4, 40, 40)], backend=KERNELS))
+    assert source.count("power(") + source.count("exp2(") == 1
+    assert "const int sub" in source and "const int64 sub" not in source
+
+
+POSITIONS = {
+    "past 32 bits": lambda i: i * 2**28 + i,
+    "only in between": lambda i: (i * 2**29) // 2**28,
+    "at the edge": lambda i: (i - 2**31).abs(),
+    "wrapped": lambda i: (i * 30).to(torch.int8).long() * 2**25,
+    "negative": lambda i: (5 - i) // 3 + (5 - i) % 4,
+    "chosen": lambda i: torch.where(i > 3, i, -(2**40)).clamp(min=-7),
+    "shifted": lambda i: i << 33,
+}
+
+
+@pytest.mark.parametrize("name", POSITIONS)
+def test_positions_keep_their_values(name):
+    def function(x):
+        return x + POSITIONS[name](torch.arange(12))
+
+    x = torch.randint(9, (3, 12))
+    assert torch.equal(run(function, [x], backend=KERNELS).outputs[0].cpu(), function(x))
+
+
+@pytest.mark.parametrize(("shift", "is_checked"), [(0, False), (1, True)])
+def test_an_index_is_checked_unless_it_must_be_in_range(shift, is_checked):
+    def function(x):
+        return x.gather(1, (torch.arange(6) + shift).expand(3, 6))
+
+    compilation, *_ = compile_for(function, [torch.randn(3, 6)], backend=KERNELS)
+    assert any("check_index" in each.source for each in kernels(compilation)) == is_checked
+
+
+@pytest.mark.parametrize(
+    "widths", [(1, 1), (3, 0, 1, 2), (2, 2, 0, 0, 1, 1), (5, 4, 1, 1)], ids=str
+)
+def test_the_gradient_of_a_reflecting_pad_is_one_kernel(widths):
+    x = torch.randn(2, *(4, 5, 8)[-len(widths) // 2 :], requires_grad=True)
+    result = check(lambda x: F.pad(x.relu(), widths, "reflect"), [x], backend=KERNELS)
+    is_mirrored_twice = sum(widths[:2]) > 6
+    assert any("atomic" in source for source in sources_of(result)) == is_mirrored_twice
+    assert len(result.kernels) == (2 if widths == (1, 1) else 3) or is_mirrored_twice
+
+
+SPARSE = {
+    "an embedding": lambda table, i: F.embedding(i, table.flatten(0, 1)),
+    "tokens of each image": lambda table, i: table.gather(1, i[..., None].expand(-1, -1, 16)),
+    "two indices": lambda table, i: table[i % 3, i],
+    "columns": lambda table, i: table.mT[..., i[0]],
+    "a sum": lambda table, i: table.index_add(1, i[0], table[:, :4].sin()),
+}
+
+
+@pytest.mark.parametrize("name", SPARSE)
+def test_a_sparse_sum_takes_a_table_as_small_as_its_rows(monkeypatch, name):
+    monkeypatch.setattr(sparse_sums, "_FEWEST_UNTOUCHED", 0)
+    table = torch.randn(3, 40, 16, dtype=BF16, requires_grad=True)
+    index = torch.tensor([[39, 2, 39, 0], [7, 7, 7, 7], [2, 5, 0, 39]])
+    result = check(SPARSE[name], [table, index], backend=KERNELS)
+    nodes = result.explanation.compilation.planned.graph.nodes
+    sums = [x.result for x in nodes if isinstance(x.op, Accumulate) and x.op.operator == "sum"]
+    assert sums and all(math.prod(x.shape) <= 12 * 16 for x in sums)
+
+
+def test_a_scattered_mean_counts_each_row_once():
+    def means(x, index):
+        return x.new_zeros(9, 8).scatter_reduce(
+            0, index.expand_as(x), x, "mean", include_self=False
+        )
+
+    given = [torch.randn(40, 8, requires_grad=True), torch.randint(8, (40, 1))]
+    result = check(means, given, backend=KERNELS)
+    nodes = result.explanation.compilation.planned.graph.nodes
+    assert {x.result.shape for x in nodes if isinstance(x.op, Accumulate)} == {(9, 8), (9,)}
+
+
+def test_a_lookup_among_equal_entries_still_checks_its_index():
+    def function(x, index):
+        return (x.expand(3, 5) * 2).gather(1, index)
+
+    with pytest.raises(IndexError):
+        run(function, [torch.randn(3, 1), torch.full((3, 2), 5)])
+
+
+def test_tiny_kernels_of_one_shape_share_a_launch():
+    def function(a, b, c):
+        return a.sin(), b.softmax(1), c.sum(1)
+
+    given = list(torch.randn(3, 6, 8))
+    assert len(check(function, given, backend=KERNELS).kernels) == 1
+
+
+def test_interleaved_parts_are_stored_by_one_kernel():
+    def function(x):
+        return torch.stack([x[:, ::2].sin(), x[:, 1::2] * 2], -1)
+
+    result = check(function, [torch.randn(512, 256)], backend=KERNELS)
+    assert "concat" in result.kernels[0].name and len(result.kernels) == 1
+
+
+def test_a_class_token_and_the_others_share_their_products():
+    def function(x, weight):
+        y = x + F.linear(x, weight)
+        return y[:, 0], y[:, 1:].mean(1)
+
+    result = check(function, [torch.randn(2, 5, 8), torch.randn(8, 8)])
+    nodes = result.explanation.compilation.planned.graph.nodes
+    assert sum(isinstance(node.op, Contract) for node in nodes) == 1

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import ChainMap, deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
@@ -28,6 +29,9 @@ from fuser_dist.sharding.tiles import is_view, loop_of, sharding_of
 from host_ir.integers import Int
 from host_ir.passes import manage_memory, overlap
 from host_ir.program import Buffer, Event, Instruction, Launch, Loop, Mesh, Program, View, When
+
+_STEPS_OF_A_COPY = 3
+"""For so many a product's copy of an operand is kept, if another product will want it."""
 
 
 def lower(
@@ -116,17 +120,16 @@ class _Lowering:
         self.views, self._is_pushed = arguments, is_pushed
         self._mesh, self._backend, self._proposals = mesh, backend, proposals
         self._preparer, self._images = Preparer(backend), Images(graph, arguments, proposals)
-        self._planes: dict[tuple[Value, Axis | None], View] = {}
-        """The copies that the last step made for cuBLAS, by their value and their loop."""
+        self._planes: deque[dict[tuple[Value, Axis | None], View]] = deque(maxlen=_STEPS_OF_A_COPY)
+        """The copies that each of the last steps made for cuBLAS, by their value and their loop."""
 
     def step(self, node: Node) -> list[Instruction]:
         inner = left_to_aten(node)
-        planes = self._planes
         if not is_view(node):
-            self._planes = {}
+            self._planes.append({})
         match node.op:
             case Fused(_, choice) if inner and isinstance(inner.op, Contract | AddProduct):
-                return self._product(inner, choice, planes)
+                return self._product(inner, choice)
             case Fused(graph):
                 return self._segment(node, graph)
             case Concat(dim):
@@ -192,11 +195,9 @@ class _Lowering:
         assert view is not None
         return view
 
-    def _product(
-        self, node: Node, choice: Choice, copied: Mapping[tuple[Value, Axis | None], View]
-    ) -> list[Instruction]:
-        """The two gradients of a product follow each other, and share a copy of the cotangent."""
-        matrices, result = Matrices(node), node.result
+    def _product(self, node: Node, choice: Choice) -> list[Instruction]:
+        """The two gradients of a product lie close together, and share a copy of the cotangent."""
+        matrices, result, copied = Matrices(node), node.result, ChainMap(*reversed(self._planes))
         copies: list[Instruction] = []
 
         def as_planes(index: int) -> View:
@@ -204,7 +205,7 @@ class _Lowering:
             key = value, loop_of(node)
             if key in copied and (view := matrices.view(index, copied[key])):
                 return view
-            self._planes[key] = planes = matrices.planes(index)
+            copied[key] = planes = matrices.planes(index)
             copies.append(self.copy(self.views[value], planes))
             view = matrices.view(index, planes)
             assert view is not None

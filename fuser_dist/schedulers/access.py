@@ -17,6 +17,9 @@ from fuser_dist.schedulers.scheduler import Placement, Segment
 if TYPE_CHECKING:
     from typing_extensions import Self
 
+_NEAR = 8
+"""A start within so many elements shows in the source, so NVRTC finds what neighbours share."""
+
 
 class Groups(NamedTuple):
     """An axis that runs through groups of a few elements. Its stride is then a whole group's."""
@@ -42,6 +45,8 @@ class Access:
     ranges: tuple[Range, ...] = ()
     """The element exists only within all of them."""
     groups: Groups | None = None
+    row_length: int = 1
+    """The tensor's extent in the dimension that is contiguous."""
 
     @staticmethod
     def of(
@@ -60,7 +65,9 @@ class Access:
 
     def is_vector(self, axis: int | None, width: int) -> bool:
         """Whether `width` neighbours along `axis` are always one aligned piece of memory."""
-        if self.tensor is None or axis is None or self.stride(axis) != 1 or self.groups:
+        if self.tensor is None or axis is None or self.stride(axis) != 1:
+            return False
+        if self.groups and self.groups.axis == axis:
             return False
         size = self.tensor.dtype.itemsize
         unit = min(width * size, 16)
@@ -74,6 +81,21 @@ class Access:
         """How many of a vector's `width` elements move at a time, unless they go one by one."""
         widths = (width, *(each for each in (4, 2) if each < width))
         return next((each for each in widths if self.is_vector(axis, each)), None)
+
+    def shift(self, axis: int | None, width: int) -> int | None:
+        """By how many elements its vectors miss those of memory, if that is all that they lack.
+        Each then lies in two of those, as for the neighbours of a pixel."""
+        shift = self.start % width
+        if not shift or self.indexed or not self.tensor or axis is None:
+            return None
+        # Neither of the two may pass the end of the tensor.
+        has_whole_rows = self.row_length % width == 0
+        return shift if has_whole_rows and self.moved(axis, -shift).is_vector(axis, width) else None
+
+    def moved(self, axis: int, steps: int) -> Self:
+        """The element that is so many steps further along an axis."""
+        ranges = tuple(each.moved(axis, steps) for each in self.ranges)
+        return replace(self, start=self.start + steps * self.stride(axis), ranges=ranges)
 
     def is_alternative_to(self, other: Access) -> bool:
         """Whether both move alike through one tensor, and never exist at the same position."""
@@ -102,7 +124,7 @@ class Access:
 
     def _steps_beside(self, axis: int) -> list[int]:
         others = (stride for each, stride in self.strides.items() if each != axis)
-        return [*others, *self.indexed, self.start]
+        return [*others, *self.indexed, self.start, self.groups.stride if self.groups else 0]
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,6 +136,11 @@ class Range(Access):
     def excludes(self, other: Range) -> bool:
         shift = self.start - other.start
         return self.moves_as(other) and (shift >= self.extent or -shift >= other.extent)
+
+    def holds_along(self, extents: Mapping[int, int]) -> bool:
+        """Whether it does at every position of axes that have these extents."""
+        last = self.start + sum((extents[axis] - 1) * n for axis, n in self.strides.items())
+        return not self.groups and self.start >= 0 and last < self.extent
 
     def is_uniform(self, axis: int | None, width: int) -> bool:
         """Whether the answer is the same for all of a vector's elements."""
@@ -156,7 +183,10 @@ class Addressing:
         ]
         for number, (index, n) in enumerate(zip(looked_up, access.indexed, strict=True)):
             terms.append((index, self._argument(access, f"index {number}", n)))
-        start = self._argument(access, "start", access.start)
+        is_near = abs(access.start) <= _NEAR
+        start = (
+            lift(access.start, type) if is_near else self._argument(access, "start", access.start)
+        )
         return sum((convert(index, type) * stride for index, stride in terms), start)
 
     def stride(self, access: Access, axis: int) -> Expression:

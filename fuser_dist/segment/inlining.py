@@ -9,6 +9,7 @@ kernel reads whichever part an element comes from.
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from itertools import pairwise
@@ -33,6 +34,9 @@ from fuser_dist.sharding.tiles import loop_of
 _MOST_PARTS = 8
 """A kernel has a load for each part of a concatenation, and skips all but one."""
 _MOST_SLICES = 4
+_SECTOR = 32
+"""Bytes."""
+_MANY_ROWS = 1 << 16
 
 
 class Inlining(NamedTuple):
@@ -103,7 +107,15 @@ def _gathers(graph: Graph, node: Node) -> bool:
     if not isinstance(node.op, Concat):
         return False
     copied = sum(x.type.nbytes for x in node.operands if _is_copied(graph, x))
-    return 2 * copied > node.result.type.nbytes
+    return 2 * copied > node.result.type.nbytes or _interleaves(node)
+
+
+def _interleaves(node: Node) -> bool:
+    """Whether it joins rows of which some part would fill no sector of memory by itself."""
+    assert isinstance(node.op, Concat)
+    dim, shape = node.op.dim, node.result.shape
+    narrowest = min(math.prod(x.shape[dim:]) for x in node.operands) * node.result.dtype.itemsize
+    return narrowest < _SECTOR and math.prod(shape[:dim]) >= _MANY_ROWS
 
 
 def _is_copied(graph: Graph, part: Value) -> bool:

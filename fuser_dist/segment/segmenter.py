@@ -15,7 +15,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from fuser_dist.cut.minimum import cheapest_cut
-from fuser_dist.ir.graph import Graph, Node, Value
+from fuser_dist.ir.graph import Graph, Node, Shape, Value
 from fuser_dist.ir.ops import Concat, Contract, Elementwise, Rearrange, Reduce, Scan, Summarize
 from fuser_dist.schedulers import Choice, choose
 from fuser_dist.schedulers.scheduler import Segment, Target
@@ -31,6 +31,8 @@ from fuser_dist.sharding.tiles import is_view, loop_of
 
 _MOST_CUTS = 24
 """How many ways to cut a refused cone are tried."""
+_TINY = 1 << 19
+"""Elements that take less time than a launch."""
 _MOST_SHARERS = 8
 """How many of the kernels that compute a value are asked to store it. Every layer may have one."""
 
@@ -66,6 +68,11 @@ class _Segmenter:
         self._dependence = Dependence(graph)
         self._holders: dict[Value, list[_Group]] = defaultdict(list)
         """The groups that read or compute each value."""
+        self._tiny: dict[Shape, list[_Group]] = defaultdict(list)
+        """The groups that take about as long as their launches, by the shape of their loops."""
+        # Unrelated work would wait for each other's collectives, and hold each other's operands.
+        communicates = any(isinstance(x.op, Reshard) and x.op.group for x in graph.nodes)
+        self._joins_tiny = not is_lean and not communicates
         self._steps: dict[Node, None] = {}
         """What no group computes."""
         self._inlined: set[Node] = set()
@@ -132,6 +139,8 @@ class _Segmenter:
             if choice.scheduler or not (cut := self._cut(cone)):
                 self._groups.append(_Group(cone, choice))
                 self._record(self._groups[-1])
+                if self._joins_tiny and choice.scheduler and (shape := _tiny_loops(cone)):
+                    self._tiny[shape].append(self._groups[-1])
             else:
                 for value in cut:
                     self._place(value)
@@ -155,7 +164,10 @@ class _Segmenter:
             if value in cone.producers or 4 * value.type.nbytes >= largest:
                 weight = 1 if value in cone.producers else value.type.nbytes
                 shared.update(dict.fromkeys(self._holders[value], weight))
-        return any(self._add(group, root) for group, _ in shared.most_common(4))
+        groups = [group for group, _ in shared.most_common(4)]
+        if shape := _tiny_loops(cone):
+            groups += [group for group in reversed(self._tiny[shape][-4:]) if group not in groups]
+        return any(self._add(group, root) for group in groups)
 
     def _add(self, group: _Group, root: Value) -> bool:
         if root in self._stored or not self._may_join(group, root):
@@ -217,7 +229,7 @@ class _Segmenter:
         def cost(values: Sequence[Value]) -> tuple[int, bool, int, str]:
             last = max(self._graph.positions[user] for x in values for user in self._graph.users[x])
             is_moved = _only_moves(cone.producers[values[0]])
-            traffic = 2 * sum(x.type.nbytes for x in values) + _repeated_products(cone, values)
+            traffic = 2 * sum(x.type.nbytes for x in values) + _repeated(cone, values)
             return traffic, is_moved, -last, values[0].name
 
         latest = sorted(joints, key=lambda x: (self._position(x), x.name))[-_MOST_CUTS:]
@@ -294,14 +306,19 @@ class _Segmenter:
         return self._graph.positions[self._graph.producers[value]]
 
 
-def _repeated_products(cone: Graph, cut: Sequence[Value]) -> int:
-    """The effort of the products that both sides of a cut need, with the bytes that they read."""
-    if not _has_product(cone):
-        return 0
-    shared = set(cone.cone(cut).nodes).intersection(cone.cone(cone.outputs, cut).nodes)
-    products = [node for node in shared if isinstance(node.op, Contract)]
-    inputs = cone.cone([node.result for node in products]).inputs
+def _repeated(cone: Graph, cut: Sequence[Value]) -> int:
+    """The bytes that both sides of a cut read, and the effort of the products that both need."""
+    before, after = cone.cone(cut), cone.cone(cone.outputs, cut)
+    products = [
+        x for x in set(before.nodes).intersection(after.nodes) if isinstance(x.op, Contract)
+    ]
+    inputs = set(before.inputs).intersection(after.inputs)
     return sum(map(effort, products)) + sum(x.type.nbytes for x in inputs)
+
+
+def _tiny_loops(graph: Graph) -> Shape | None:
+    shape = max((x.shape for x in graph.values), key=math.prod)
+    return shape if math.prod(shape) <= _TINY and not _has_product(graph) else None
 
 
 def _has_product(graph: Graph) -> bool:

@@ -85,7 +85,7 @@ class Slicer(Rewriter):
             if isinstance(node.op, Elementwise) and depth and (y is x or self._is_private(y)):
                 pending += [(operand, depth - 1) for operand in node.operands]
             elif isinstance(node.op, Contract):
-                if self._is_one_call(node, x):
+                if self._is_one_call(node, x) or self._divides_rows(node, x):
                     return True
             elif y.type.nbytes > x.type.nbytes:
                 return True
@@ -100,6 +100,16 @@ class Slicer(Rewriter):
         is_large = share > Contract.largest_fused_weight(product)
         is_large |= product.result is x and x.dtype == torch.float32
         return is_large and sum(parts) == x.type.nbytes and not self.is_sharded
+
+    def _divides_rows(self, product: Node, x: Value) -> bool:
+        """Whether the slices of `x` share all its rows out, as among a class token and the others.
+        Each would get a product of its own with the same weight."""
+        assert isinstance(product.op, Contract)
+        users, op = list(filter(None, self.users[x])), product.op
+        labels = {op.result[user.op.dim] for user in users if isinstance(user.op, Slice)}
+        weight = op.left if len(op.left) < len(op.right) else op.right
+        is_covered = sum(user.result.type.nbytes for user in users) == x.type.nbytes
+        return is_covered and labels.isdisjoint(weight) and not self.is_sharded
 
     def _summed_parts(self, x: Value, dims: Sequence[int]) -> Value | None:
         """A sum across computed parts is taken of each, by the kernel that computes it."""

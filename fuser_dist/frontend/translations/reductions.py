@@ -71,11 +71,13 @@ def running_sum(call: Call, x: Term, dim: int) -> Term | Value | None:
 def position_of(operator: Operator, x: Term, dims: Sequence[int], last_nan: bool = False) -> Term:
     """Where the first of the largest or smallest elements lies. A NaN counts as either."""
     position, x = Term(x.build, x.build.positions(x.shape, dims)), x.detach()
+    if math.prod(x.shape[dim] for dim in dims) < 2**31:
+        position = position.to(torch.int32)
     is_nan = x.apply("ne", x)
     wins = x.apply("eq", x.reduce(operator, dims)) | is_nan
     ranks = is_nan.where(-position, position) if last_nan else position
-    first = wins.where(ranks, torch.iinfo(torch.int64).max).reduce("min", dims)
-    return first.apply("abs") if last_nan else first
+    first = wins.where(ranks, torch.iinfo(ranks.dtype).max).reduce("min", dims)
+    return (first.apply("abs") if last_nan else first).to(torch.int64)
 
 
 def _argument(operator: Operator, call: Call, x: Term, dim: int | None, _: bool) -> Value:

@@ -95,10 +95,12 @@ class Indexer(Addressing):
     ) -> Expression:
         found = lift(True)
         for each in ranges:
-            is_uniform = each.is_uniform(vectors.axis, vectors.width)
-            own = at if is_uniform else vectors.shifted(at, lane)
-            index = self._build.let("place", self.offset(each, own))
-            found &= (index >= 0) & (index < self._argument(each, "extent", each.extent))
+            if each.holds_along(self._space.extents):
+                continue
+            index = self._build.let("place", self._deciding_index(each, at, vectors, lane))
+            extent = self._argument(each, "extent", each.extent)
+            unsigned = torch.uint32 if extent.type == torch.int32 else torch.uint64
+            found &= convert(index, unsigned) < convert(extent, unsigned)
         return found
 
     def load(
@@ -118,6 +120,9 @@ class Indexer(Addressing):
         access = alternatives[0]
         assert access.tensor is not None
         build, memory = self._build, self.tensors[access.tensor]
+        if len(alternatives) == 1 and self._space.is_shifted(access, vectors.axis, vectors.width):
+            self._load_shifted(access, registers, start, at, vectors)
+            return
         if (width := self.piece(access, vectors)) is not None:
             piece = Vectors(vectors.axis, width)
             with build.loop("lane", vectors.width, step=width, unroll=True) as lane:
@@ -191,6 +196,32 @@ class Indexer(Addressing):
         if self._space.skew:
             return vectors.width if self._space.skew.fits(access) else None
         return access.piece(vectors.axis, vectors.width)
+
+    def _deciding_index(
+        self, span: Range, at: Indices, vectors: Vectors, lane: Operand
+    ) -> Expression:
+        """A lane's index in a range, or that of the first of all the lanes that are in it if this
+        one is. The compiler then finds their one comparison."""
+        axis, width = vectors.axis, vectors.width
+        if axis is None or span.is_uniform(axis, width):
+            return self.offset(span, at)
+        shift = span.start % width
+        if not self._space.skew and (aligned := span.moved(axis, -shift)).is_uniform(axis, width):
+            span, lane = aligned, (lift(lane) + shift) // width * width
+        return self.offset(span, vectors.shifted(at, lane))
+
+    def _load_shifted(
+        self, access: Access, registers: Buffer, start: Operand, at: Indices, vectors: Vectors
+    ) -> None:
+        """From the two vectors of memory that it lies in, which its neighbours load too."""
+        build, axis, width = self._build, vectors.axis, vectors.width
+        shift = access.shift(axis, width)
+        assert axis is not None and shift is not None
+        both = build.registers("around", registers.dtype, 2 * width)
+        for first in (0, width):
+            self.load([access.moved(axis, first - shift)], both, first, at, vectors)
+        with build.loop("i", width, unroll=True) as lane:
+            build.assign(registers[start + lane], both[lane + shift])
 
     def _ends(self, at: Indices, vectors: Vectors) -> tuple[Expression | None, Expression | None]:
         """The lane at which the row ends, and that at which it starts, if either can be within."""

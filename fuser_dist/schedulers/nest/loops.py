@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
@@ -17,6 +17,7 @@ from fuser_dist.schedulers.nest.ops import (
     Reduction,
     Scatter,
     check_ops,
+    instructions_for,
     iterated_operands,
     reductions_in,
     scans_in,
@@ -24,7 +25,7 @@ from fuser_dist.schedulers.nest.ops import (
 from fuser_dist.schedulers.scheduler import Refused
 
 _MOST_REPEATED_OPS = 16
-"""That are computed for more than one part of a concatenation."""
+"""Slow ones that are computed again for another slice, or part of a concatenation."""
 _LONGEST_LONE_SCAN = 1 << 15
 
 
@@ -89,11 +90,25 @@ def _domain(graph: Graph, axes: Axes) -> Domain:
 def _indexed(graph: Graph, axes: Axes, largest: Value, pieces: Sequence[tuple[int, int]]) -> Domain:
     """`pieces` has each axis's dimension of the largest value, and its extent."""
     extents = tuple(extent for _, extent in pieces)
-    indices: dict[Dimension, Index] = {}
+    of_largest: dict[int, Index] = {}
     for dim in dict(pieces):
         own = [axis for axis, (whole, _) in enumerate(pieces) if whole == dim]
         factors = row_major([extents[axis] for axis in own])
-        indices[axes.find((largest, dim))] = Index(tuple(zip(own, factors, strict=True)))
+        of_largest[dim] = Index(tuple(zip(own, factors, strict=True)))
+    indices: dict[Dimension, Index] = {}
+    # Work that shares no dimension with the rest can run beside it, if it has the same shape.
+    for twin in (x for x in _looped(graph) if x.shape == largest.shape):
+        found = {axes.find((twin, dim)): index for dim, index in of_largest.items()}
+        if indices.keys().isdisjoint(found):
+            indices |= found
+            _follow_reshapes(graph, axes, indices, extents)
+    return Domain(graph, extents, axes, indices)
+
+
+def _follow_reshapes(
+    graph: Graph, axes: Axes, indices: dict[Dimension, Index], extents: Sequence[int]
+) -> None:
+    """Adds the indices on the other side of each reshape that has them on one."""
     pending = [
         ([(x, dim) for dim in old], [(y, dim) for dim in new])
         for node in graph.nodes
@@ -108,7 +123,6 @@ def _indexed(graph: Graph, axes: Axes, largest: Value, pieces: Sequence[tuple[in
             found = reshaped([indices[axes.find(each)] for each in run[0]], old, new, extents)
             for dimension, index in zip(run[1], found, strict=True):
                 indices.setdefault(axes.find(dimension), index)
-    return Domain(graph, extents, axes, indices)
 
 
 def _checked(domain: Domain, looped: Sequence[Value], largest: Value) -> Domain:
@@ -173,13 +187,19 @@ def _with_scans(domain: Domain) -> Domain:
 
 def _check_uses(domain: Domain) -> None:
     producers = domain.graph.producers
-    computed = []
+    computed = Counter[Node]()
     for use in (use for use in domain.uses if use.value in producers):
         op = producers[use.value].op
         is_of_rows = domain.is_total(use.value) or domain.is_scan(use.value)
         if is_of_rows and use != domain.use(use.value):
             raise Refused(f"{use.value} is wanted for other rows than those that make it")
         if isinstance(op, Elementwise):
-            computed.append(use.value)
-    if len(computed) - len(set(computed)) > _MOST_REPEATED_OPS:
+            computed[producers[use.value]] += 1
+    if sum((count - 1) * _weight_of(node) for node, count in computed.items()) > _MOST_REPEATED_OPS:
         raise Refused("too much would be computed for each part of a concatenation")
+
+
+def _weight_of(node: Node) -> float:
+    if node.op == Elementwise("cast"):
+        return 0
+    return 1 if instructions_for(node) > 1 else 0.5

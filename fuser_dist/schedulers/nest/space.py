@@ -144,6 +144,12 @@ class Space:
         """The vectors that cover an axis."""
         return -(-(self.extents[axis] + self.room_for_skew(width)) // width)
 
+    def is_shifted(self, access: Access, axis: int | None, width: int) -> bool:
+        """Whether it is loaded from two whole vectors of memory: see `Access.shift`."""
+        if self.skew or axis is None or self.extents[axis] % width:
+            return False
+        return access in self.reads.values() and access.shift(axis, width) is not None
+
     def is_turnable(self, access: Access) -> bool:
         return bool(access.tensor) and not access.indexed and access.stride(self.along or 0) > 1
 
@@ -191,7 +197,9 @@ def space_of(domain: Domain, segment: Segment) -> Space:
         steps = [0 if dim is None else placement.strides[dim] for dim in dims]
         terms, start = Index.sum(indices, steps)
         looked_up = tuple(steps[dim] for dim in indexed)
-        return Access(tensor, dict(terms), placement.alignment, looked_up, start)
+        rows = (n for n, step in zip(tensor.shape, placement.strides, strict=True) if step == 1)
+        found = Access(tensor, dict(terms), placement.alignment, looked_up, start)
+        return replace(found, row_length=max(rows, default=1))
 
     writes = {}
     for output in graph.outputs:

@@ -28,6 +28,7 @@ _USUAL_BYTES, _HELD_BYTES = 192, 256
 _MOST_STEPS = 6
 _MOST_ROW_STEPS = 12
 """Where more steps save reading a row again."""
+_MOST_COLUMN_STEPS = 12
 _MOST_NARROW_STEPS = 20
 _SHORT_COLUMN, _LONG_COLUMN = 8, 4096
 _SECTOR_PAIR = 32
@@ -42,6 +43,8 @@ _MANY_COLUMNS = 1 << 17
 _LINE, _LINES_PER_BYTE = 128, 3
 """The cache gives a warp about so many lines while memory gives each of its threads a byte."""
 _SMALL_TILE_BYTES, _TILE_BYTES = 32 * 1024, 96 * 1024
+_FLAT_TILE = 16
+"""The fewest rows of a tile, which are 16 bytes of the narrowest type."""
 
 
 @dataclass(frozen=True)
@@ -183,7 +186,7 @@ def _spread(space: Space, width: int, axes: tuple[int, ...], target: Target) -> 
 def _most_steps(space: Space, width: int) -> int:
     """Each step is unrolled, and that of a skewed row has the code for its ends too."""
     if space.along not in space.reduced:
-        return _SHORT_COLUMN
+        return _MOST_COLUMN_STEPS if _passes(space) > 1 else _SHORT_COLUMN
     if width < 4:
         return _MOST_NARROW_STEPS
     return _MOST_ROW_STEPS if _passes(space) > 1 and not space.skew else _MOST_STEPS
@@ -270,11 +273,15 @@ def _outruns_cache(space: Space, tiling: Tiling) -> bool:
     if along is None or space.skew:
         return False
     for access in space.accesses:
-        if not access.tensor or along not in access.strides or access.groups:
+        # A lookup along its table's rows, as in a flip, mostly reads neighbours.
+        stride = access.stride(along) or int(1 in access.indexed)
+        if not access.tensor or not stride or access.groups:
+            continue
+        if space.is_shifted(access, along, tiling.width):
             continue
         piece = access.piece(along, tiling.width) or 1
         if piece < tiling.width:
-            reach = WARP * tiling.width * access.stride(along) * access.tensor.dtype.itemsize
+            reach = WARP * tiling.width * stride * access.tensor.dtype.itemsize
             shared_by = tiling.steps if access.strides.keys().isdisjoint(tiling.inner) else 1
             lines += min(reach / _LINE, WARP) / piece / shared_by
     # A row's last vector would take a branch for each piece.
@@ -295,10 +302,12 @@ def _transposed(space: Space, width: int, kept: tuple[int, ...], target: Target)
     covered = count if space.reduced else 64 // width
     threads = min(max(power_of_two(covered), 8), 32)
     outer = (*(axis for axis in kept if axis not in (along, across)), across)
-    tiling = Tiling(width, outer, (along,), _THREADS // threads, threads, -(-covered // threads))
+    is_flat = space.extents[across] <= _FLAT_TILE
+    teams = min(_THREADS // threads, _FLAT_TILE) if is_flat else _THREADS // threads
+    tiling = Tiling(width, outer, (along,), teams, threads, -(-covered // threads))
     # A block loads all of its tile before it computes, so several must share a multiprocessor.
     is_small = min(sizes) < 4 and 64 * tiling.columns * sum(sizes) <= _SMALL_TILE_BYTES
-    heights = (64, 32) if is_small else (32,)
+    heights = (_FLAT_TILE,) if is_flat else (64, 32) if is_small else (32,)
     for rows in heights:
         if rows * tiling.columns * sum(sizes) <= min(_TILE_BYTES, target.shared_memory):
             return replace(tiling, splits=-(-count // tiling.span), staged=staged, rows=rows)

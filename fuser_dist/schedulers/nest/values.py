@@ -12,7 +12,12 @@ from fuser_dist.ir.dtypes import HALVES, widened
 from fuser_dist.ir.graph import Node, Value
 from fuser_dist.ir.ops import Accumulate, Concat, Elementwise, Full, Iota, Take
 from fuser_dist.kernel.builder import KernelBuilder
-from fuser_dist.kernel.elementwise import already_rounded, constant, elementwise
+from fuser_dist.kernel.elementwise import (
+    already_rounded,
+    constant,
+    constant_reciprocals,
+    elementwise,
+)
 from fuser_dist.kernel.expressions import Buffer, Expression, Operand, convert, lift, select
 from fuser_dist.kernel.grid import ATOMICS
 from fuser_dist.kernel.threads import CheckIndex
@@ -50,6 +55,7 @@ class Values:
         self._build, self._space, self._indexer, self._vectors = build, space, indexer, vectors
         self._domain, self._producers = space.domain, space.domain.graph.producers
         self._rounded = already_rounded(space.domain.graph)
+        self._reciprocals = constant_reciprocals(space.domain.graph)
         self._bounds = bounds_in(space.domain.graph)
         self._narrowed = narrowed_nodes(space.domain.graph, self._bounds)
         self._scalars: dict[tuple[Node, str], Expression] = {}
@@ -214,6 +220,10 @@ class Values:
             return convert(at.loaded[use][at.step * lanes + (lane if lanes > 1 else 0)], type)
         node = self._narrowed.get(self._producers[value], self._producers[value])
         match node.op:
+            case Elementwise() if node in self._reciprocals:
+                build.comment(node.source)
+                factor = self._scalar(node, "reciprocal", self._reciprocals[node], type)
+                return build.let(value.name, operands[0] * factor)
             case Elementwise():
                 build.comment(node.source)
                 if use in self._draws:
@@ -227,10 +237,12 @@ class Values:
                 type = node.result.dtype
                 return convert(offset, type) + self._scalar(node, "start", start, type)
             case Concat() if access:
-                *parts, chosen = (convert(x, type) for x in operands)
-                for span, part in zip(access.ranges[:-1], parts, strict=True):
-                    is_here = self._indexer.is_within([span], at.indices, self._vectors, lane)
-                    chosen = build.let(value.name, select(is_here, part, chosen))
+                chosen = convert(operands[-1], type)
+                for span, part in zip(access.ranges, operands, strict=True):
+                    # Both ends of a pad are one constant.
+                    if part is not operands[-1]:
+                        is_here = self._indexer.is_within([span], at.indices, self._vectors, lane)
+                        chosen = build.let(value.name, select(is_here, convert(part, type), chosen))
                 return chosen
             case Take() if access and access.tensor:
                 taken = build.variable(value.name, convert(zero(value.dtype), type))
@@ -275,7 +287,7 @@ class Values:
             yield within
 
     def _scalar(
-        self, node: Node, name: str, value: int, type: torch.dtype = torch.int64
+        self, node: Node, name: str, value: float, type: torch.dtype = torch.int64
     ) -> Expression:
         """One argument for all passes, so that the compiler can keep what follows from it."""
         if (node, name) not in self._scalars:

@@ -34,9 +34,9 @@ from fuser_dist.transforms.attention import recognize_attention
 from fuser_dist.transforms.biases import add_biases_unrounded
 from fuser_dist.transforms.channels_last import convolve_channels_last, sum_pixels_first
 from fuser_dist.transforms.crowding import spread_crowded_sums
-from fuser_dist.transforms.decoding import spread_decoding
 from fuser_dist.transforms.differentiate import Joint, differentiate
 from fuser_dist.transforms.half_attention import attend_in_float16
+from fuser_dist.transforms.lopsided_attention import spread_lopsided_attention
 from fuser_dist.transforms.online_attention import attend_online
 from fuser_dist.transforms.passing import pass_gradients_on
 from fuser_dist.transforms.quick_math import mark_quick_math
@@ -81,8 +81,6 @@ def shard(problem: Problem, machine: Machine, stores_logits: bool = False) -> Sh
     by_cudnn = target.prefers_cudnn and machine.mesh.size == 1
     blocks = target.ordered_blocks
     graph = _checked(attend_online(graph, problem.trained, blocks, by_cudnn, stores_logits))
-    if machine.mesh.size == 1:
-        graph = _checked(spread_decoding(graph, target.multiprocessors))
     if problem.tiling:
         axes = len(machine.mesh.shape)
         graph = tile_long_values(graph, problem.long_dims, problem.returned, problem.tiling, axes)
@@ -90,6 +88,8 @@ def shard(problem: Problem, machine: Machine, stores_logits: bool = False) -> Sh
     if problem.is_plain:
         joint = pass_gradients_on(joint, problem.graph)
     graph = joint.graph
+    if machine.mesh.size == 1:
+        graph = spread_lopsided_attention(graph, target.multiprocessors)
     # Ranks would send each other these scatters' own tables.
     if machine.mesh.size == 1 and not target.deterministic:
         graph = compact_sparse_sums(spread_crowded_sums(graph))

@@ -74,11 +74,11 @@ benchmark, and needs no GPU.
 ## Digits
 
 A value of a half type is held in float32 within a kernel, and rounded where it is stored, cast or
-compared. Where only half types follow, an exponential, a logarithm, `sigmoid`, `tanh` and `erf`
-are computed to 16 bits, and a quotient to its last bit or nearly. They may flush a result below
-2^-126. They keep all digits if they reach a float32 result, a rounding to whole numbers, a
-remainder, a sine or its like, or a comparison of float32. `FUSER_DUMP=sharding` marks the former as
-`[quick]`.
+compared. Where only half types follow, an exponential, a logarithm, `sin`, `cos`, `sigmoid`, `tanh`
+and `erf` are computed to 16 bits, and a quotient to its last bit or nearly. They may flush a result
+below 2^-126. They keep all digits if they reach a float32 result, a rounding to whole numbers, a
+remainder, the angle of a sine or its like, or a comparison of float32. `FUSER_DUMP=sharding` marks
+the former as `[quick]`.
 
 ## Updates in place
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fuser_dist.ir.ops.online_attention import OnlineAttention
-from fuser_dist.transforms import decoding
+from fuser_dist.ir.ops.online_attention import OnlineAttention, OnlineGradient
+from fuser_dist.transforms import lopsided_attention
 from tests.ranks import KERNELS, QUICKEST, S, assert_near, check, run
 
 sdpa = F.scaled_dot_product_attention
@@ -15,11 +15,11 @@ sdpa = F.scaled_dot_product_attention
 
 @pytest.fixture(autouse=True)
 def short_slabs(monkeypatch):
-    monkeypatch.setattr(decoding, "_SHORTEST_SLAB", 24)
+    monkeypatch.setattr(lopsided_attention, "_SHORTEST_SLAB", 24)
 
 
 def attentions(result):
-    nodes = result.explanation.compilation.sharded.joint.graph.nodes
+    nodes = result.explanation.compilation.planned.graph.nodes
     return [node for node in nodes if isinstance(node.op, OnlineAttention)]
 
 
@@ -49,6 +49,27 @@ def test_a_few_queries_take_their_keys_in_slabs(mask, key_heads, queries, keys, 
     assert len(found) == launches and found[0].operands[1].shape[-2] < keys // 2
     shares_keys = key_heads == 2 and mask != "by head and query"
     assert found[0].operands[0].shape[-2] == queries * (2 if shares_keys else 1)
+
+
+BIASES = {
+    "none": lambda queries, keys: None,
+    "padding": lambda queries, keys: padding(keys),
+    "trained, by key": lambda queries, keys: torch.randn(2, 1, 1, keys, requires_grad=True),
+    "by query and key": lambda queries, keys: torch.randn(queries, keys),
+    "trained, by both": lambda queries, keys: torch.randn(queries, keys, requires_grad=True),
+}
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(20, 192), (5, 101), (192, 24), (203, 22)])
+@pytest.mark.parametrize("bias", BIASES)
+def test_a_step_takes_the_longer_side_in_slabs(bias, queries, keys):
+    given = [torch.randn(2, 2, n, 16, requires_grad=True) for n in (queries, keys, keys)]
+    given += [x for x in [BIASES[bias](queries, keys)] if x is not None]
+    result = check(sdpa, given, backend=KERNELS if bias == "padding" else QUICKEST)
+    nodes = result.explanation.compilation.planned.graph.nodes
+    gradients = [node for node in nodes if isinstance(node.op, OnlineGradient)]
+    has_plane = bias == "trained, by both" and keys > queries
+    assert any(node.operands[0].ndim == 5 for node in gradients) != has_plane
 
 
 def test_many_sequences_need_no_slabs():

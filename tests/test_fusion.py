@@ -594,7 +594,7 @@ def test_a_lookup_among_equal_entries_still_checks_its_index():
         return (x.expand(3, 5) * 2).gather(1, index)
 
     with pytest.raises(IndexError):
-        run(function, [torch.randn(3, 1), torch.full((3, 2), 5)])
+        run(function, [torch.randn(3, 1), torch.full((3, 2), 5)], backend=ATEN)
 
 
 def test_tiny_kernels_of_one_shape_share_a_launch():

@@ -45,6 +45,8 @@ class Access:
     ranges: tuple[Range, ...] = ()
     """The element exists only within all of them."""
     groups: Groups | None = None
+    index_axes: frozenset[int] = frozenset()
+    """Those along which the indices that it is looked up at may change."""
     row_length: int = 1
     """The tensor's extent in the dimension that is contiguous."""
 
@@ -62,6 +64,11 @@ class Access:
 
     def stride(self, axis: int) -> int:
         return self.strides.get(axis, 0)
+
+    @property
+    def axes(self) -> set[int]:
+        """Those that it moves along, by a stride or by its indices."""
+        return {*self.strides, *self.index_axes}
 
     def is_vector(self, axis: int | None, width: int) -> bool:
         """Whether `width` neighbours along `axis` are always one aligned piece of memory."""
@@ -110,17 +117,19 @@ class Access:
         """With only these axes, in their order."""
         strides = {axis: self.strides[axis] for axis in axes if axis in self.strides}
         ranges = tuple(each.along(axes) for each in self.ranges)
-        return replace(self, strides=strides, ranges=ranges)
+        index_axes = self.index_axes.intersection(axes)
+        return replace(self, strides=strides, ranges=ranges, index_axes=index_axes)
 
     def grouped(self, outer: int, inner: int, size: int) -> Self:
         """With `inner`, whose extent is `size`, running through `outer` too."""
         ranges = tuple(each.grouped(outer, inner, size) for each in self.ranges)
         strides = {axis: stride for axis, stride in self.strides.items() if axis != outer}
+        index_axes = frozenset(inner if axis == outer else axis for axis in self.index_axes)
+        joined = replace(self, strides=strides, ranges=ranges, index_axes=index_axes)
         if can_merge([self], outer, inner, size):
-            return replace(self, strides=strides, ranges=ranges)
+            return joined
         groups = Groups(inner, size, self.stride(inner))
-        strides[inner] = self.stride(outer)
-        return replace(self, strides=strides, ranges=ranges, groups=groups)
+        return replace(joined, strides={**strides, inner: self.stride(outer)}, groups=groups)
 
     def _steps_beside(self, axis: int) -> list[int]:
         others = (stride for each, stride in self.strides.items() if each != axis)

@@ -15,7 +15,7 @@ from collections.abc import Collection
 from fuser_dist.ir.graph import Graph, Node, Value
 from fuser_dist.ir.ops import Concat, Elementwise, Rearrange, Take
 from fuser_dist.schedulers.nest.ops import instructions_for
-from fuser_dist.segment.inlining import unviewed
+from fuser_dist.segment.inlining import unviewed, widens
 from fuser_dist.sharding.tiles import is_view
 
 _HIDDEN = 16
@@ -69,8 +69,4 @@ def _repeats_along_vectors(node: Node) -> bool:
 def _before_widening(graph: Graph, value: Value) -> Value:
     value = unviewed(graph, value)
     node = graph.producers.get(value)
-    if not node or node.op != Elementwise("cast"):
-        return value
-    (operand,) = node.operands
-    is_widened = operand.dtype.itemsize < value.dtype.itemsize
-    return _before_widening(graph, operand) if is_widened else value
+    return _before_widening(graph, node.operands[0]) if node and widens(node) else value

@@ -29,11 +29,11 @@ from fuser_dist.ir.ops import (
     Take,
 )
 from fuser_dist.schedulers.nest.affine import runs
+from fuser_dist.schedulers.nest.loops import MOST_SLICES
 from fuser_dist.sharding.tiles import loop_of
 
 _MOST_PARTS = 8
 """A kernel has a load for each part of a concatenation, and skips all but one."""
-_MOST_SLICES = 4
 _SECTOR = 32
 """Bytes."""
 _MANY_ROWS = 1 << 16
@@ -63,7 +63,7 @@ def inlining(graph: Graph, fusible: Collection[Node]) -> Inlining:
         copies = isinstance(node.op, Concat) and any(_is_copied(graph, x) for x in node.operands)
         if node in gathers:
             found.computed.add(node)
-        elif node.result in unstored and (is_computed or copies or _merges_apart(graph, node)):
+        elif node.result in unstored and (is_computed or copies or _is_no_quick_view(graph, node)):
             found.inlined.add(node)
         elif node in splits and is_computed:
             found.computed.add(node)
@@ -79,6 +79,11 @@ def unviewed(graph: Graph, value: Value) -> Value:
     return value
 
 
+def widens(node: Node) -> bool:
+    is_cast = node.op == Elementwise("cast")
+    return is_cast and node.operands[0].dtype.itemsize < node.result.dtype.itemsize
+
+
 def under_windows(cone: Graph) -> list[Value]:
     """The last computed values that its output reads through many slices, as a pool reads its
     image. A kernel would compute them once for each."""
@@ -86,7 +91,7 @@ def under_windows(cone: Graph) -> list[Value]:
     found = []
     for node in reversed(cone.nodes):
         own = {route for value in node.results for route in routes[value]}
-        if len(own) > _MOST_SLICES and isinstance(node.op, Elementwise):
+        if len(own) > MOST_SLICES and isinstance(node.op, Elementwise) and not widens(node):
             found.append(node.result)
             continue
         for operand in node.operands:
@@ -126,6 +131,17 @@ def _is_copied(graph: Graph, part: Value) -> bool:
     if isinstance(maker.op, Reshape | Concat) or maker.op == Elementwise("copy"):
         return all(_is_copied(graph, x) for x in maker.operands)
     return False
+
+
+def _is_no_quick_view(graph: Graph, node: Node) -> bool:
+    return _merges_apart(graph, node) or _shifts_rows(node)
+
+
+def _shifts_rows(node: Node) -> bool:
+    """Whether it starts within a vector. A kernel that knows of that still loads whole ones."""
+    if not isinstance(node.op, Slice) or node.op.step > 1 or node.op.dim < node.result.ndim - 1:
+        return False
+    return 0 < node.op.start * node.result.dtype.itemsize < 16 < node.result.shape[-1]
 
 
 def _merges_apart(graph: Graph, node: Node) -> bool:

@@ -33,7 +33,7 @@ def _is_crowded(node: Node) -> bool:
     return is_small and items >= CROWD * entries and node.result.dtype not in HALVES
 
 
-def _through_copies(build: Builder, node: Node, operands: Sequence[Value]) -> Value:
+def _through_copies(build: Builder, node: Node, operands: Sequence[Value]) -> list[Value]:
     assert isinstance(node.op, Accumulate)
     (items, *indices), dims, table = operands, node.op.lookup.dims, node.result.shape
     # Neighbours along the last of the longest free dimensions go to different copies.
@@ -41,4 +41,4 @@ def _through_copies(build: Builder, node: Node, operands: Sequence[Value]) -> Va
     copies = 1 << (min(extent, _MOST_ENTRIES // math.prod(table), CROWD).bit_length() - 1)
     copy = build.elementwise("bitwise_and", build.iota(items.shape, dim), copies - 1)
     sums = build.accumulate("sum", items, [copy, *indices], [None, *dims], (copies, *table))
-    return build.reduce("sum", sums, [0])
+    return [build.reduce("sum", sums, [0])]

@@ -52,7 +52,7 @@ def _columns(producers: Mapping[Value, Node], op: Accumulate, indices: Sequence[
     return repeated_dims(producers, indices).intersection(op.lookup.dims)
 
 
-def _through_owners(build: Builder, node: Node, operands: Sequence[Value]) -> Value:
+def _through_owners(build: Builder, node: Node, operands: Sequence[Value]) -> list[Value]:
     assert isinstance(node.op, Accumulate)
     (items, *spread), lookup, table = operands, node.op.lookup, node.result.shape
     columns = _columns(build.producers, node.op, spread)
@@ -81,4 +81,4 @@ def _through_owners(build: Builder, node: Node, operands: Sequence[Value]) -> Va
         for x in (owners.apply("maximum", 0).to(torch.int64), owners >= 0)
     )
     found = build.take(sums, [place], [None if each == first else each for each in kept])
-    return build.elementwise("where", is_touched, found, 0)
+    return [build.elementwise("where", is_touched, found, 0)]

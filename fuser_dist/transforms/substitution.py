@@ -11,17 +11,15 @@ from fuser_dist.ir.graph import Graph, Node, Value
 def substituted(
     graph: Graph,
     is_chosen: Callable[[Node], bool],
-    emit: Callable[[Builder, Node, Sequence[Value]], Value],
+    emit: Callable[[Builder, Node, Sequence[Value]], Sequence[Value]],
 ) -> Graph:
-    """`emit` gives a chosen node's result from its new operands. With none it is the same graph."""
+    """`emit` gives a chosen node's results from its new operands. With none, nothing changes."""
     if not any(map(is_chosen, graph.nodes)):
         return graph
     build = Builder()
     values = {x: build.input(x.name, x.type) for x in graph.inputs}
     for node in graph.nodes:
         build.source, operands = node.source, [values[x] for x in node.operands]
-        if is_chosen(node):
-            values[node.result] = emit(build, node, operands)
-        else:
-            values.update(zip(node.results, build.repeat(node, operands), strict=True))
+        results = emit(build, node, operands) if is_chosen(node) else build.repeat(node, operands)
+        values.update(zip(node.results, results, strict=True))
     return build.finish(values[x] for x in graph.outputs)

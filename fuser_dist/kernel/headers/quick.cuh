@@ -83,9 +83,11 @@ __device__ inline float shifted_sin(float x, float shift) {
 }
 
 __device__ inline float quick_sin(float x) {
-  return fabs(x) < LARGE_ANGLE ? copysign(1.0f, x) * shifted_sin(fabs(x), 0) : large_sin(x);
+  const float sine = copysign(1.0f, x) * shifted_sin(fabs(x), 0);
+  return fabs(x) < LARGE_ANGLE ? sine : large_sin(x);
 }
 
 __device__ inline float quick_cos(float x) {
-  return fabs(x) < LARGE_ANGLE ? shifted_sin(x, 0.5f) : large_cos(x);
+  const float cosine = shifted_sin(x, 0.5f);
+  return fabs(x) < LARGE_ANGLE ? cosine : large_cos(x);
 }

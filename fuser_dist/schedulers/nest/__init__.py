@@ -6,8 +6,8 @@ loops     finds that domain
 space     with strides known: axes merged and ordered, and the one that vectors run along
 tiling    threads, steps and blocks for each kind of nest
 resident  the same for a nest that also sums down its columns
-emit      the kernel, from `indexer`, `values`, `steady`, `bounds`, `draws`, `reducers`, `scans`,
-          `combine`, `staging` and `sums`
+emit      the kernel, from `indexer`, `values`, `lookups`, `steady`, `bounds`, `draws`, `reducers`,
+          `scans`, `combine`, `staging` and `sums`
 """
 
 from __future__ import annotations

@@ -214,8 +214,9 @@ class _Nest:
     ) -> dict[Use, Buffer]:
         """All steps' loads come first, so that they are in flight together."""
         loaded = self._values.registers(roots, self._tiling.steps)
-        with self._steps(outer, exists, span) as at:
-            self._values.load(replace(at, loaded=loaded))
+        for uses in self._values.rounds(loaded):
+            with self._steps(outer, exists, span) as at:
+                self._values.load(replace(at, loaded=loaded), uses)
         return loaded
 
     @contextmanager

@@ -11,6 +11,7 @@ from functools import reduce
 
 import torch
 
+from fuser_dist.ir.graph import Node
 from fuser_dist.kernel.builder import KernelBuilder
 from fuser_dist.kernel.divisor import Divisor
 from fuser_dist.kernel.expressions import (
@@ -63,6 +64,15 @@ class Indexer(Addressing):
             for x in self.tensors
         }
         self._divisors: dict[tuple[int, int], Divisor] = {}
+        self._scalars: dict[tuple[Node, str], Expression] = {}
+
+    def scalar(
+        self, node: Node, name: str, value: float, type: torch.dtype = torch.int64
+    ) -> Expression:
+        """One argument for all passes, so that the compiler can keep what follows from it."""
+        if (node, name) not in self._scalars:
+            self._scalars[node, name] = self._build.scalar(name, value, type)
+        return self._scalars[node, name]
 
     def count(self, axes: Sequence[int], vectors: Vectors) -> Expression:
         """How many positions the axes have."""

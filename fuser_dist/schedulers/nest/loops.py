@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
+from itertools import starmap
 
 from fuser_dist.ir.graph import Graph, Node, Value
 from fuser_dist.ir.ops import Elementwise, Full, Iota, Rearrange, Reduce, Reshape, Scan
@@ -25,7 +26,9 @@ from fuser_dist.schedulers.nest.ops import (
 from fuser_dist.schedulers.scheduler import Refused
 
 _MOST_REPEATED_OPS = 16
-"""Slow ones that are computed again for another slice, or part of a concatenation."""
+"""That are computed again for another slice, or part of a concatenation."""
+MOST_SLICES = 4
+"""A value that is read through more is taken to lie under a sliding window."""
 _LONGEST_LONE_SCAN = 1 << 15
 
 
@@ -195,11 +198,13 @@ def _check_uses(domain: Domain) -> None:
             raise Refused(f"{use.value} is wanted for other rows than those that make it")
         if isinstance(op, Elementwise):
             computed[producers[use.value]] += 1
-    if sum((count - 1) * _weight_of(node) for node, count in computed.items()) > _MOST_REPEATED_OPS:
+    if sum(starmap(_repeats_of, computed.items())) > _MOST_REPEATED_OPS:
         raise Refused("too much would be computed for each part of a concatenation")
 
 
-def _weight_of(node: Node) -> float:
-    if node.op == Elementwise("cast"):
+def _repeats_of(node: Node, count: int) -> float:
+    """The windows of a vector's lanes overlap, so those share most of their cheap ops."""
+    if node.op in (Elementwise("copy"), Elementwise("cast")):
         return 0
-    return 1 if instructions_for(node) > 1 else 0.5
+    is_shared = count > MOST_SLICES and instructions_for(node) == 1
+    return (count - 1) / 2 if is_shared else count - 1

@@ -160,17 +160,9 @@ class Space:
         """In bytes."""
         if access.tensor is None:
             return 0
-        size = (
-            math.prod(self.extents[axis] for axis in access.strides) * access.tensor.dtype.itemsize
-        )
-        return min(size, access.tensor.type.nbytes) if access.ranges or access.groups else size
-
-    def _traffic(self, access: Access) -> int:
-        """A lookup or a scatter also moves with its indices, over as much as all of its table."""
-        if not (access.tensor and access.indexed):
-            return self.size(access)
-        moved = math.prod(self.extents.values()) * access.tensor.dtype.itemsize
-        return min(moved, access.tensor.type.nbytes)
+        size = math.prod(self.extents[axis] for axis in access.axes) * access.tensor.dtype.itemsize
+        repeats = access.ranges or access.groups or access.indexed
+        return min(size, access.tensor.type.nbytes) if repeats else size
 
     @cached_property
     def _votes(self) -> Counter[int]:
@@ -180,7 +172,10 @@ class Space:
                 if stride == 1:
                     # A store that is not contiguous costs more than such a load, so it wins a tie.
                     is_store = access in self.writes.values()
-                    votes[axis] += self._traffic(access) + (1 if is_store else 0)
+                    # The cache serves loads from short rows, such as a pixel's three colours.
+                    is_short = self.extents[axis] < _SHORTEST_TRANSPOSED and not self.reduced
+                    size = self.size(access)
+                    votes[axis] += size + 1 if is_store else size // 4 if is_short else size
         return votes
 
 
@@ -201,16 +196,15 @@ def space_of(domain: Domain, segment: Segment) -> Space:
         found = Access(tensor, dict(terms), placement.alignment, looked_up, start)
         return replace(found, row_length=max(rows, default=1))
 
-    writes = {}
-    for output in graph.outputs:
-        node, use = graph.producers[output], domain.use(output)
-        if isinstance(node.op, Scatter):
-            items, lookup = domain.operands(use)[0].indices, node.op.lookup
-            shared = [ZERO if dim is None else items[dim] for dim in lookup.dims]
-            writes[output] = access(output, range(output.ndim), shared, lookup.indexed)
-        else:
-            writes[output] = access(output, range(output.ndim), use.indices)
-    reads = {}
+    def axes_behind(indices: Sequence[Use]) -> frozenset[int]:
+        found = set[int]()
+        for use in domain.cone(indices):
+            if domain.is_total(use.value) or domain.is_scan(use.value):
+                found.update(domain.axes_of(use.value))
+            found.update(reads[use].axes if use in reads else ())
+        return frozenset(found)
+
+    reads: dict[Use, Access] = {}
     for use in domain.uses:
         value, indices = use
         maker = graph.producers.get(value)
@@ -228,7 +222,18 @@ def space_of(domain: Domain, segment: Segment) -> Space:
             shared = [ZERO if dim is None else indices[dim] for dim in maker.op.lookup.dims]
             ranges = tuple(_range(indices[dim], 0, value.shape[dim]) for dim in domain.outside(use))
             whole = access(*table_of(graph, maker), shared, maker.op.lookup.indexed)
-            reads[use] = replace(whole, ranges=ranges)
+            index_axes = axes_behind(domain.operands(use))
+            reads[use] = replace(whole, ranges=ranges, index_axes=index_axes)
+    writes = {}
+    for output in graph.outputs:
+        node, use = graph.producers[output], domain.use(output)
+        if isinstance(node.op, Scatter):
+            items, lookup = domain.operands(use)[0].indices, node.op.lookup
+            shared = [ZERO if dim is None else items[dim] for dim in lookup.dims]
+            table = access(output, range(output.ndim), shared, lookup.indexed)
+            writes[output] = replace(table, index_axes=axes_behind(domain.operands(use)[1:]))
+        else:
+            writes[output] = access(output, range(output.ndim), use.indices)
     space = _merged(Space(domain, segment, dict(enumerate(domain.extents)), reads, writes))
     return _grouped(space) if domain.reindexes else space
 
@@ -239,7 +244,8 @@ def _range(index: Index, start: int, stop: int) -> Range:
 
 def _merged(space: Space) -> Space:
     """Orders the axes as the largest tensor has them, and joins those that all tensors allow."""
-    lead = max(reversed(space.accesses), key=space.size)
+    direct = [each for each in space.accesses if each.tensor and not each.indexed]
+    lead = max(reversed(direct or space.accesses), key=space.size)
     order = sorted(space.extents, key=lambda axis: -lead.strides.get(axis, math.inf))
     extents: dict[int, int] = {}
     for axis in reversed(order):

@@ -33,6 +33,7 @@ _MOST_NARROW_STEPS = 20
 _SHORT_COLUMN, _LONG_COLUMN = 8, 4096
 _SECTOR_PAIR = 32
 """Elements of a half type, which memory delivers together."""
+_SHORT_ROW = 16
 _OUTER_PRODUCT_STEPS = 8
 _BUSY_THREADS = 512
 """For each multiprocessor. With fewer, a kernel takes as long as one thread does."""
@@ -116,9 +117,9 @@ def choose(space: Space, target: Target) -> Tiling:
         return next(x for x in tilings if x.width <= 2 or not _outruns_cache(space, x))
     count = positions(space, reduced, width)
     loaded = (
-        x.tensor.dtype.itemsize * (width if space.along in x.strides else 1)
+        x.tensor.dtype.itemsize * (width if space.along in x.axes else 1)
         for x in space.reads.values()
-        if x.tensor and not x.strides.keys().isdisjoint(reduced)
+        if x.tensor and not x.axes.isdisjoint(reduced)
     )
     step_bytes = max(sum(loaded), 2 * width)
     if space.along in reduced:
@@ -145,7 +146,10 @@ def _pointwise(space: Space, width: int, axes: tuple[int, ...]) -> Tiling:
     steps = 2 if width >= 4 else 4
     is_outer_product = len(axes) == 2 and not any(map(space.is_large, reads))
     if (len(axes) > 2 or is_outer_product) and len(reads) > 1 and not space.skew:
-        shared = {axis: sum(axis not in x.strides for x in reads) for axis in reversed(axes[:-1])}
+        # A warp needs the axis before the last one too, if that is short.
+        is_short = len(axes) > 2 and space.extents[axes[-1]] < _SHORT_ROW
+        free = reversed(axes[: -2 if is_short else -1])
+        shared = {axis: sum(axis not in x.axes for x in reads) for axis in free}
         axis = max(shared, key=shared.__getitem__)
         extent = space.extents[axis]
         is_mostly_shared = axis == axes[-2] and 2 * shared[axis] > len(reads)
@@ -274,7 +278,7 @@ def _outruns_cache(space: Space, tiling: Tiling) -> bool:
         return False
     for access in space.accesses:
         # A lookup along its table's rows, as in a flip, mostly reads neighbours.
-        stride = access.stride(along) or int(1 in access.indexed)
+        stride = access.stride(along) or int(along in access.index_axes)
         if not access.tensor or not stride or access.groups:
             continue
         if space.is_shifted(access, along, tiling.width):
@@ -282,7 +286,7 @@ def _outruns_cache(space: Space, tiling: Tiling) -> bool:
         piece = access.piece(along, tiling.width) or 1
         if piece < tiling.width:
             reach = WARP * tiling.width * stride * access.tensor.dtype.itemsize
-            shared_by = tiling.steps if access.strides.keys().isdisjoint(tiling.inner) else 1
+            shared_by = tiling.steps if access.axes.isdisjoint(tiling.inner) else 1
             lines += min(reach / _LINE, WARP) / piece / shared_by
     # A row's last vector would take a branch for each piece.
     if lines and space.extents[along] % tiling.width and not space.extents[along] % 2:

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
 
 from fuser_dist.ir.dtypes import HALVES, widened
-from fuser_dist.ir.graph import Node, Value
-from fuser_dist.ir.ops import Accumulate, Concat, Elementwise, Full, Iota, Take
+from fuser_dist.ir.graph import Value
+from fuser_dist.ir.ops import Concat, Elementwise, Full, Iota, Take
 from fuser_dist.kernel.builder import KernelBuilder
 from fuser_dist.kernel.elementwise import (
     already_rounded,
@@ -19,13 +18,12 @@ from fuser_dist.kernel.elementwise import (
     elementwise,
 )
 from fuser_dist.kernel.expressions import Buffer, Expression, Operand, convert, lift, select
-from fuser_dist.kernel.grid import ATOMICS
-from fuser_dist.kernel.threads import CheckIndex
 from fuser_dist.schedulers.access import Access
-from fuser_dist.schedulers.nest.bounds import Bounds, bounds_in, narrowed_nodes
+from fuser_dist.schedulers.nest.bounds import bounds_in, narrowed_nodes
 from fuser_dist.schedulers.nest.domain import Use
 from fuser_dist.schedulers.nest.draws import WORDS, shared_draws
-from fuser_dist.schedulers.nest.indexer import Indexer, Indices, Vectors, zero
+from fuser_dist.schedulers.nest.indexer import Indexer, Indices, Vectors
+from fuser_dist.schedulers.nest.lookups import Lookups
 from fuser_dist.schedulers.nest.ops import Scatter
 from fuser_dist.schedulers.nest.space import Space
 from fuser_dist.schedulers.nest.staging import Stage
@@ -56,9 +54,9 @@ class Values:
         self._domain, self._producers = space.domain, space.domain.graph.producers
         self._rounded = already_rounded(space.domain.graph)
         self._reciprocals = constant_reciprocals(space.domain.graph)
-        self._bounds = bounds_in(space.domain.graph)
-        self._narrowed = narrowed_nodes(space.domain.graph, self._bounds)
-        self._scalars: dict[tuple[Node, str], Expression] = {}
+        bounds = bounds_in(space.domain.graph)
+        self._narrowed = narrowed_nodes(space.domain.graph, bounds)
+        self._lookups = Lookups(build, indexer, vectors, bounds)
         self._draws = shared_draws(space, vectors)
         self._constants = {
             node.result: constant(build, node)
@@ -69,7 +67,7 @@ class Values:
     def registers(
         self, roots: Sequence[Use], steps: int, known: Collection[Use] = ()
     ) -> dict[Use, Buffer]:
-        """For all that `roots` read and that can be loaded a vector at a time. Alternatives, such
+        """For all that `roots` read and that is known before the passes are. Alternatives, such
         as the two halves of a rolled tensor, share theirs."""
         groups: list[list[Use]] = []
         for use in self._domain.cone(roots, known):
@@ -78,7 +76,7 @@ class Values:
                 continue
             if group := next((each for each in groups if self._can_join(access, each)), None):
                 group.append(use)
-            elif not access.indexed or self._looks_up_vectors(use):
+            elif not self._follows_totals(use):
                 groups.append([use])
         found: dict[Use, Buffer] = {}
         for group in groups:
@@ -87,33 +85,31 @@ class Values:
             found |= dict.fromkeys(group, registers)
         return found
 
-    def load(self, at: Position) -> None:
+    def rounds(self, loaded: Collection[Use]) -> list[list[Use]]:
+        """The loads, with each lookup in a later round than those that give its indices."""
+        depths: dict[Use, int] = {}
+        for use in self._domain.cone(loaded):
+            operands = [] if self._domain.is_total(use.value) else self._domain.operands(use)
+            depths[use] = max((depths[x] + (x in loaded) for x in operands), default=0)
+        levels = sorted({depths[use] for use in loaded})
+        return [[use for use in loaded if depths[use] == level] for level in levels]
+
+    def load(self, at: Position, uses: Iterable[Use]) -> None:
+        """Into their registers `at` a position."""
         groups: dict[Buffer, list[Use]] = {}
-        for use, registers in at.loaded.items():
-            groups.setdefault(registers, []).append(use)
+        for use in uses:
+            groups.setdefault(at.loaded[use], []).append(use)
         for registers, group in groups.items():
             accesses = [self._space.reads[each] for each in group]
-            use, access = group[0], accesses[0]
-            start = at.step * self._lanes(access)
-            if self.stage and self._is_staged(access):
+            start = at.step * self._lanes(accesses[0])
+            if self.stage and self._is_staged(accesses[0]):
                 with self._build.loop("i", self._vectors.width, unroll=True) as lane:
-                    element = self.stage.element(access, at.indices, lane)
+                    element = self.stage.element(accesses[0], at.indices, lane)
                     self._build.assign(registers[start + lane], element)
-                continue
-            if not access.indexed:
+            elif accesses[0].indexed:
+                self._look_up(group[0], at, start)
+            else:
                 self._indexer.load(accesses, registers, start, at.indices, self._vectors)
-                continue
-            exists = self._indexer.is_within(access.ranges, at.indices, self._vectors)
-            indices = [
-                select(exists, x, 0) for x in self.compute(self._domain.operands(use), at, 0)
-            ]
-            with self._looked_up(self._producers[use.value], indices) as within:
-                self._indexer.load(accesses, registers, start, at.indices, self._vectors, within)
-            with (
-                self._build.otherwise(),
-                self._build.loop("i", self._lanes(access), unroll=True) as lane,
-            ):
-                self._build.assign(registers[start + lane], zero(registers.dtype))
 
     def compute(self, roots: Sequence[Use], at: Position, lane: Operand) -> list[Expression]:
         """One lane of each root, in its compute type or, for a small integer, in 32 bits."""
@@ -140,7 +136,7 @@ class Values:
         """Adds to what is known `at` the outer indices, which is the same along the inner axes."""
         wanted = steady_parts(self._space, roots, inner, at.known)
         at = replace(at, loaded=self.registers(wanted, 1, at.known))
-        self.load(at)
+        self.load(at, at.loaded)
         return {**at.known, **dict(zip(wanted, self.vectors(wanted, at), strict=True))}
 
     def stored(self, output: Value) -> list[Use]:
@@ -159,7 +155,7 @@ class Values:
         """Loads for the outputs, computes and stores them, outside the passes over a row."""
         roots = self.roots(outputs)
         at = Position(indices, loaded=self.registers(roots, 1))
-        self.load(at)
+        self.load(at, at.loaded)
         vectors = dict(zip(roots, self.vectors(roots, at), strict=True))
         for output in outputs:
             self.store(output, vectors, at)
@@ -174,21 +170,22 @@ class Values:
                 )
         elif not indices:
             self._indexer.store(access, items, at.indices, self._vectors)
-        elif access.is_vector(self._vectors.axis, self._vectors.width) and not any(
-            map(self._varies, self.stored(output)[1:])
-        ):
-            with self._looked_up(node, [index[0] for index in indices]) as within:
-                self._scatter(node, items, at.indices, self._vectors, within)
         else:
-            with (
-                self._build.loop("i", self._vectors.width, unroll=True) as lane,
-                self._looked_up(node, [index[lane] for index in indices]) as within,
-            ):
-                item = self._build.registers("item", items.dtype, 1)
-                self._build.assign(item[0], items[lane])
-                self._scatter(
-                    node, item, self._vectors.shifted(at.indices, lane), Vectors(None, 1), within
-                )
+            self._lookups.scatter(node, access, items, indices, at.indices)
+
+    def _look_up(self, use: Use, at: Position, start: Expression) -> None:
+        node, access, registers = self._producers[use.value], self._space.reads[use], at.loaded[use]
+        operands, lookups = self._domain.operands(use), self._lookups
+        if not lookups.is_by_lanes(access):
+            indices = self.compute(operands, at, 0)
+            lookups.vector(
+                node, access, indices, at.indices, registers, (start, self._lanes(access))
+            )
+            return
+        with self._build.loop("i", self._vectors.width, unroll=True) as lane:
+            indices = self.compute(operands, at, lane)
+            taken = lookups.element(node, access, indices, at.indices, lane, lift(True))
+            self._build.assign(registers[start + lane], taken)
 
     def _lanes_of(self, roots: Sequence[Use], at: Position, width: int) -> list[Buffer]:
         build = self._build
@@ -197,16 +194,6 @@ class Values:
             for registers, value in zip(results, self.compute(roots, at, lane), strict=True):
                 build.assign(registers[lane], convert(value, registers.dtype))
         return results
-
-    def _scatter(
-        self, node: Node, items: Buffer, at: Indices, vectors: Vectors, within: Sequence[Expression]
-    ) -> None:
-        access = self._space.writes[node.result]
-        if isinstance(node.op, Accumulate):
-            memory = self._indexer.tensors[node.result].at(self._indexer.offset(access, at, within))
-            self._build.do(ATOMICS[node.op.operator, items.dtype](vectors.width, memory, items))
-        else:
-            self._indexer.store(access, items, at, vectors, within)
 
     def _element(
         self, use: Use, operands: Sequence[Expression], at: Position, lane: Expression
@@ -222,7 +209,7 @@ class Values:
         match node.op:
             case Elementwise() if node in self._reciprocals:
                 build.comment(node.source)
-                factor = self._scalar(node, "reciprocal", self._reciprocals[node], type)
+                factor = self._indexer.scalar(node, "reciprocal", self._reciprocals[node], type)
                 return build.let(value.name, operands[0] * factor)
             case Elementwise():
                 build.comment(node.source)
@@ -235,7 +222,7 @@ class Values:
             case Iota(start) if access:
                 offset = self._indexer.offset(access, self._vectors.shifted(at.indices, lane))
                 type = node.result.dtype
-                return convert(offset, type) + self._scalar(node, "start", start, type)
+                return convert(offset, type) + self._indexer.scalar(node, "start", start, type)
             case Concat() if access:
                 chosen = convert(operands[-1], type)
                 for span, part in zip(access.ranges, operands, strict=True):
@@ -244,17 +231,10 @@ class Values:
                         is_here = self._indexer.is_within([span], at.indices, self._vectors, lane)
                         chosen = build.let(value.name, select(is_here, convert(part, type), chosen))
                 return chosen
-            case Take() if access and access.tensor:
-                taken = build.variable(value.name, convert(zero(value.dtype), type))
+            case Take() if access:
                 # A row that does not exist has reduced nothing, so its totals are no indices.
-                is_real = at.exists if self._follows_totals(use) else lift(True)
-                is_real &= self._indexer.is_within(access.ranges, at.indices, self._vectors, lane)
-                with build.when(is_real), self._looked_up(node, operands) as within:
-                    offset = self._indexer.offset(
-                        access, self._vectors.shifted(at.indices, lane), within
-                    )
-                    build.assign(taken, convert(self._indexer.tensors[access.tensor][offset], type))
-                return taken
+                taken = self._lookups.element(node, access, operands, at.indices, lane, at.exists)
+                return convert(taken, type)
         return operands[0]
 
     def _draw_position(self, use: Use, at: Position, lane: Expression) -> Expression:
@@ -262,37 +242,6 @@ class Values:
         word = lane % WORDS
         first = self._vectors.shifted(at.indices, lane - word)
         return (self._indexer.offset(self._draws[use], first) & -WORDS) | convert(word, torch.int64)
-
-    @contextmanager
-    def _looked_up(self, node: Node, indices: Sequence[Expression]) -> Iterator[list[Expression]]:
-        """Checks the indices, and is entered with them if they fall in this tile of the table."""
-        assert isinstance(node.op, Take | Scatter)
-        build, lookup = self._build, node.op.lookup
-        table = node.operands[0] if isinstance(node.op, Take) else node.result
-        inside, within = lift(True), []
-        values = node.operands[-len(indices) :]
-        for value, index, extent, start, dim in zip(
-            values, indices, lookup.extents, lookup.starts, lookup.indexed, strict=True
-        ):
-            if not self._bounds[value].is_within(Bounds(0, extent - 1)):
-                limit = self._scalar(node, f"limit_{dim}", extent)
-                build.do(CheckIndex(convert(index, torch.int64), limit))
-            if table.shape[dim] != extent:
-                first = self._scalar(node, f"first_{dim}", start)
-                index = build.let("row", convert(index, torch.int64) - first)
-                rows = self._scalar(node, f"rows_{dim}", table.shape[dim])
-                inside &= (index >= 0) & (index < rows)
-            within.append(index)
-        with build.when(inside):
-            yield within
-
-    def _scalar(
-        self, node: Node, name: str, value: float, type: torch.dtype = torch.int64
-    ) -> Expression:
-        """One argument for all passes, so that the compiler can keep what follows from it."""
-        if (node, name) not in self._scalars:
-            self._scalars[node, name] = self._build.scalar(name, value, type)
-        return self._scalars[node, name]
 
     def _can_join(self, access: Access, group: Sequence[Use]) -> bool:
         others = [self._space.reads[use] for use in group]
@@ -303,20 +252,9 @@ class Values:
         own, theirs = (self._indexer.piece(each, self._vectors) for each in (access, others[0]))
         return own is not None and own == theirs
 
-    def _looks_up_vectors(self, use: Use) -> bool:
-        """Whether all lanes have the same indices, and lie in the same part of a concatenation."""
-        axis, width = self._vectors.axis, self._vectors.width
-        is_whole = all(each.is_uniform(axis, width) for each in self._space.reads[use].ranges)
-        return is_whole and not any(map(self._varies, self._domain.operands(use)))
-
     def _lanes(self, access: Access) -> int:
-        return self._vectors.width if self._vectors.axis in access.strides else 1
-
-    def _varies(self, root: Use) -> bool:
-        """Whether it differs between a vector's lanes, or is not known before the passes are."""
-        reads = (self._space.reads.get(use) for use in self._domain.cone([root]))
-        runs_along = any(access and self._vectors.axis in access.strides for access in reads)
-        return runs_along or self._follows_totals(root)
+        moves = self._vectors.axis in access.strides or self._lookups.is_by_lanes(access)
+        return self._vectors.width if moves else 1
 
     def _follows_totals(self, root: Use) -> bool:
         domain = self._domain

@@ -40,8 +40,8 @@ that multiplies by a weight.
 
 Average pooling is translated where its windows cover the image once, `adaptive_max_pool2d` for a
 whole image, and `upsample_nearest2d` by powers of two. With no mesh, so is pooling with windows of
-up to 3 x 3, and for contiguous images linear and bilinear interpolation and pads that reflect or
-replicate.
+up to 3 x 3, and for contiguous images `F.unfold`, linear and bilinear interpolation, and pads that
+reflect or replicate.
 
 | Kind | Ops |
 |---|---|

@@ -214,6 +214,8 @@ for mode in ("reflect", "replicate"):
 sample("bilinear", lambda x: F.interpolate(x, scale_factor=(2, 1.6), mode="bilinear"), IMAGES)
 sample("corners", lambda x: F.interpolate(x, (1, 9), mode="bilinear", align_corners=True), IMAGES)
 sample("linear_line", lambda x: F.interpolate(x, 4, mode="linear"), CUBE)
+sample("im2col", lambda x: F.unfold(x, (3, 2), (1, 2), (1, 2), (2, 1)).softmax(1), IMAGES)
+sample("im2col_of_one_image", lambda x: F.unfold(x[0], 2, stride=2), IMAGES)
 sample("adaptive_pool", lambda x: [F.adaptive_avg_pool2d(x, n) for n in (2, (3, 4))], IMAGES)
 sample("global_max_pool", lambda x: F.adaptive_max_pool2d(x.relu() * (x < 0.3), 1, True), IMAGES)
 sample("average_pool", lambda x: (F.avg_pool2d(x, (2, 3)), F.avg_pool2d(x, 3)), IMAGES)

@@ -59,7 +59,8 @@ def test_inlined_views_keep_the_widest_vectors(name):
 
 @pytest.mark.sampled(every=7)
 @pytest.mark.parametrize("name", [name for name in PROGRAMS if PROGRAMS[name].has_step])
-def test_each_program_in_generated_kernels(name):
+def test_each_program_in_generated_kernels(monkeypatch, name):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     module, inputs = Case(PROGRAMS[name], "tiny", True, torch.float32).build(torch.device("cpu"))
     check(module, inputs, backend=KERNELS)
 

@@ -88,6 +88,11 @@ class Matrices:
         ]
         if 0 in moving or (moving and 1 not in moving):
             return None
+        # A lone row or column gets the stride that a next one would have. With a stride of 1
+        # cuBLAS would find it unaligned, and take a slower kernel.
+        if len(moving) == 1:
+            is_row = bool(proper(view, groups[2]))
+            strides = (strides[0], shape[2], 1) if is_row else (strides[0], 1, shape[1])
         return View(view.buffer, shape, strides, view.offset)
 
     def worth_padding(self, left: View, right: View) -> list[int]:

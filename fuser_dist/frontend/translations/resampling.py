@@ -1,4 +1,5 @@
-"""Ops that read each pixel from a few others: padding with an image's pixels, and interpolation.
+"""Ops that read each pixel from a few others: padding with an image's pixels, interpolation and
+unfolding.
 
 They are lookups at computed positions, and most of their gradients are atomic scatters, as ATen's
 are.
@@ -118,3 +119,29 @@ def interpolate(
         shares = call.term(build.unsqueeze(share.value, range(2, x.ndim - dim + 1)))
         x = call.term(build.reduce("sum", (pairs.to(wide) * shares).value, [dim]))
     return x
+
+
+@translates("im2col", computes=False)
+def unfold(
+    call: Call,
+    x: Term,
+    window: Sequence[int],
+    dilation: Sequence[int],
+    padding: Sequence[int],
+    stride: Sequence[int],
+) -> Value | None:
+    """For each channel and each place within a window, that pixel of all the windows."""
+    if not has_whole_planes(call):
+        return None
+    build, positions, are_inside = call.build, dict[int, Term](), list[Term]()
+    for side, dim in enumerate((-2, -1)):
+        span = dilation[side] * (window[side] - 1) + 1
+        count = (x.shape[dim] + 2 * padding[side] - span) // stride[side] + 1
+        start = call.term(build.iota((count, *[1] * (1 - side)))) * stride[side] - padding[side]
+        position = start + call.term(build.iota((window[side], *[1] * (3 - side)))) * dilation[side]
+        positions[dim] = _clamped(position, x.shape[dim])
+        are_inside.append(positions[dim].apply("eq", position))
+    pixels = _pixels(x, positions)
+    if any(padding):
+        pixels = (are_inside[0] & are_inside[1]).where(pixels, call.tensor(0, x.dtype))
+    return build.reshape(pixels.value, call.shape)

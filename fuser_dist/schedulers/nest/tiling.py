@@ -28,7 +28,7 @@ _USUAL_BYTES, _HELD_BYTES = 192, 256
 _MOST_STEPS = 6
 _MOST_ROW_STEPS = 12
 """Where more steps save reading a row again."""
-_MOST_COLUMN_STEPS = 12
+_USUAL_COLUMN_STEPS, _MOST_COLUMN_STEPS = 4, 12
 _MOST_NARROW_STEPS = 20
 _SHORT_COLUMN, _LONG_COLUMN = 8, 4096
 _SECTOR_PAIR = 32
@@ -190,10 +190,14 @@ def _spread(space: Space, width: int, axes: tuple[int, ...], target: Target) -> 
 def _most_steps(space: Space, width: int) -> int:
     """Each step is unrolled, and that of a skewed row has the code for its ends too."""
     if space.along not in space.reduced:
-        return _MOST_COLUMN_STEPS if _passes(space) > 1 else _SHORT_COLUMN
+        return _column_steps(space)
     if width < 4:
         return _MOST_NARROW_STEPS
     return _MOST_ROW_STEPS if _passes(space) > 1 and not space.skew else _MOST_STEPS
+
+
+def _column_steps(space: Space) -> int:
+    return _MOST_COLUMN_STEPS if _passes(space) > 1 else _SHORT_COLUMN
 
 
 def _usual_steps(count: int, width: int, step_bytes: int, target: Target) -> int:
@@ -222,7 +226,7 @@ def _row_threads(count: int, usual: int) -> int:
 def _column_threads(space: Space, count: int, columns: int, width: int) -> int:
     """Down a column of so many positions. Many short ones need few threads to merge their sums."""
     if columns >= _MANY_COLUMNS:
-        count = 1 if count <= _SHORT_COLUMN else -(-count // 4)
+        count = 1 if count <= _column_steps(space) else -(-count // _USUAL_COLUMN_STEPS)
     is_turned = any(space.is_turnable(x) and space.is_large(x) for x in space.accesses)
     across = WARP // 2 if width == 8 or is_turned else WARP
     if count >= _LONG_COLUMN and not is_turned and not space.domain.scans:

@@ -16,10 +16,11 @@ import linecache
 import re
 import types
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, Protocol, TypeVar
+from unittest import mock
 
 import torch
 from torch import fx, nn
@@ -84,9 +85,10 @@ class Callback:
 
     def __init__(
         self,
-        backend: Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]],
+        backend: type,
         listener: Callable[[], Listener | None],
     ) -> None:
+        """`backend` is made from a graph and its examples, and sets the callback aside to run it."""
         _prepare()
         self._backend, self._listener = backend, listener
         self._has_graph = False
@@ -126,6 +128,7 @@ class Callback:
             our_settings(),
             all_guarded() as writes,
             idle_hooks_unguarded(),
+            _graphs_called_directly(self._backend),
             traces.adding_to(frame.f_code),
         ):
             result = self._convert(frame, cache_entry, torch._dynamo.hooks.Hooks(), frame_state)
@@ -139,7 +142,8 @@ class Callback:
     def _compile(self, module: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
         self._has_graph = True
         guard_global_hooks()
-        return self._backend(module, examples)
+        graph: Callable[..., Any] = self._backend(module, examples)
+        return graph
 
 
 _passed_over: set[types.CodeType] = set()
@@ -206,6 +210,16 @@ def is_wrapped_number(node: fx.Node) -> bool:
 def _prepare() -> None:
     torch._dynamo.eval_frame.TorchPatcher.patch()
     torch._dynamo.allow_in_graph(whole)
+
+
+def _graphs_called_directly(backend: type) -> AbstractContextManager[Any]:
+    """Dynamo would wrap each in `disable`, which takes a fifteenth of a small call."""
+    disable = torch._dynamo.decorators.disable
+
+    def unless_ours(function: Any = None, *options: Any, **named: Any) -> Any:
+        return function if isinstance(function, backend) else disable(function, *options, **named)
+
+    return mock.patch.object(torch._dynamo.decorators, "disable", unless_ours)
 
 
 def _is_never_traced(frame: Any) -> bool:

@@ -70,14 +70,18 @@ class Graph:
         self._plan: Plan = Steps(stretch, parts, {}) if first else Piece(stretch)
         self._is_checked = self._has_local_shards = False
 
+    @dynamo.untraced
     def __call__(self, *arguments: Any) -> Any:
         invocation = current.get()
         assert invocation is not None
+        callback = dynamo.set_callback(None)
         try:
             return self.run(arguments, invocation)
         except FuserError as error:
             invocation.refusal = error
             raise
+        finally:
+            dynamo.set_callback(callback)
 
     def run(self, arguments: Sequence[Any], invocation: Invocation) -> Any:
         if not self._is_checked:

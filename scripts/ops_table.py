@@ -40,8 +40,8 @@ that multiplies by a weight.
 
 Average pooling is translated where its windows cover the image once, `adaptive_max_pool2d` for a
 whole image, and `upsample_nearest2d` by powers of two. With no mesh, so is pooling with windows of
-up to 3 x 3, and for contiguous images `F.unfold`, linear and bilinear interpolation, and pads that
-reflect or replicate.
+up to 3 x 3, and for contiguous images max pooling of up to 49 pixels, `F.unfold`, linear and
+bilinear interpolation, and pads that reflect or replicate.
 
 | Kind | Ops |
 |---|---|
@@ -52,7 +52,10 @@ reflect or replicate.
 - A reshape or a slice joins the elementwise ops and reductions on both sides of it, unless no loops
   run along both shapes, as from `[6, 4]` to `[4, 6]`, or the slice picks among a norm's rows.
 - A concatenation, `stack`, `roll` or pad of up to 8 parts joins the work that reads it. A part that
-  is a lookup, or has a reduction of its own, is stored first.
+  has a reduction of its own is stored first.
+- A lookup joins the work that reads it. The elementwise work that makes its table is done on the
+  items instead, unless they are far more than its entries.
+- With no collective in a program, work of one shape of up to 2^19 elements shares a launch.
 - A `cumsum` joins elementwise work, and reductions along the same dimension.
 - A norm's backward includes the sums for its weight and bias, which are added in a fixed order,
   unless the rows are transposed or do not fit in registers.

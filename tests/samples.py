@@ -227,6 +227,9 @@ for name, options in {
 }.items():
     sample(f"{name}_max_pool", partial(_max_pool, **options), IMAGES)
     sample(f"{name}_average_pool", partial(_average_pools, **options), IMAGES)
+sample(
+    "wide_max_pool", partial(_max_pool, kernel_size=4, stride=3, padding=1, ceil_mode=True), IMAGES
+)
 sample("instance_norm", lambda x, w, b: F.instance_norm(x, weight=w, bias=b), IMAGES, "f4", "f4")
 sample("celu", lambda x: F.celu(x, 0.5), X)
 sample("kl_div", lambda x, y: F.kl_div(x, (y - 0.3).relu().detach(), reduction="sum"), X, "p5x7")

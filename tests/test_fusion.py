@@ -177,9 +177,11 @@ def test_strided_loads_narrow_the_vector():
 
 
 @pytest.mark.parametrize("fill", [-math.inf, math.nan, 0.0])
-def test_a_max_pool_chooses_atens_pixel_among_equals(fill):
+@pytest.mark.parametrize("window", [(3, 2, 1), (5, 1, 2), ((4, 7), 3, (2, 1))], ids=str)
+def test_a_max_pool_chooses_atens_pixel_among_equals(window, fill):
     x = torch.randn(2, 3, 7, 8).masked_fill(torch.rand(2, 3, 7, 8) < 0.7, fill).requires_grad_()
-    check(lambda x: F.max_pool2d(x, 3, 2, 1, return_indices=True), [x], backend=KERNELS)
+    result = check(lambda x: F.max_pool2d(x, *window, return_indices=True), [x], backend=KERNELS)
+    assert "ExprEval" not in result.runs_as()
 
 
 SLIDING = {

@@ -88,7 +88,7 @@ class Callback:
         backend: type,
         listener: Callable[[], Listener | None],
     ) -> None:
-        """`backend` is made from a graph and its examples, and sets the callback aside to run it."""
+        """A `backend` is made from a graph and examples, and sets the callback aside to run it."""
         _prepare()
         self._backend, self._listener = backend, listener
         self._has_graph = False

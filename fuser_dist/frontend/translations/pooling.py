@@ -1,5 +1,5 @@
 """Pooling of images. Windows that cover an image once are a reduction, and small ones that slide
-are sums or maxima of slices. ATen takes the rest."""
+are sums or maxima of slices. Wider ones are maxima of lookups. ATen takes the rest."""
 
 from __future__ import annotations
 
@@ -11,8 +11,9 @@ from dataclasses import dataclass
 import torch
 
 from fuser_dist.frontend.call import Call
-from fuser_dist.frontend.translations.images import is_whole_image
-from fuser_dist.frontend.translations.reductions import with_argument
+from fuser_dist.frontend.translations.images import has_whole_planes, is_whole_image
+from fuser_dist.frontend.translations.reductions import winner_among, with_argument
+from fuser_dist.frontend.translations.resampling import clamped, pixels_at, window_numbers
 from fuser_dist.frontend.translations.shapes import pad
 from fuser_dist.frontend.translations.table import translates
 from fuser_dist.ir.dtypes import widened
@@ -20,6 +21,8 @@ from fuser_dist.ir.graph import Value
 from fuser_dist.ir.term import Term
 
 _WIDEST_SLIDING = 3
+_LARGEST_LOOKED_UP = 49
+"""The pixels of a window."""
 
 
 @dataclass(frozen=True)
@@ -168,8 +171,10 @@ def max_pool(
 ) -> list[Term] | None:
     """As in ATen, the first of equal maxima is chosen, and the last NaN."""
     windows = Windows(call, window, stride, padding)
-    if not windows.are_small or max(dilation) > 1:
+    if max(dilation) > 1:
         return None
+    if not windows.are_small:
+        return _max_of_lookups(call, x, windows)
     (top, left), width = windows.starts, windows.columns.window
     largest = call.tensor(-math.inf, x.dtype)
     place = ((-top).apply("maximum", 0) * width + (-left).apply("maximum", 0)).to(torch.int8)
@@ -179,6 +184,26 @@ def max_pool(
     largest, place = largest.with_gradient_of(windows.sums(x, place)), place.to(torch.int64)
     row, column = top + place.apply("floor_divide", width), left + place.apply("remainder", width)
     return [largest, row * x.shape[-1] + column]
+
+
+def _max_of_lookups(call: Call, x: Term, windows: Windows) -> list[Term] | None:
+    """A place in the padding reads the nearest pixel, which its window has anyway."""
+    area, width = windows.rows.window * windows.columns.window, x.shape[-1]
+    if not has_whole_planes(call) or area > _LARGEST_LOOKED_UP or x.shape[-2] * width >= 2**31:
+        return None
+    positions = {}
+    for dim, side in zip((-2, -1), windows.sides, strict=True):
+        start, within = window_numbers(call, dim, side.count, side.window)
+        positions[dim] = clamped(start * side.stride - side.padding + within, side.extent)
+    pixels, dims = pixels_at(x.detach(), positions), [x.ndim - 2, x.ndim - 1]
+    places = (positions[-2] * width + positions[-1]).to(torch.int32)
+    largest, index = (
+        call.term(call.build.squeeze(each.value, dims))
+        for each in (pixels.reduce("max", dims), winner_among(places, "max", pixels, dims, True))
+    )
+    planes = call.build.reshape(x.value, (*x.shape[:-2], x.shape[-2] * width))
+    chosen = call.build.take(planes, [index.value], [*range(x.ndim - 2), None])
+    return [largest.with_gradient_of(call.term(chosen)), index]
 
 
 @translates("adaptive_max_pool2d")

@@ -73,6 +73,13 @@ def position_of(operator: Operator, x: Term, dims: Sequence[int], last_nan: bool
     position, x = Term(x.build, x.build.positions(x.shape, dims)), x.detach()
     if math.prod(x.shape[dim] for dim in dims) < 2**31:
         position = position.to(torch.int32)
+    return winner_among(position, operator, x, dims, last_nan)
+
+
+def winner_among(
+    position: Term, operator: Operator, x: Term, dims: Sequence[int], last_nan: bool
+) -> Term:
+    """The same, where the elements have these positions."""
     is_nan = x.apply("ne", x)
     wins = x.apply("eq", x.reduce(operator, dims)) | is_nan
     ranks = is_nan.where(-position, position) if last_nan else position

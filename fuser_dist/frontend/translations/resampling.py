@@ -32,12 +32,19 @@ def _positions(call: Call, dim: int) -> Term:
     return positions.to(torch.int32) if call.shape[dim] < 2**30 else positions
 
 
-def _pixels(x: Term, positions: Mapping[int, Term]) -> Term:
+def pixels_at(x: Term, positions: Mapping[int, Term]) -> Term:
     return Places.at(x, {x.ndim + dim: positions[dim] for dim in sorted(positions)}).take()
 
 
-def _clamped(position: Term, extent: int) -> Term:
+def clamped(position: Term, extent: int) -> Term:
     return position.apply("maximum", 0).apply("minimum", extent - 1)
+
+
+def window_numbers(call: Call, dim: int, count: int, window: int) -> tuple[Term, Term]:
+    """Along a side, which counts from the end, each window's and each of its pixels'. They lie in
+    [a window's rows, its columns, the windows' rows, their columns]."""
+    windows, within = (count, *[1] * (-dim - 1)), (window, *[1] * (1 - dim))
+    return call.term(call.build.iota(windows)), call.term(call.build.iota(within))
 
 
 def _mirrored(position: Term, extent: int) -> Term:
@@ -47,9 +54,9 @@ def _mirrored(position: Term, extent: int) -> Term:
 def _pad(is_mirror: bool, call: Call, x: Term, widths: Sequence[int]) -> Term | None:
     if not has_whole_planes(call) or min(widths) < 0:
         return None
-    inside = _mirrored if is_mirror else _clamped
+    inside = _mirrored if is_mirror else clamped
     befores = tuple(zip(range(-1, -x.ndim, -1), widths[::2], strict=False))
-    padded = _pixels(x, {d: inside(_positions(call, d) - n, x.shape[d]) for d, n in befores})
+    padded = pixels_at(x, {d: inside(_positions(call, d) - n, x.shape[d]) for d, n in befores})
     if not is_mirror or any(call.shape[dim] + 2 > 2 * x.shape[dim] for dim, _ in befores):
         return padded
     op = CustomGradient(_Unmirroring(befores))
@@ -83,7 +90,7 @@ class _Unmirroring:
             pixel = Term(build, build.iota((shape[dim], *[1] * (-dim - 1))))
             place = (pixel <= before).where(before - pixel, before + 2 * (shape[dim] - 1) - pixel)
             conditions.append((place < g.shape[dim]) & place.apply("ne", before + pixel))
-            places[dim] = _clamped(place, g.shape[dim])
+            places[dim] = clamped(place, g.shape[dim])
         if places:
             kept = [None if dim - g.ndim in places else dim for dim in range(g.ndim)]
             indices = [build.broadcast(places[dim].value, shape) for dim in sorted(places)]
@@ -115,7 +122,7 @@ def interpolate(
         # A new dimension of two runs over each pixel's neighbours on this side.
         first, is_second = source.apply("floor"), call.term(build.iota((2, 1)))
         share = (is_second > 0).where(source - first, 1 - (source - first))
-        pairs = Places.at(x, {dim: _clamped(first.to(torch.int64) + is_second, extent)}).take()
+        pairs = Places.at(x, {dim: clamped(first.to(torch.int64) + is_second, extent)}).take()
         shares = call.term(build.unsqueeze(share.value, range(2, x.ndim - dim + 1)))
         x = call.term(build.reduce("sum", (pairs.to(wide) * shares).value, [dim]))
     return x
@@ -133,15 +140,15 @@ def unfold(
     """For each channel and each place within a window, that pixel of all the windows."""
     if not has_whole_planes(call):
         return None
-    build, positions, are_inside = call.build, dict[int, Term](), list[Term]()
-    for side, dim in enumerate((-2, -1)):
-        span = dilation[side] * (window[side] - 1) + 1
-        count = (x.shape[dim] + 2 * padding[side] - span) // stride[side] + 1
-        start = call.term(build.iota((count, *[1] * (1 - side)))) * stride[side] - padding[side]
-        position = start + call.term(build.iota((window[side], *[1] * (3 - side)))) * dilation[side]
-        positions[dim] = _clamped(position, x.shape[dim])
+    positions, are_inside = dict[int, Term](), list[Term]()
+    for dim in (-2, -1):
+        span = dilation[dim] * (window[dim] - 1) + 1
+        count = (x.shape[dim] + 2 * padding[dim] - span) // stride[dim] + 1
+        start, within = window_numbers(call, dim, count, window[dim])
+        position = start * stride[dim] - padding[dim] + within * dilation[dim]
+        positions[dim] = clamped(position, x.shape[dim])
         are_inside.append(positions[dim].apply("eq", position))
-    pixels = _pixels(x, positions)
+    pixels = pixels_at(x, positions)
     if any(padding):
         pixels = (are_inside[0] & are_inside[1]).where(pixels, call.tensor(0, x.dtype))
-    return build.reshape(pixels.value, call.shape)
+    return call.build.reshape(pixels.value, call.shape)

@@ -28,7 +28,7 @@ _USUAL_BYTES, _HELD_BYTES = 192, 256
 _MOST_STEPS = 6
 _MOST_ROW_STEPS = 12
 """Where more steps save reading a row again."""
-_USUAL_COLUMN_STEPS, _MOST_COLUMN_STEPS = 4, 12
+_MOST_COLUMN_STEPS = 12
 _MOST_NARROW_STEPS = 20
 _SHORT_COLUMN, _LONG_COLUMN = 8, 4096
 _SECTOR_PAIR = 32
@@ -226,7 +226,7 @@ def _row_threads(count: int, usual: int) -> int:
 def _column_threads(space: Space, count: int, columns: int, width: int) -> int:
     """Down a column of so many positions. Many short ones need few threads to merge their sums."""
     if columns >= _MANY_COLUMNS:
-        count = 1 if count <= _column_steps(space) else -(-count // _USUAL_COLUMN_STEPS)
+        count = 1 if count <= _column_steps(space) else -(-count // _SHORT_COLUMN)
     is_turned = any(space.is_turnable(x) and space.is_large(x) for x in space.accesses)
     across = WARP // 2 if width == 8 or is_turned else WARP
     if count >= _LONG_COLUMN and not is_turned and not space.domain.scans:
@@ -252,7 +252,9 @@ def _width(space: Space) -> int:
     looked_up = [x for x in space.accesses if x.indexed]
     # Lanes past the end hold zeros, which neither a reduction nor an index may see.
     allows_tail = along not in space.reduced and not looked_up
-    for width in (8, 4, 2):
+    # The narrower a vector, the fewer cache lines a warp touches to look one lane up.
+    is_by_lanes = any(along in x.index_axes and x.axes.intersection(space.reduced) for x in large)
+    for width in (4, 2) if is_by_lanes else (8, 4, 2):
         fits = space.extents[along] % width == 0 or (allows_tail and space.extents[along] > width)
         if fits and any(
             x.tensor and x.is_vector(along, width) and width * x.tensor.dtype.itemsize <= 16

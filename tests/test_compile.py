@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import fuser_dist
+from fuser_dist.frontend import trace
 from fuser_dist.frontend.traces import _traces
 from fuser_dist.runtime import calling
 from fuser_dist.runtime.graphs import Graph
@@ -330,13 +331,13 @@ def test_cublas_gets_aligned_extents_at_an_odd_length(layer, arguments, monkeypa
     assert_same_gradients(ours, eager)
 
 
-def test_new_shapes_leave_nothing_in_torchs_own_cache():
+def test_new_shapes_leave_a_bounded_number_of_results_in_torchs_own_cache(monkeypatch):
+    monkeypatch.setattr(trace, "MOST_FAKE_RESULTS", 5)
     compiled = fuser_dist.compile(lambda x: F.layer_norm(x, x.shape[-1:]) @ x.T)
-    before = len(FakeTensorMode.cache)
     for rows in range(2, 6):
         x = torch.randn(rows, 4, device=DEVICE)
         assert_near(compiled(x), F.layer_norm(x, (4,)) @ x.T)
-    assert len(FakeTensorMode.cache) == before
+    assert len(FakeTensorMode.cache) == 5
 
 
 def test_a_dispatch_mode_sees_only_what_runs_and_costs_one_trace():

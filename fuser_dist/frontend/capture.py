@@ -10,7 +10,7 @@ import torch
 
 from fuser_dist.frontend.draws import Draw
 from fuser_dist.frontend.importer import Importer
-from fuser_dist.frontend.trace import Trace, fake_results_forgotten
+from fuser_dist.frontend.trace import Trace, fake_results_bounded
 from fuser_dist.ir.graph import Graph
 
 
@@ -53,7 +53,7 @@ def capture(
     trace = Trace(device)
     floats = {stand_in(index): name for index, name in enumerate(float_names)}
     importer = Importer(trace, floats, draws_by_torch, on_mesh)
-    with fake_results_forgotten():
+    with fake_results_bounded():
         module = trace.record(lambda fakes: call(trace, fakes), tensors)
         graph = importer.translate(module, names)
     return Capture(

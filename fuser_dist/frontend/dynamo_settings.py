@@ -16,7 +16,7 @@ from fuser_dist.frontend.cached_calls import caches_honoured
 from fuser_dist.frontend.numbers import numbers_as_in_python
 from fuser_dist.frontend.parallel_styles import follows_dtensors_rules
 from fuser_dist.frontend.placing import redistribution_as_placing
-from fuser_dist.frontend.trace import fake_results_forgotten
+from fuser_dist.frontend.trace import fake_results_bounded
 from fuser_dist.frontend.wholes import dtensors_to_the_mode
 
 _SETTINGS = {
@@ -79,7 +79,7 @@ def our_settings() -> Iterator[None]:
         patch(torch._dynamo.convert_frame, "_is_registered_backend", lambda _: False, create=True),
         # It would time each trace's guards for its logs, after flushing the processor's caches.
         patch(torch._dynamo.guards, "profile_guard_manager", lambda *_: 0, create=True),
-        fake_results_forgotten(),
+        fake_results_bounded(),
         caches_honoured(),
         numbers_as_in_python(),
         _segments_counted_from_the_front(),

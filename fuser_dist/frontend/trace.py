@@ -36,6 +36,8 @@ NO_FAKE = (
     NotImplementedError,
 )
 _READS_VALUES = (torch.Tensor.tolist, torch.Tensor.numpy)
+MOST_FAKE_RESULTS = 4096
+"""Nearly all those of a whole model."""
 
 
 class NotCaptured(Unsupported):
@@ -124,16 +126,15 @@ class Trace:
 
 
 @contextmanager
-def fake_results_forgotten() -> Iterator[None]:
+def fake_results_bounded() -> Iterator[None]:
     """Torch caches them, so that like layers are traced faster. But it would keep them for
     every shape, for good."""
     cache = fake_tensor.FakeTensorMode.cache
-    earlier = len(cache)
     try:
         yield
     finally:
-        while len(cache) > earlier:
-            cache.popitem()
+        for oldest in list(cache)[:-MOST_FAKE_RESULTS]:
+            del cache[oldest]
 
 
 def is_fake(tensor: torch.Tensor) -> bool:

@@ -8,7 +8,7 @@ the weights and the conditioning:
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from fuser_dist.ir.builder import Builder
@@ -18,6 +18,7 @@ from fuser_dist.ir.ops.attention import Attention
 from fuser_dist.ir.ops.attention_scores import KEY, QUERY
 from fuser_dist.ir.ops.views import resized
 from fuser_dist.transforms.attention import is_float_cast
+from fuser_dist.transforms.substitution import substituted
 
 _ALIGNMENT = 16
 """In bytes, of the lines of a bias that attention reads quickly."""
@@ -78,16 +79,19 @@ def _widens(node: Node) -> bool:
 def _with_biases_stored(graph: Graph, places: Collection[int]) -> Graph:
     """Each steady bias with queries and keys gets a copy that lies as attention reads it."""
     steady = steady_values(graph, places)
-    build = Builder()
-    values = {x: build.input(x.name, x.type) for x in graph.inputs}
-    for node in graph.nodes:
-        operands, build.source = [values[x] for x in node.operands], node.source
-        if isinstance(node.op, Attention) and node.result not in steady:
-            for place, labels in enumerate(node.op.biases, 3):
-                if labels[-2:] == (QUERY, KEY) and node.operands[place] in steady:
-                    operands[place] = _stored(build, operands[place])
-        values.update(zip(node.results, build.repeat(node, operands), strict=True))
-    return build.finish(values[x] for x in graph.outputs)
+
+    def varies(node: Node) -> bool:
+        return isinstance(node.op, Attention) and node.result not in steady
+
+    def emit(build: Builder, node: Node, given: Sequence[Value]) -> Sequence[Value]:
+        assert isinstance(node.op, Attention)
+        operands = list(given)
+        for place, labels in enumerate(node.op.biases, 3):
+            if labels[-2:] == (QUERY, KEY) and node.operands[place] in steady:
+                operands[place] = _stored(build, operands[place])
+        return build.repeat(node, operands)
+
+    return substituted(graph, varies, emit)
 
 
 def _stored(build: Builder, bias: Value) -> Value:

@@ -6,10 +6,12 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fuser_dist
 from fuser_dist import cache
@@ -188,6 +190,30 @@ def test_a_users_function_in_the_graph_is_captured_in_each_process(restart, monk
         calls = {"allowed": lambda x, sinc=sinc: sinc(x), "method": lambda x: x.sinc()}
         function = calls.get(way, lambda x: torch.sinc(x))
         assert_near(fuser_dist.compile(function)(x), factor * x)
+
+
+@pytest.mark.parametrize("turns", [(False, True), (True, False)])
+def test_a_patch_of_what_torchs_function_calls_is_neither_missed_nor_kept(restart, turns):
+    x = torch.randn(5)
+    for is_patched in turns:
+        restart()
+        with mock.patch("torch.relu", (lambda x: 3 * x) if is_patched else torch.relu):
+            assert_near(fuser_dist.compile(lambda x: F.relu(x))(x), F.relu(x))
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+def test_attentions_result_lies_as_torchs_backend_has_it(restart, restarts):
+    def doubled_if_contiguous(x):
+        y = F.scaled_dot_product_attention(x, x, x)
+        y.contiguous().mul_(2)
+        return y
+
+    x, compiled = torch.randn(2, 5, 3, 8).transpose(1, 2), fuser_dist.compile(doubled_if_contiguous)
+    for backend in (SDPBackend.FLASH_ATTENTION, SDPBackend.MATH):
+        if restarts:
+            restart()
+        with sdpa_kernel(backend):
+            assert_near(compiled(x), doubled_if_contiguous(x))
 
 
 def test_a_capture_from_the_disk_writes_draws_and_reads_floats(restart, monkeypatch, device):

@@ -509,6 +509,12 @@ def test_a_pixels_neighbours_come_from_whole_vectors(width, dtype):
     assert ("around" in sources_of(result)[0]) == (width % 2 == 0)
 
 
+def test_a_shifted_row_of_an_odd_stride_is_not_read_past_its_end():
+    x, y = torch.randn(98, dtype=BF16).as_strided((3, 32), (33, 1)), torch.randn(40, 24, dtype=BF16)
+    result = check(lambda x, y: x[:, 7:-1][2] * y, [x, y], backend=KERNELS)
+    assert "around" not in sources_of(result)[0]
+
+
 def test_a_rows_slope_is_computed_once_and_its_positions_in_32_bits():
     def alibi(x):
         slopes = 2 ** -torch.arange(1.0, 5)[:, None, None]

@@ -162,6 +162,11 @@ def is_transform(node: fx.Node) -> bool:
     return bool(_TRANSFORM.search(name_of(node)))
 
 
+def may_attend(node: fx.Node) -> bool:
+    """Whether it calls torch's attention, or is a graph within the graph."""
+    return "attention" in name_of(node) or node.op == "get_attr"
+
+
 def reads_data(node: fx.Node) -> bool:
     """It gives the same memory as a tensor of its own, whose writes autograd does not count."""
     return node.target is getattr and node.args[1] == "data"

@@ -165,6 +165,14 @@ def modes() -> tuple[object, ...]:
     )
 
 
+def attention_backends() -> tuple[object, ...]:
+    """Torch's choice among them decides how the result of its attention lies in memory."""
+    cuda = torch.backends.cuda
+    switches = cuda.flash_sdp_enabled, cuda.mem_efficient_sdp_enabled, cuda.cudnn_sdp_enabled
+    are_enabled = (each() for each in (*switches, cuda.math_sdp_enabled))
+    return *are_enabled, *torch._C._get_sdp_priority_order()
+
+
 def is_transformed() -> bool:
     """Whether forward-mode differentiation or one of `torch.func`'s transforms is under way."""
     is_forward_mode = torch.autograd.forward_ad._current_level >= 0

@@ -20,6 +20,7 @@ from fuser_dist.frontend.stretch import (
     function_of,
     is_switch,
     is_transform,
+    may_attend,
     name_of,
     operands_of,
     refuse_placing,
@@ -29,6 +30,7 @@ from fuser_dist.frontend.stretch import (
 )
 from fuser_dist.frontend.trace import (
     NotCaptured,
+    attention_backends,
     is_ordinary,
     is_transformed,
     modes,
@@ -108,6 +110,7 @@ class Piece:
 
     def __init__(self, stretch: Stretch) -> None:
         self._stretch = stretch
+        self._attends = any(map(may_attend, stretch.nodes))
         self._plans: dict[Hashable, Bound | Steps] = {}
         self._fixed: tuple[int, ...] = ()
         """The places of the floats whose values are compiled in."""
@@ -142,7 +145,8 @@ class Piece:
         # As text, since 0.0 equals -0.0 and a NaN equals nothing.
         fixed = tuple(repr(arguments[place]) for place in self._fixed) if self._fixed else ()
         signature = self._signatures.of(arguments)
-        return signature, fixed, modes(), settings(), invocation.options, invocation.mesh
+        backends = self._attends and attention_backends()
+        return signature, fixed, modes(), backends, settings(), invocation.options, invocation.mesh
 
     def _plan(self, arguments: Sequence[Any], invocation: Invocation) -> Bound | Steps:
         plan: Bound | Steps

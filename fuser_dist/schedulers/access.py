@@ -47,8 +47,8 @@ class Access:
     groups: Groups | None = None
     index_axes: frozenset[int] = frozenset()
     """Those along which the indices that it is looked up at may change."""
-    row_length: int = 1
-    """The tensor's extent in the dimension that is contiguous."""
+    row_unit: int = 1
+    """The tensor's contiguous rows all start and end at multiples of it."""
 
     @staticmethod
     def of(
@@ -96,7 +96,7 @@ class Access:
         if not shift or self.indexed or not self.tensor or axis is None:
             return None
         # Neither of the two may pass the end of the tensor.
-        has_whole_rows = self.row_length % width == 0
+        has_whole_rows = self.row_unit % width == 0
         return shift if has_whole_rows and self.moved(axis, -shift).is_vector(axis, width) else None
 
     def moved(self, axis: int, steps: int) -> Self:

@@ -210,8 +210,8 @@ class Indexer(Addressing):
     def _deciding_index(
         self, span: Range, at: Indices, vectors: Vectors, lane: Operand
     ) -> Expression:
-        """A lane's index in a range, or that of the first of all the lanes that are in it if this
-        one is. The compiler then finds their one comparison."""
+        """The index that says whether a lane is in a range. If the range holds whole vectors of
+        memory, it is that of the vector that the lane lies in, so lanes share a comparison."""
         axis, width = vectors.axis, vectors.width
         if axis is None or span.is_uniform(axis, width):
             return self.offset(span, at)

@@ -1,4 +1,7 @@
-"""Loads and stores at indices that a kernel has computed, and the checks of those indices."""
+"""Loads and stores at indices that a kernel has computed, and the checks of those indices.
+
+A kernel with a lookup has no partial vectors, so every lane's indices are those of a real item.
+"""
 
 from __future__ import annotations
 

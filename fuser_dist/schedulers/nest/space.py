@@ -192,9 +192,10 @@ def space_of(domain: Domain, segment: Segment) -> Space:
         steps = [0 if dim is None else placement.strides[dim] for dim in dims]
         terms, start = Index.sum(indices, steps)
         looked_up = tuple(steps[dim] for dim in indexed)
-        rows = (n for n, step in zip(tensor.shape, placement.strides, strict=True) if step == 1)
+        pairs = zip(tensor.shape, placement.strides, strict=True)
+        row_unit = math.gcd(*(n if step == 1 else step for n, step in pairs if n > 1))
         found = Access(tensor, dict(terms), placement.alignment, looked_up, start)
-        return replace(found, row_length=max(rows, default=1))
+        return replace(found, row_unit=row_unit)
 
     def axes_behind(indices: Sequence[Use]) -> frozenset[int]:
         found = set[int]()

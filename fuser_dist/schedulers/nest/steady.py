@@ -18,15 +18,18 @@ def steady_parts(
     roots: Sequence[Use],
     axes: Collection[int],
     known: Collection[Use],
-    known_move: bool = False,
+    are_known_steady: bool = True,
 ) -> list[Use]:
     """The last values on the way to `roots` that do not move along the axes, if they follow from a
-    slow op or, like a norm's scale, from totals. `known_move` is said of the totals too."""
+    slow op or, like a norm's scale, from totals.
+
+    Totals and the `known` are steady, unless each lane of a vector has its own, as down columns.
+    """
     domain, producers = space.domain, space.domain.graph.producers
     steady, costly, wanted = set[Use](), set[Use](), list[Use]()
     for use in domain.cone(roots, known):
         if domain.is_total(use.value) or use in known:
-            if not known_move and not domain.is_scan(use.value):
+            if are_known_steady and not domain.is_scan(use.value):
                 steady.add(use)
             continue
         operands = domain.operands(use)

@@ -125,8 +125,8 @@ class Values:
         axis, width = self._vectors.axis, self._vectors.width
         if axis is None or axis not in at.indices or width == 1:
             return self._lanes_of(roots, at, 1)
-        have_lanes = any(x.size != 1 for x in (*self.totals.values(), *at.known.values()))
-        shared = steady_parts(self._space, roots, [axis], at.known, have_lanes)
+        are_shared = all(x.size == 1 for x in (*self.totals.values(), *at.known.values()))
+        shared = steady_parts(self._space, roots, [axis], at.known, are_known_steady=are_shared)
         known = dict(zip(shared, self._lanes_of(shared, at, 1), strict=True))
         return self._lanes_of(roots, replace(at, known={**at.known, **known}), width)
 

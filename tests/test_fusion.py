@@ -630,3 +630,13 @@ def test_a_class_token_and_the_others_share_their_products():
     result = check(function, [torch.randn(2, 5, 8), torch.randn(8, 8)])
     nodes = result.explanation.compilation.planned.graph.nodes
     assert sum(isinstance(node.op, Contract) for node in nodes) == 1
+
+
+def test_a_kernel_stores_nothing_that_only_it_reads():
+    def function(x):
+        return F.interpolate(x, scale_factor=4.0, mode="bilinear").log_softmax(1)
+
+    result = check(function, [torch.randn(2, 19, 4, 8, dtype=BF16)], backend=KERNELS)
+    segments = result.explanation.compilation.forward.segments
+    made = (x for node in segments.nodes for x in node.results)
+    assert all(segments.users[x] or x in segments.outputs for x in made)

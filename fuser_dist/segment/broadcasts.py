@@ -23,6 +23,8 @@ _HIDDEN = 16
 _LAUNCH = 1 << 26
 """The instructions that a GPU runs in the time of a launch."""
 _FEWEST_COPIES = 8
+_PART = 4
+"""The instructions to load a part of a concatenation and to choose it."""
 
 
 def costly_broadcasts(graph: Graph, fusible: Collection[Node]) -> set[Value]:
@@ -36,8 +38,10 @@ def costly_broadcasts(graph: Graph, fusible: Collection[Node]) -> set[Value]:
             costs[node.result] = cost + instructions_for(node)
         elif isinstance(node.op, Take) and node in fusible:
             costs[node.result] = 1 + max(costs[unviewed(graph, x)] for x in node.operands[1:])
+        elif isinstance(node.op, Concat):
+            costs[node.result] = cost + _PART * (len(node.operands) - 1)
         elif not _makes_copies(node):
-            if is_view(node) or isinstance(node.op, Concat):
+            if is_view(node):
                 costs[node.result] = cost
         elif not _repeats_along_vectors(node):
             elements = math.prod(node.result.shape) * len(graph.users[node.result])

@@ -106,8 +106,21 @@ class _Segmenter:
         late = {root for root in roots - set(addressed) if self._sums_rows(root)}
         for root in sorted(roots, key=lambda root: (root in late, self._position(root), root.name)):
             self._place(root)
+        self._drop_unread_outputs()
         nodes = [*self._steps, *(Fused(group.graph, group.choice).node() for group in self._groups)]
         return Graph(graph.inputs, in_order(nodes, self._position), graph.outputs)
+
+    def _drop_unread_outputs(self) -> None:
+        """A value was stored for work that has since joined the kernel that stores it."""
+        read = {x for group in self._groups for x in group.graph.inputs}
+        read.update(self._graph.outputs, self._graph.assertions, *(x.operands for x in self._steps))
+        for group in self._groups:
+            outputs = tuple(filter(read.__contains__, group.graph.outputs))
+            may_drop = group.choice.scheduler and group.choice.scheduler.fuses
+            if may_drop and outputs and outputs != group.graph.outputs:
+                graph = group.graph.cone(outputs)
+                if (choice := self._choose(graph)).scheduler:
+                    group.graph, group.choice = graph, choice
 
     def _viewed_in_steps(self, value: Value) -> Value:
         """What must be stored for a step to find `value` in memory."""

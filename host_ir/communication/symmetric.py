@@ -12,6 +12,7 @@ traps.
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cache
@@ -21,7 +22,7 @@ import torch
 import torch.distributed as dist
 
 from host_ir.communication.communicator import Messages, beside_compute
-from host_ir.communication.network import NetworkCommunicator
+from host_ir.communication.network import Network, NetworkCommunicator
 from host_ir.program import Broadcast, Reduce, SendReceive
 from host_ir.unroll import Step, Stores, Transfer
 
@@ -31,6 +32,9 @@ if TYPE_CHECKING:
 MAILBOX_BYTES = 32 << 20
 _SMALLEST_HEAP = 2 << 20
 _FILLED, _EMPTIED = 0, 1
+
+_mappings = Counter[tuple[int, ...]]()
+"""Those of this process, by their ranks."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,7 +68,7 @@ class SymmetricCommunicator(NetworkCommunicator):
         self._mapped, self._heaps = None, ()
         # This memory does not come from torch's allocator, which may be keeping all that is free.
         torch.cuda.empty_cache()
-        self._mapped = _map(self.network.group(self.ranks, device), device, nbytes)
+        self._mapped = _map(self.network, self.ranks, device, nbytes)
         get = self._mapped.everyones.get_buffer
         self._heaps = [get(rank, (nbytes,), torch.uint8) for rank in range(len(self.ranks))]
 
@@ -87,7 +91,7 @@ class SymmetricCommunicator(NetworkCommunicator):
         self, transfer: Transfer, device: torch.device, sends: Messages, receives: Messages
     ) -> None:
         if _uses_mailbox(transfer):
-            mailboxes = _mailboxes(self.network.group(self.job_ranks(transfer), device), device)
+            mailboxes = _mailboxes(self.network, self.job_ranks(transfer), device)
             deliver(mailboxes.everyones, sends, receives, self.network.timeout)
         else:
             super().exchange(transfer, device, sends, receives)
@@ -128,14 +132,28 @@ def _uses_mailbox(transfer: Transfer) -> bool:
 
 
 @cache
-def _mailboxes(group: dist.ProcessGroup, device: torch.device) -> _Mapped:
-    return _map(group, device, MAILBOX_BYTES)
+def _mailboxes(network: Network, ranks: tuple[int, ...], device: torch.device) -> _Mapped:
+    return _map(network, ranks, device, MAILBOX_BYTES)
 
 
-def _map(group: dist.ProcessGroup, device: torch.device, nbytes: int) -> _Mapped:
-    memory = torch._C._distributed_c10d._SymmetricMemory
+def _map(network: Network, ranks: tuple[int, ...], device: torch.device, nbytes: int) -> _Mapped:
+    group, memory = network.group(ranks, device), torch._C._distributed_c10d._SymmetricMemory
+    count_mapping(network, ranks)
     own = memory.empty_strided_p2p((nbytes,), (1,), torch.uint8, device)
     return _Mapped(own, memory.rendezvous(own, _registered_name(group)))
+
+
+def count_mapping(network: Network, ranks: tuple[int, ...]) -> None:
+    """Torch names a mapping by the number of all the earlier ones of its process. Ranks that differ
+    in that would wait for each other until the timeout."""
+    name = f"mappings/{'-'.join(map(str, ranks))}/{_mappings[ranks]}"
+    counts = network.share(name, str(_mappings.total()), ranks)
+    _mappings[ranks] += 1
+    if len(set(counts)) > 1:
+        raise RuntimeError(
+            f"ranks {list(ranks)} cannot map symmetric memory, as some have used it with other "
+            'ranks before: use transport="symmetric" only on meshes of the same ranks'
+        )
 
 
 @cache

@@ -1,8 +1,12 @@
+import math
+from collections import Counter
+
 import pytest
 import torch
 
 import fuser_dist
 from fuser_dist.runtime.launch import team_of
+from host_ir.communication import symmetric
 from tests.mpi.tiles import check, tile
 from tests.ranks import DEVICE, ON_GPU, TILES, pairs, randomized
 from tests.test_triangle import DIRECTIONS, MESHES, STRATEGIES, update
@@ -64,6 +68,8 @@ def test_half_precision_on_hopper_kernels(meshes, strategy):
 @pytest.mark.parametrize("strategy", ["ring", "broadcast", "all_to_all"])
 @pytest.mark.parametrize("shape", [(1, 2, 2), (1, 2, 4)], ids=str)
 def test_symmetric_memory(meshes, shape, strategy):
+    if math.prod(shape) != torch.distributed.get_world_size():
+        pytest.skip("a job can use symmetric memory on one set of ranks")
     options = {"strategy": strategy, "transport": "symmetric"}
     check(update(), pairs(11, 8), [TILES] * 2, meshes(shape), **options)
 
@@ -75,6 +81,18 @@ def test_pushes_into_a_heap_that_has_grown(meshes):
     for tokens in (75, 301, 75):
         arguments = pairs(tokens, 128, 1, torch.bfloat16)
         check(module, arguments, [TILES] * 2, meshes((1, 2, 4)), **options)
+
+
+def test_ranks_with_unequal_pasts_are_refused_symmetric_memory_at_once(meshes, monkeypatch):
+    monkeypatch.setattr(symmetric, "_mappings", Counter())
+    network = team_of(meshes((1, 2, 2))).communicator.network
+    everyone, own_pair = (3, 2, 1, 0), (1, 0) if network.rank < 2 else (3, 2)
+    for ranks in (everyone, own_pair, everyone):
+        symmetric.count_mapping(network, ranks)
+    if network.rank < 2:
+        symmetric.count_mapping(network, own_pair)
+    with pytest.raises(RuntimeError, match="meshes of the same ranks"):
+        symmetric.count_mapping(network, everyone)
 
 
 @pytest.mark.skipif(ON_GPU, reason="this is about the CPU")

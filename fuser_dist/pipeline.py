@@ -159,9 +159,12 @@ class Compilation:
     def forward(self) -> Lowered:
         problem, graph = self.sharded.problem, self.halves.forward
         arguments = list(map(views.argument, graph.inputs, problem.strides))
-        updates = {}
-        if problem.may_overwrite and not problem.trained:
-            updates = dict(enumerate(problem.mutated, problem.returned))
+        updates = {
+            output: place
+            for output, place in enumerate(problem.mutated, problem.returned)
+            if problem.may_overwrite
+            if place not in problem.trained and output not in self.sharded.joint.differentiable
+        }
         orders = list(map(problem.output_order, range(len(problem.graph.outputs))))
         return self._lower("forward", graph, arguments, orders, [], updates)
 

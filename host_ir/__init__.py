@@ -39,7 +39,7 @@ from host_ir.program import (
     Wait,
     When,
 )
-from host_ir.recorder import OUR_THREADS
+from host_ir.recorder import OUR_THREADS, replay_stream
 from host_ir.simulation import Simulation, simulate
 from host_ir.unroll import sample_ranks
 from host_ir.verifier import InvalidProgram, verify
@@ -85,6 +85,7 @@ __all__ = [
     "Wait",
     "When",
     "format_program",
+    "replay_stream",
     "sample_ranks",
     "simulate",
     "usage",

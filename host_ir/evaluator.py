@@ -5,14 +5,14 @@ from __future__ import annotations
 import operator
 import threading
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cached_property, partial
 
 import torch
 from torch._C._dynamo.guards import _empty_strided_cuda  # type: ignore[attr-defined]
 
 from host_ir.accounting import usage_in
-from host_ir.arena import find_runs
+from host_ir.arena import Run, find_runs
 from host_ir.communication.communicator import Communicator
 from host_ir.heap import heap_of
 from host_ir.integers import evaluate
@@ -146,8 +146,20 @@ class Evaluator:
             pairs = zip(self._arguments, self._sizes, strict=True)
             gappy = {view.buffer for view, size in pairs if not _fills(view, size)}
             for run in reversed(find_runs(used)):
-                replay = Replay(run, self.steps, self.actions, gappy, recorder)
+                replay = Replay(run, self.steps, self._actions_of(run), gappy, recorder)
                 actions[run.start : run.stop] = [replay]
+        return actions
+
+    def _actions_of(self, run: Run) -> list[Action]:
+        """Only its temporaries may get other memory, since a replay would not hand that over."""
+        span = slice(run.start, run.stop)
+        lasting = {*run.given, *(each.buffer for each in run.made.values())}
+        sizes: dict[Buffer, int] = {}
+        actions = []
+        for step, action in zip(self.steps[span], self.actions[span], strict=True):
+            if isinstance(step, Allocation) and step.buffer not in lasting:
+                sizes[step.buffer] = step.size
+            actions.append(self._bind_call(step, sizes) if isinstance(step, Call) else action)
         return actions
 
     def _run_named(self, frame: Frame) -> None:
@@ -176,7 +188,7 @@ class Evaluator:
             case Free(buffer):
                 return lambda frame: frame.__delitem__(buffer)
             case Call():
-                return self._bind_call(step)
+                return self._bind_call(step, self._allocated)
             case Stores():
                 return self._bind_stores(step)
             case Transfer():
@@ -184,7 +196,8 @@ class Evaluator:
             case Wait(event):
                 return lambda frame: frame.pop(event)()
 
-    def _bind_call(self, call: Call) -> Action:
+    def _bind_call(self, call: Call, sizes: Mapping[Buffer, int]) -> Action:
+        """`sizes` has the buffers whose memory the kernel may replace."""
         views = call.inputs + call.outputs
         layouts = tuple((view.buffer.dtype, view.shape, view.strides) for view in views)
         key = id(call.kernel), call.arguments, layouts
@@ -195,7 +208,7 @@ class Evaluator:
         offsets = [view.offset * view.buffer.dtype.itemsize for view in views]
         windows = [None if view in self._whole else view for view in views]
         outputs = enumerate(call.outputs, len(call.inputs))
-        replaceable = [place for place, view in outputs if self._is_replaceable(view)]
+        replaceable = [place for place, view in outputs if _fills(view, sizes.get(view.buffer, 0))]
 
         def launch(frame: Frame) -> None:
             bases = list(map(frame.__getitem__, buffers))
@@ -204,14 +217,10 @@ class Evaluator:
 
         return launch
 
-    def _is_replaceable(self, view: Window) -> bool:
-        size = self._allocated.get(view.buffer)
-        return size is not None and _fills(view, size)
-
     def _bind_stores(self, stores: Stores) -> Action:
         source, destination = stores.source.buffer, stores.destination.buffer
         launches = [
-            (stores.members[member], call.outputs[0].stop, self._bind_call(call))
+            (stores.members[member], call.outputs[0].stop, self._bind_call(call, {}))
             for member, call in stores.calls.items()
         ]
 

@@ -34,10 +34,7 @@ class Operands(NamedTuple):
         return [base if window is None else window.within(base) for base, window in pairs]
 
     def adopt(self, place: int, tensor: torch.Tensor) -> bool:
-        """Gives an output the memory of a new tensor, in place of a copy, if the two lie alike.
-
-        A kernel that is replayable must not, as a replay would not do it again.
-        """
+        """Gives an output the memory of a new tensor, in place of a copy, if both lie alike."""
         is_lazy = tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor()
         if place not in self.replaceable or is_lazy or tensor.layout is not torch.strided:
             return False

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Hashable
+from contextvars import ContextVar, copy_context
 from functools import cache
 from typing import Any
 
@@ -13,6 +14,9 @@ Work = Callable[[], object]
 
 OUR_THREADS = "fuser_dist"
 """How the names of threads start that a capture cannot disturb."""
+
+replay_stream: ContextVar[Hashable] = ContextVar("replay_stream", default=None)
+"""While a graph of ours is recorded, the one stream on which it will run."""
 
 
 class Recorder:
@@ -38,11 +42,12 @@ class Recorder:
             # Graphs on one stream never overlap, so they can share their workspaces. Torch frees
             # such a pool with its last graph, so the first is kept.
             side, first = self._lanes.get(self.stream()) or (torch.cuda.Stream(), None)
-            graph = torch.cuda.CUDAGraph()
+            graph, context = torch.cuda.CUDAGraph(), copy_context()
+            context.run(replay_stream.set, self.stream())
             with torch.cuda.stream(side):
                 graph.capture_begin(first and first.pool(), capture_error_mode="thread_local")
                 try:
-                    work()
+                    context.run(work)
                 finally:
                     graph.capture_end()
             self._lanes[self.stream()] = side, first or graph

@@ -22,7 +22,7 @@ import torch
 from host_ir.arena import Run, bytes_of
 from host_ir.operands import borrowed
 from host_ir.packing import aligned
-from host_ir.program import Buffer
+from host_ir.program import Buffer, Free
 from host_ir.recorder import Recorder, Work
 from host_ir.unroll import Allocation, Call, Step
 
@@ -34,7 +34,8 @@ Action = Callable[[Frame], None]
 _MOST_STAGED = 24 << 20
 """Bytes."""
 _LARGEST_STAGED = 4 << 20
-_MOVES_BEFORE_STAGING = 2
+_MOVES_BEFORE_STAGING = 3
+"""In calls with new addresses. A result that takes turns between two blocks gets two graphs."""
 _REPLAYS_TO_SETTLE = 32
 """After so many in a row, earlier moves no longer count: each loop may have its own tensors."""
 _MOST_LAUNCHES_KEPT = 8192
@@ -66,11 +67,11 @@ class Replay:
         gappy: Collection[Buffer],
         recorder: Recorder,
     ) -> None:
-        """`gappy` are the buffers whose tensors do not cover them, each element once."""
+        """`steps` are the program's and `actions` the run's. `gappy` are the buffers whose tensors
+        do not cover them, each element once."""
         self._run, self._gappy, self._recorder = run, gappy, recorder
-        span = slice(run.start, run.stop)
-        self._steps = list(zip(steps[span], actions[span], strict=True))
-        self._allocations = [actions[position] for position in run.made]
+        self._steps = list(zip(steps[run.start : run.stop], actions, strict=True))
+        self._allocations = [actions[position - run.start] for position in run.made]
         self._made = [allocation.buffer for allocation in run.made.values()]
         self._buffers = [*run.given, *self._made]
         self._is_in_place = [True] * len(self._buffers)
@@ -122,6 +123,8 @@ class Replay:
             elif isinstance(step, Allocation):
                 offset = self._run.offsets.get(position)
                 frame[step.buffer] = next(made) if offset is None else _at(arena, offset, step)
+            elif isinstance(step, Free):
+                frame.pop(step.buffer, None)
 
     def _learn(
         self, key: tuple[Any, ...], tensors: Sequence[torch.Tensor], arena: torch.Tensor
@@ -130,9 +133,10 @@ class Replay:
         if self._replays_in_a_row >= _REPLAYS_TO_SETTLE:
             self._moves.clear()
         self._replays_in_a_row = 0
-        if key[0] is None or self._stage_more(tensors, arena):
+        if key[0] is None:
             return None
         if _sighting(key) not in self._sightings:
+            self._stage_more(tensors, arena)
             return None
         self._sightings.remove(_sighting(key))
         if len(self._graphs) >= self._most_graphs:
@@ -149,7 +153,7 @@ class Replay:
             self._sightings.clear()
         self._sightings.add(_sighting(key))
 
-    def _stage_more(self, tensors: Sequence[torch.Tensor], arena: torch.Tensor) -> bool:
+    def _stage_more(self, tensors: Sequence[torch.Tensor], arena: torch.Tensor) -> None:
         addresses, count = [x.data_ptr() for x in tensors], len(self._staged)
         moved = zip(addresses, self._last_addresses, strict=False)
         for place in (place for place, (new, old) in enumerate(moved) if new != old):
@@ -164,7 +168,6 @@ class Replay:
         self._last_addresses = addresses
         if len(self._staged) > count:
             self._graphs.clear()
-        return len(self._staged) > count
 
     def _room_for_stages(self, frame: Frame) -> int:
         """It is there from the first call. If an arena grew, its old block would lie idle."""

@@ -1,10 +1,12 @@
 """Updates of a caller's tensors, which kernels store straight into them where that is safe."""
 
+import copy
 import random
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 
 import fuser_dist
 from fuser_dist.explain.dump import kernels
@@ -48,9 +50,22 @@ def reads_the_old_later(a, b, *_):
     return (a.mul_(2) @ b.mT).sum() * old
 
 
+def side_by_side(a, b, *_):
+    a.mul_(2).sin_()
+    b.add_(1).cos_()
+
+
+def running_means(x, of_rows, of_columns, _):
+    mean = x.mean(-1)
+    of_rows[..., 0].lerp_(mean, 0.1)
+    of_columns.lerp_(x - mean[..., None], 0.1)
+
+
 UPDATES = {
     "an optimizer's step": (adam, 3),
     "a cache's next entries": (decode, 2),
+    "side by side": (side_by_side, 2),
+    "running means": (running_means, 1),
     "twice over": (lambda a, b, *_: (a.mul_(b).add_(1).sum(),), 0),
     "from itself turned": (lambda a, *_: (a.add_(a.flip(1)).sum(),), 0),
     "from its own first row": (lambda a, *_: (a.sub_(a[:, :1].clone()).sum(),), 0),
@@ -122,6 +137,37 @@ def test_three_calls_on_strided_tensors(name):
         results = (f(*x[..., 1::2].mT) for f, x in ((compiled, ours), (function, eagers)))
         torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
         assert_near(ours, eagers, 1e-4)
+
+
+@pytest.mark.parametrize("function", [side_by_side, running_means])
+def test_an_update_is_made_once_where_aten_takes_blocks(function):
+    assert_as_eager(function, list(torch.randn(4, 3, 300, 100)), backend=ATEN)
+
+
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
+def test_a_batch_norms_buffers_are_updated_by_its_kernels_in_training(memory_format):
+    theirs = nn.BatchNorm2d(24).to(DEVICE)
+    ours = fuser_dist.compile(copy.deepcopy(theirs))
+    for _ in range(3):
+        x = torch.randn(5, 24, 30, 30, device=DEVICE).contiguous(memory_format=memory_format)
+        results = [(y := f(x), *torch.autograd.grad(y, f.weight, x)) for f in (ours, theirs)]
+        torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+        torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+    program = ours.explain(x).compilation.forward.program
+    assert sum(view in program.arguments for view in program.results) == 3
+
+
+def test_backward_reads_a_buffer_as_it_was_before_its_update():
+    def step(x, scale):
+        y = x * scale.clone()
+        scale.add_(x.detach().sum(0))
+        return y * scale.clone()
+
+    x, compiled = torch.randn(5, 3, device=DEVICE, requires_grad=True), fuser_dist.compile(step)
+    ours, theirs = (torch.ones(3, device=DEVICE) for _ in range(2))
+    losses = [f(x, s).sum() + f(x, s).sum() for f, s in ((compiled, ours), (step, theirs))]
+    torch.testing.assert_close(*(torch.autograd.grad(loss, x) for loss in losses))
+    torch.testing.assert_close(ours, theirs)
 
 
 def test_autograd_learns_of_a_kernels_write():

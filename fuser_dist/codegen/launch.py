@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any
@@ -24,7 +24,7 @@ from fuser_dist.kernel.schedule import (
     Tensor,
     Workspace,
 )
-from host_ir import Operands
+from host_ir import Operands, replay_stream
 
 # Torch's allocator hands a training loop the same few addresses again and again.
 _REMEMBERED_ADDRESSES = 256
@@ -83,7 +83,7 @@ class Launch:
         self._tensors: list[tuple[int, int]] = []
         self._encoded: list[tuple[slice, int, Callable[[int], bytes]]] = []
         self._scratch: list[tuple[int, Workspace | Semaphores]] = []
-        self._semaphores: dict[tuple[int, int], torch.Tensor] = {}
+        self._semaphores: dict[Hashable, torch.Tensor] = {}
         starts = numpy.arange(0, len(self._bytes), _SLOT)
         for start, argument in zip(starts.tolist(), kernel.arguments, strict=True):
             match argument:
@@ -128,12 +128,15 @@ class Launch:
     def _allocate(self, slot: int, wanted: Workspace | Semaphores, stream: int) -> torch.Tensor:
         if isinstance(wanted, Workspace):
             return torch.empty(wanted.nbytes, dtype=torch.uint8, device=self._device)
-        # Launches on one stream never overlap, so they can share semaphores. A captured launch may
-        # be replayed on any stream, and gets its own.
-        kept = {} if torch.cuda.is_current_stream_capturing() else self._semaphores
-        if (slot, stream) not in kept:
-            kept[slot, stream] = torch.zeros(wanted.count, dtype=torch.int32, device=self._device)
-        return kept[slot, stream]
+        # Launches on one stream never overlap, so they can share semaphores. A user's graph may be
+        # replayed on any stream, and zeroes its own each time.
+        is_captured = torch._C._cuda_isCurrentStreamCapturing()
+        key = slot, replay_stream.get() if is_captured else stream
+        if (semaphores := self._semaphores.get(key)) is None:
+            semaphores = torch.zeros(wanted.count, dtype=torch.int32, device=self._device)
+            if not is_captured:
+                self._semaphores[key] = semaphores
+        return semaphores
 
 
 def as_bytes(scalar: Scalar) -> bytes:

@@ -11,10 +11,10 @@ from collections.abc import Collection, Sequence
 
 import torch
 
+from fuser_dist.ir.behind import op_behind
 from fuser_dist.ir.builder import rounded as nearest
 from fuser_dist.ir.dtypes import widened
 from fuser_dist.ir.graph import Graph, Node, Value
-from fuser_dist.ir.op import Op
 from fuser_dist.ir.ops import Concat, Elementwise, Full, Rearrange, Reduce, Reshape, Slice, Take
 from fuser_dist.ir.ops.elementwise import COMPARISONS, TABLE
 from fuser_dist.kernel.builder import KernelBuilder
@@ -58,16 +58,10 @@ def already_rounded(graph: Graph) -> set[Value]:
 def constant_reciprocals(graph: Graph) -> dict[Node, float]:
     """For each quick quotient by a constant, the factor by which torch's kernels would multiply.
     A mean stays a quotient, so that a row of equal elements has no deviations."""
-
-    def op_behind(x: Value) -> Op | None:
-        while (node := graph.producers.get(x)) and isinstance(node.op, Rearrange):
-            (x,) = node.operands
-        return node.op if node else None
-
     found = {}
     for node in graph.nodes:
         if node.op == Elementwise("div", is_quick=True):
-            dividend, divisor = map(op_behind, node.operands)
+            dividend, divisor = (op_behind(graph.producers, x) for x in node.operands)
             if isinstance(dividend, Reduce) or not isinstance(divisor, Full):
                 continue
             if 2.0**-100 < abs(divisor.value) < 2.0**100:

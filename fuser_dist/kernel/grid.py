@@ -14,7 +14,7 @@ from fuser_dist.kernel.primitive import Place, Primitive, require
 class _Counted(Primitive):
     header = "grid.cuh"
 
-    semaphores: Location
+    semaphore: Location
     blocks: Expression
 
     def check(self, place: Place) -> None:
@@ -22,16 +22,20 @@ class _Counted(Primitive):
 
 
 class ArrivesLast(_Counted):
-    """Whether the other blocks have all been here. It takes one semaphore."""
+    """Whether the other blocks have all been here."""
 
     function = "arrives_last"
     type = torch.bool
 
 
+@dataclass(frozen=True)
 class MeetBlocks(_Counted):
-    """Waits for the other blocks, which a cooperative launch lets run. It takes two semaphores."""
+    """Waits for the other blocks, which a cooperative launch lets run."""
 
     function = "meet_blocks"
+
+    number: Expression
+    """Of this block among them."""
 
 
 @dataclass(frozen=True)

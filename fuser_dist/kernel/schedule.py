@@ -33,7 +33,8 @@ class Workspace:
 
 @dataclass(frozen=True)
 class Semaphores:
-    """32-bit counters that are zero when the kernel starts. It must leave them zero."""
+    """32-bit counters that are zero when the kernel first starts. It must leave them so, but for
+    their top bits."""
 
     count: int
 

@@ -37,7 +37,8 @@ class Blocks:
         graph, tensors = self._graph, operands.tensors()
         given = dict(zip(graph.inputs + graph.outputs, tensors, strict=True))
         thread, blocks = self._division
-        sums: dict[Value, torch.Tensor] = {}
+        # These are stored last, since they may overwrite an input that each block reads.
+        undivided: dict[Value, torch.Tensor] = {}
         for start, length, block in blocks:
             parts = {
                 x: t.narrow(thread.dims[x], start, length) if x in thread.dims else t
@@ -46,13 +47,15 @@ class Blocks:
             results = interpret(block, [parts[x] for x in graph.inputs], tensors[-1].device)
             for value in graph.outputs:
                 result = results.pop(0)
-                if value not in thread.summed:
+                if value in thread.summed:
+                    undivided[value] = result + undivided.get(value, 0)
+                elif value in thread.dims or len(blocks) == 1:
                     parts[value].copy_(result)
                 else:
-                    sums[value] = result + sums.get(value, 0)
+                    undivided[value] = result
             del result
-        for value, total in sums.items():
-            given[value].copy_(total)
+        for value, whole in undivided.items():
+            given[value].copy_(whole)
 
     @cached_property
     def _division(self) -> tuple[Thread, list[tuple[int, int, Graph]]]:

@@ -2,6 +2,7 @@
 
     %m_new, %w_new = pointwise(%m, %w, %gradient)        an optimizer's step
     %cache_new = put(%cache, %key, %position)            a cache's next entry
+    %y, %mean_new = normalization(%x, %mean)             a batch norm's running mean
 
 Any other is stored apart, and copied when the program has ended.
 """
@@ -50,17 +51,18 @@ def _reads_first(kernel: Graph, old: Value, new: Value) -> bool:
     if isinstance(maker.op, Put):
         is_table = maker.operands[0] is old and old not in maker.operands[1:]
         return is_table and kernel.users[old] == [maker]
-    if any(x.shape != old.shape for x in kernel.outputs):
-        return False
     # ATen's copy of a tensor would be that tensor itself, and so would change with it.
     if any(node.op == Elementwise("copy") for node in kernel.users[old]):
         return False
     reached = {old}
     for node in kernel.nodes:
-        if node.op.expensive or isinstance(node.op, Reduce | Scan | Summarize):
+        is_reached = not reached.isdisjoint(node.operands)
+        if node.op.expensive or (is_reached and not isinstance(node.op, Elementwise)):
             return False
-        if not reached.isdisjoint(node.operands):
-            if not isinstance(node.op, Elementwise):
-                return False
+        if is_reached:
             reached.update(node.results)
-    return True
+    if reached.intersection(kernel.outputs) == {new}:
+        return True
+    # Other outputs are stored by the same threads only if there is one loop for all.
+    reduces = any(isinstance(node.op, Reduce | Scan | Summarize) for node in kernel.nodes)
+    return not reduces and all(x.shape == old.shape for x in kernel.outputs)

@@ -31,8 +31,8 @@ class LoneOp:
 
     @cached_property
     def is_small_convolution(self) -> bool:
-        """Its call takes longer than its kernels, so it is worth a copy of each result to replay
-        it. In float32 a replay would miss a change of cuDNN's TF32 setting."""
+        """Its call takes longer than its kernels, so it is worth replaying, even if a result must
+        then be copied. In float32 a replay would miss a change of cuDNN's TF32 setting."""
         (node,) = self.graph.nodes
         is_small = all(x.type.nbytes <= _LARGEST_COPIED for x in node.operands + node.results)
         return isinstance(node.op, Convolving) and node.results[0].dtype in HALVES and is_small
@@ -55,8 +55,7 @@ class LoneOp:
                     f"{node.op} gave the shape {list(value.shape)}, where torch had foretold "
                     f"{list(result.shape)}: call it outside the compiled function"
                 )
-            may_adopt = node.op.allocates and not self.is_small_convolution
-            if not (may_adopt and operands.adopt(places[x], value)):
+            if not (node.op.allocates and operands.adopt(places[x], value)):
                 _copy(result, value)
 
 

@@ -72,15 +72,19 @@ class Access:
 
     def is_vector(self, axis: int | None, width: int) -> bool:
         """Whether `width` neighbours along `axis` are always one aligned piece of memory."""
-        if self.tensor is None or axis is None or self.stride(axis) != 1:
+        if self.tensor is None or axis is None:
             return False
-        if self.groups and self.groups.axis == axis:
+        stride, others = self.stride(axis), self._steps_beside(axis)
+        if self.groups and self.groups.axis == axis and width <= self.groups.size:
+            stride, others = self.groups.stride, [*self.strides.values(), *self.indexed, self.start]
+        elif self.groups and self.groups.axis == axis:
             return False
         size = self.tensor.dtype.itemsize
         unit = min(width * size, 16)
         return (
-            self.alignment % unit == 0
-            and all(step * size % unit == 0 for step in self._steps_beside(axis))
+            stride == 1
+            and self.alignment % unit == 0
+            and all(step * size % unit == 0 for step in others)
             and all(each.is_uniform(axis, width) for each in self.ranges)
         )
 
@@ -93,7 +97,7 @@ class Access:
         """By how many elements its vectors miss those of memory, if that is all that they lack.
         Each then lies in two of those, as for the neighbours of a pixel."""
         shift = self.start % width
-        if not shift or self.indexed or not self.tensor or axis is None:
+        if not shift or self.indexed or self.groups or not self.tensor or axis is None:
             return None
         # Neither of the two may pass the end of the tensor.
         has_whole_rows = self.row_unit % width == 0

@@ -14,11 +14,11 @@ from dataclasses import replace
 import torch
 import torch.nn.functional as F
 
+from fuser_dist.ir.behind import unviewed
 from fuser_dist.ir.dtypes import HALVES
 from fuser_dist.ir.graph import Graph, Node, Value
 from fuser_dist.ir.ops import AddProduct, Elementwise, Full, Reshape
 from fuser_dist.ir.ops.elementwise import TABLE
-from fuser_dist.segment.inlining import unviewed
 
 _SMOOTH = ("cast", "add", "mul", "square", "pow", "tanh")
 _ALIGNED = 8
@@ -79,7 +79,7 @@ def _evaluated(graph: Graph, node: Node, known: dict[Value, torch.Tensor]) -> to
         return None
     operands = []
     for operand in node.operands:
-        maker = graph.producers.get(unviewed(graph, operand))
+        maker = graph.producers.get(unviewed(graph.producers, operand))
         if operand in known:
             operands.append(known[operand])
         elif maker and isinstance(maker.op, Full):

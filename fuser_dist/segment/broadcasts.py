@@ -12,10 +12,10 @@ from __future__ import annotations
 import math
 from collections.abc import Collection
 
+from fuser_dist.ir.behind import before_widening, unviewed
 from fuser_dist.ir.graph import Graph, Node, Value
 from fuser_dist.ir.ops import Concat, Elementwise, Rearrange, Take
 from fuser_dist.schedulers.nest.ops import instructions_for
-from fuser_dist.segment.inlining import unviewed, widens
 from fuser_dist.sharding.tiles import is_view
 
 _HIDDEN = 16
@@ -37,7 +37,8 @@ def costly_broadcasts(graph: Graph, fusible: Collection[Node]) -> set[Value]:
         if isinstance(node.op, Elementwise) and node in fusible:
             costs[node.result] = cost + instructions_for(node)
         elif isinstance(node.op, Take) and node in fusible:
-            costs[node.result] = 1 + max(costs[unviewed(graph, x)] for x in node.operands[1:])
+            indices = (unviewed(graph.producers, x) for x in node.operands[1:])
+            costs[node.result] = 1 + max(costs[x] for x in indices)
         elif isinstance(node.op, Concat):
             costs[node.result] = cost + _PART * (len(node.operands) - 1)
         elif not _makes_copies(node):
@@ -46,7 +47,7 @@ def costly_broadcasts(graph: Graph, fusible: Collection[Node]) -> set[Value]:
         elif not _repeats_along_vectors(node):
             elements = math.prod(node.result.shape) * len(graph.users[node.result])
             if cost > _HIDDEN and cost * elements >= _LAUNCH:
-                found.add(_before_widening(graph, node.operands[0]))
+                found.add(before_widening(graph.producers, node.operands[0]))
             else:
                 costs[node.result] = cost
     return found
@@ -68,9 +69,3 @@ def _repeats_along_vectors(node: Node) -> bool:
     assert isinstance(node.op, Rearrange)
     dims = [dim for dim, extent in zip(node.op.dims, node.result.shape, strict=True) if extent > 1]
     return dims[-1] is None
-
-
-def _before_widening(graph: Graph, value: Value) -> Value:
-    value = unviewed(graph, value)
-    node = graph.producers.get(value)
-    return _before_widening(graph, node.operands[0]) if node and widens(node) else value

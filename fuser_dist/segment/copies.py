@@ -8,9 +8,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from fuser_dist.ir.behind import unviewed
 from fuser_dist.ir.graph import Graph, Value
 from fuser_dist.ir.ops import Concat, Elementwise, Full
-from fuser_dist.segment.inlining import unviewed
 from fuser_dist.sharding.tiles import TileBuilder, sharding_of
 
 
@@ -23,7 +23,7 @@ def with_copies(graph: Graph, returned: int) -> Graph:
 
     def storable(part: Value, earlier: Sequence[Value]) -> Value:
         """A part of a concatenation, or its copy, which a kernel can store in its place."""
-        maker = graph.producers.get(unviewed(graph, part))
+        maker = graph.producers.get(unviewed(graph.producers, part))
         op = maker.op if maker else None
         needs_copy = isinstance(op, Full) or (isinstance(op, Elementwise) and part in earlier)
         return copy(part) if needs_copy else part

@@ -11,6 +11,7 @@ from functools import reduce
 
 import torch
 
+from fuser_dist.ir.behind import unviewed
 from fuser_dist.ir.builder import Builder
 from fuser_dist.ir.graph import Graph, Node, Value
 from fuser_dist.ir.ops import Contract, Elementwise
@@ -18,7 +19,6 @@ from fuser_dist.ir.ops.contract import HAS_WIDE_RESULTS, MANY_ROWS, Sides
 from fuser_dist.kernel.architectures import ARCHITECTURES
 from fuser_dist.schedulers import choose
 from fuser_dist.schedulers.scheduler import Segment, Target
-from fuser_dist.segment.inlining import unviewed
 from fuser_dist.sharding.sharding import Sharding
 from fuser_dist.sharding.tiles import TileBuilder, loop_of, sharding_of
 from fuser_dist.transforms import splitting
@@ -94,7 +94,7 @@ class _Splitter:
         if x in self._parts:
             return self._parts[x]
         sharding = sharding_of(x)
-        if x is not unviewed(self._graph, x):
+        if x is not unviewed(self._graph.producers, x):
             view = self._graph.producers[x]
             self._parts[x] = [
                 self.build.emit(view.op, [part], x.name, part.dtype, sharding)

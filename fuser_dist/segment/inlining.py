@@ -15,6 +15,7 @@ from collections.abc import Collection, Iterable
 from itertools import pairwise
 from typing import NamedTuple
 
+from fuser_dist.ir.behind import unviewed, widens
 from fuser_dist.ir.graph import Graph, Node, Value
 from fuser_dist.ir.ops import (
     Concat,
@@ -34,8 +35,9 @@ from fuser_dist.sharding.tiles import loop_of
 
 _MOST_PARTS = 8
 """A kernel has a load for each part of a concatenation, and skips all but one."""
-_SECTOR = 32
+_VECTOR, _SECTOR = 16, 32
 """Bytes."""
+_SHORT_ROW = 16
 _MANY_ROWS = 1 << 16
 
 
@@ -58,7 +60,7 @@ def inlining(graph: Graph, fusible: Collection[Node]) -> Inlining:
     unstored = _read_only_by_kernels(graph, {*fusible, *gathers, *splits}, moves)
     in_kernels = set(fusible)
     for node in filter(moves.__contains__, graph.nodes):
-        makers = (graph.producers.get(unviewed(graph, x)) for x in node.operands)
+        makers = (graph.producers.get(unviewed(graph.producers, x)) for x in node.operands)
         is_computed = not in_kernels.isdisjoint(makers)
         copies = isinstance(node.op, Concat) and any(_is_copied(graph, x) for x in node.operands)
         if node in gathers:
@@ -71,17 +73,6 @@ def inlining(graph: Graph, fusible: Collection[Node]) -> Inlining:
             continue
         in_kernels.add(node)
     return found
-
-
-def unviewed(graph: Graph, value: Value) -> Value:
-    while (node := graph.producers.get(value)) and isinstance(node.op, Rearrange):
-        (value,) = node.operands
-    return value
-
-
-def widens(node: Node) -> bool:
-    is_cast = node.op == Elementwise("cast")
-    return is_cast and node.operands[0].dtype.itemsize < node.result.dtype.itemsize
 
 
 def under_windows(cone: Graph) -> list[Value]:
@@ -125,7 +116,7 @@ def _interleaves(node: Node) -> bool:
 
 def _is_copied(graph: Graph, part: Value) -> bool:
     """Whether a part of a stored concatenation is only moved there, and not made in its place."""
-    maker = graph.producers.get(unviewed(graph, part))
+    maker = graph.producers.get(unviewed(graph.producers, part))
     if maker is None or isinstance(maker.op, Full | Slice):
         return True
     if isinstance(maker.op, Reshape | Concat) or maker.op == Elementwise("copy"):
@@ -141,7 +132,8 @@ def _shifts_rows(node: Node) -> bool:
     """Whether it starts within a vector. A kernel that knows of that still loads whole ones."""
     if not isinstance(node.op, Slice) or node.op.step > 1 or node.op.dim < node.result.ndim - 1:
         return False
-    return 0 < node.op.start * node.result.dtype.itemsize < 16 < node.result.shape[-1]
+    is_within_vector = 0 < node.op.start * node.result.dtype.itemsize < _VECTOR
+    return is_within_vector and node.result.shape[-1] > _SHORT_ROW
 
 
 def _merges_apart(graph: Graph, node: Node) -> bool:

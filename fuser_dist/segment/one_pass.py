@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 import torch
 
+from fuser_dist.ir.behind import elementwise_name
 from fuser_dist.ir.graph import Graph, Node, Value
 from fuser_dist.ir.ops import Elementwise, Rearrange, Reduce, Summarize
 from fuser_dist.sharding.reshard import Reshard
@@ -103,7 +104,7 @@ def _second_pass(graph: Graph, node: Node) -> _SecondPass | None:
     if math.prod(summed.shape[dim] for dim in dims) <= LONG_ROW:
         return None
     outer = graph.producers.get(summed)
-    if not outer or _row_of(outer) not in ("square", "exp"):
+    if not outer or elementwise_name(outer) not in ("square", "exp"):
         return None
     difference = graph.producers.get(outer.operands[0])
     if not difference or difference.op != Elementwise("sub"):
@@ -119,7 +120,7 @@ def _second_pass(graph: Graph, node: Node) -> _SecondPass | None:
     ):
         return None
     kept = tuple(dim for i, dim in enumerate(spread.op.dims) if i not in dims)
-    center, is_softmax = spread.operands[0], _row_of(outer) == "exp"
+    center, is_softmax = spread.operands[0], elementwise_name(outer) == "exp"
     is_own_center = _comes_from(graph, center, Reduce("max" if is_softmax else "sum", dims), x)
     if not is_softmax and not is_own_center:
         return None
@@ -131,10 +132,6 @@ def _comes_from(graph: Graph, center: Value, first_pass: Reduce, x: Value) -> bo
     """Whether `center` is that reduction of `x`. A sum may have been scaled to a mean."""
     scalings = ("mul", "div") if first_pass.operator == "sum" else ()
     node = graph.producers.get(center)
-    while node and (isinstance(node.op, Rearrange | Reshard) or _row_of(node) in scalings):
+    while node and (isinstance(node.op, Rearrange | Reshard) or elementwise_name(node) in scalings):
         node = graph.producers.get(node.operands[0])
     return node is not None and node.op == first_pass and node.operands[0] is x
-
-
-def _row_of(node: Node) -> str | None:
-    return node.op.name if isinstance(node.op, Elementwise) else None

@@ -11,9 +11,9 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
+from fuser_dist.ir.behind import unviewed
 from fuser_dist.ir.graph import Graph, Node, Value
 from fuser_dist.ir.ops import Contract, Elementwise, Rearrange
-from fuser_dist.segment.inlining import unviewed
 
 
 def residuals(graph: Graph, fusible: Collection[Node]) -> set[Value]:
@@ -30,7 +30,7 @@ def residuals(graph: Graph, fusible: Collection[Node]) -> set[Value]:
         if isinstance(node.op, Contract) or not after_products.isdisjoint(node.operands):
             after_products.update(node.results)
         if node.op == Elementwise("add"):
-            skipping = (unviewed(graph, x) for x in node.operands if depths[x] < depth)
+            skipping = (unviewed(graph.producers, x) for x in node.operands if depths[x] < depth)
             found.update(x for x in skipping if x in after_products and _is_shared_sum(graph, x))
     return found
 

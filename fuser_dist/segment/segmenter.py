@@ -15,6 +15,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from fuser_dist.cut.minimum import cheapest_cut
+from fuser_dist.ir.behind import before_widening, unviewed
 from fuser_dist.ir.graph import Graph, Node, Shape, Value
 from fuser_dist.ir.ops import Concat, Contract, Elementwise, Rearrange, Reduce, Scan, Summarize
 from fuser_dist.schedulers import Choice, choose
@@ -22,7 +23,7 @@ from fuser_dist.schedulers.scheduler import Segment, Target
 from fuser_dist.segment.broadcasts import costly_broadcasts, stays_small
 from fuser_dist.segment.dependence import Dependence
 from fuser_dist.segment.fused import Fused
-from fuser_dist.segment.inlining import inlining, under_windows, unviewed
+from fuser_dist.segment.inlining import inlining, under_windows
 from fuser_dist.segment.order import in_order
 from fuser_dist.segment.residuals import residuals
 from fuser_dist.sharding.reshard import Reshard
@@ -233,7 +234,7 @@ class _Segmenter:
         inner = [x for x in self._substantial(cone) if x in cone.producers and x is not root]
         reductions = [x for x in inner if isinstance(cone.producers[x].op, Reduce | Summarize)]
         joints = {
-            self._unviewed(x)
+            before_widening(cone.producers, x)
             for x in inner
             if len(self._graph.users[x]) > 1
             or not all(isinstance(n.op, Elementwise) for n in (cone.producers[x], *cone.users[x]))
@@ -303,7 +304,7 @@ class _Segmenter:
         return Fused(graph, self._lone[key])
 
     def _unviewed(self, value: Value) -> Value:
-        return unviewed(self._graph, value)
+        return unviewed(self._graph.producers, value)
 
     def _sums_rows(self, value: Value) -> bool:
         while (node := self._graph.producers.get(value)) and node.op == Elementwise("cast"):

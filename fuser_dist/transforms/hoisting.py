@@ -11,6 +11,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from fuser_dist.ir.behind import widens
 from fuser_dist.ir.builder import Builder
 from fuser_dist.ir.graph import Graph, Node, TensorType, Value
 from fuser_dist.ir.ops import Elementwise, Rearrange, Reshape, Slice
@@ -68,12 +69,12 @@ def hoist(graph: Graph, places: Collection[int]) -> Hoisted:
 def _worth_storing(graph: Graph, x: Value) -> Value:
     """What `x` is a view or a widening of."""
     node = graph.producers.get(x)
-    is_free = node and (isinstance(node.op, Rearrange | Reshape | Slice) or _widens(node))
+    is_free = node and (isinstance(node.op, Rearrange | Reshape | Slice) or _widens_floats(node))
     return _worth_storing(graph, node.operands[0]) if node and is_free else x
 
 
-def _widens(node: Node) -> bool:
-    return is_float_cast(node) and node.operands[0].dtype.itemsize < node.result.dtype.itemsize
+def _widens_floats(node: Node) -> bool:
+    return is_float_cast(node) and widens(node)
 
 
 def _with_biases_stored(graph: Graph, places: Collection[int]) -> Graph:
@@ -107,7 +108,7 @@ def _stored(build: Builder, bias: Value) -> Value:
 def _narrowest(build: Builder, x: Value) -> Value:
     """The same numbers, in the type from which they were widened."""
     node = build.producers.get(x)
-    if node and _widens(node):
+    if node and _widens_floats(node):
         return _narrowest(build, node.operands[0])
     if node and isinstance(node.op, Rearrange | Reshape | Slice):
         inner = _narrowest(build, node.operands[0])

@@ -9,10 +9,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from fuser_dist.ir.behind import op_behind
 from fuser_dist.ir.builder import Builder
 from fuser_dist.ir.graph import Value
 from fuser_dist.ir.op import Op
-from fuser_dist.ir.ops import Elementwise, Full, Iota, Rearrange
+from fuser_dist.ir.ops import Elementwise, Full, Iota
 from fuser_dist.ir.term import Term
 from fuser_dist.transforms.repeats import repeated_dims, without_repeats
 
@@ -23,9 +24,10 @@ def summed_one_hot(build: Builder, x: Value, dims: Sequence[int]) -> Value | Non
     if not chosen or not compared or len(dims) != 1:
         return None
     (dim,), (positions, index), (_, items, others) = dims, compared, chosen
-    counts = _behind(build, positions) == Iota() and not _of_each_row(build, positions, dim)
+    is_iota = op_behind(build.producers, positions) == Iota()
+    counts = is_iota and not _of_each_row(build, positions, dim)
     row_index, item = (_of_each_row(build, each, dim) for each in (index, items))
-    filling = _behind(build, others)
+    filling = op_behind(build.producers, others)
     if not (counts and row_index and item and isinstance(filling, Full) and filling.value == 0):
         return None
     return ((row_index >= 0) & (row_index < x.shape[dim])).where(item, 0).value
@@ -34,14 +36,6 @@ def summed_one_hot(build: Builder, x: Value, dims: Sequence[int]) -> Value | Non
 def _operands(build: Builder, x: Value, op: Op) -> Sequence[Value] | None:
     node = build.producers.get(x)
     return node.operands if node and node.op == op else None
-
-
-def _behind(build: Builder, x: Value) -> Op | None:
-    """The op whose result `x` is a broadcast of."""
-    node = build.producers.get(x)
-    if node and isinstance(node.op, Rearrange):
-        node = build.producers.get(node.operands[0])
-    return node.op if node else None
 
 
 def _of_each_row(build: Builder, x: Value, dim: int) -> Term | None:

@@ -12,7 +12,6 @@
 
 inline void __syncthreads() { simulator::barrier(0, blockDim.x); }
 inline void __syncwarp() { simulator::sync_group(32); }
-inline void __threadfence() {}
 
 template <class T>
 T __shfl_sync(unsigned, T value, int lane) {

@@ -40,7 +40,7 @@ def encode(argument, address):
 
 def simulate(schedule, inputs, outputs):
     """Fails on an access that is out of bounds or misaligned, on a store to anything but an
-    output's own elements, on a deadlock, and on a semaphore that is not left at zero."""
+    output's own elements, on a deadlock, and on a semaphore that is left with a count."""
     layout = _Layout()
     tensors = [*inputs, *outputs]
     spans = [layout.take(_span(tensor), tensor.data_ptr() % 16) for tensor in tensors]
@@ -78,7 +78,7 @@ def simulate(schedule, inputs, outputs):
             view.fill_(UNWRITTEN)
             if span.stop - span.start <= LARGEST_FILLED and (memory[span] != UNWRITTEN).any():
                 raise SimulationError("a store fell between an output's elements")
-        if any(memory[span].any() for span in semaphores):
+        if any((memory[span].view(torch.int32) << 1).any() for span in semaphores):
             raise SimulationError("a semaphore was not reset")
 
 

@@ -1,22 +1,18 @@
 // How blocks share results through global memory. One thread speaks for its block, between two of
-// the block's barriers, so its fences order the other threads' accesses too.
+// the block's barriers, so its atomics order the other threads' accesses too.
 #pragma once
 #include <scalars.cuh>
 
 // Whether this is the last of `blocks` to arrive. The counter then wraps to zero.
 __device__ inline bool arrives_last(uint32* counter, int blocks) {
-  __threadfence();
-  const bool last = atomicInc(counter, blocks - 1) == blocks - 1;
-  __threadfence();
-  return last;
+  return increment_in_order(counter, blocks - 1) == blocks - 1;
 }
 
-// Waits for all `blocks`. The last of them to leave resets both counters.
-__device__ inline void meet_blocks(uint32* counters, int blocks) {
-  __threadfence();
-  atomicAdd(counters, 1);
-  wait_for_count(counters, blocks);
-  if (arrives_last(counters + 1, blocks)) counters[0] = 0;
+// Waits for all `blocks`, of which this is the `number`th. What they add makes 2^31, so the last to
+// arrive flips the counter's top bit, and nobody has to reset it.
+__device__ inline void meet_blocks(uint32* counter, int blocks, int number) {
+  const uint32 before = add_after_stores(counter, number ? 1 : 0x80000000u - (blocks - 1));
+  wait_for_flip(counter, before);
 }
 
 // The multiprocessor's own cache may hold the line from before another block wrote to it.

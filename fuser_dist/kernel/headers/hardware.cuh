@@ -64,9 +64,27 @@ __device__ inline unsigned add_float16_pairs(unsigned a, unsigned b) {
   return sums;
 }
 
-// Spins until another block has counted up to `count`.
-__device__ inline void wait_for_count(const volatile unsigned* counter, unsigned count) {
-  while (*counter < count) {}
+// Both return the counter as it was. Whoever then sees their count also sees the stores before it.
+__device__ inline unsigned add_after_stores(unsigned* counter, unsigned count) {
+  unsigned before;
+  asm volatile("atom.release.gpu.add.u32 %0, [%1], %2;"
+               : "=r"(before) : "l"(counter), "r"(count) : "memory");
+  return before;
+}
+
+__device__ inline unsigned increment_in_order(unsigned* counter, unsigned last) {
+  unsigned before;
+  asm volatile("atom.acq_rel.gpu.inc.u32 %0, [%1], %2;"
+               : "=r"(before) : "l"(counter), "r"(last) : "memory");
+  return before;
+}
+
+// Spins until the counter's top bit is no longer what it was `before`.
+__device__ inline void wait_for_flip(const unsigned* counter, unsigned before) {
+  unsigned now;
+  do {
+    asm volatile("ld.acquire.gpu.u32 %0, [%1];" : "=r"(now) : "l"(counter) : "memory");
+  } while (int(now ^ before) >= 0);
 }
 
 // Hopper adds four floats in one atomic instruction.

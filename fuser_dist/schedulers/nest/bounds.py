@@ -18,6 +18,7 @@ from typing import NamedTuple
 
 import torch
 
+from fuser_dist.ir.behind import elementwise_name
 from fuser_dist.ir.graph import Graph, Node, TensorType, Value
 from fuser_dist.ir.ops import Concat, Elementwise, Full, Iota, Rearrange, Reshape, Slice
 from fuser_dist.ir.ops.elementwise import COMPARISONS
@@ -76,7 +77,7 @@ def narrowed_nodes(graph: Graph, bounds: Mapping[Value, Bounds]) -> dict[Node, N
     found = {}
     for node in graph.nodes:
         wide = [x for x in node.operands + node.results if x.dtype == torch.int64]
-        is_able = isinstance(node.op, Iota) or _name_of(node) in _ANY_WIDTH
+        is_able = isinstance(node.op, Iota) or elementwise_name(node) in _ANY_WIDTH
         if wide and is_able and all(bounds[x].is_within(Bounds.of(torch.int32)) for x in wide):
             found[node] = replace(
                 node, operands=narrowed(node.operands), results=narrowed(node.results)
@@ -109,7 +110,3 @@ def _bounds_of(node: Node, operands: list[Bounds]) -> Bounds | None:
 
 def _is_whole(dtype: torch.dtype) -> bool:
     return dtype == torch.bool or is_integer(dtype)
-
-
-def _name_of(node: Node) -> str | None:
-    return node.op.name if isinstance(node.op, Elementwise) else None

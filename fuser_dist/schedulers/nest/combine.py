@@ -129,12 +129,14 @@ class Team:
                 at = lane * threads + first + warp * step
                 accumulator.add(lane, [each[at] for each in shared])
 
-        if self._stride == 1 and warps > _FEW_WARPS:
-            build.comment("Each lane takes one warp's state.")
-            warp = build.let("warp", build.thread % power_of_two(warps))
-            with build.when(warp < warps):
-                add(warp)
-            _merge_lanes(accumulator, 1, warps)
+        sharing = min(step // self._stride, power_of_two(warps))
+        if warps > _FEW_WARPS and sharing > 1:
+            build.comment("The members in a warp divide the warps' states among them.")
+            with build.loop("round", warps, step=sharing, unroll=True) as round:
+                warp = build.let("warp", round + self.member % sharing)
+                with build.when((warp < warps) | (warps % sharing == 0)):
+                    add(warp)
+            _merge_lanes(accumulator, self._stride, self._stride * sharing)
         else:
             with build.loop("warp", warps, unroll=True) as warp:
                 add(warp)
@@ -166,13 +168,13 @@ class Team:
             with build.when(equal(self.member, 0)), accumulator.each_lane() as lane:
                 for memory, registers in zip(partials[-1], accumulator.registers, strict=True):
                     build.assign(memory[slot(accumulator, split, lane)], registers[lane])
-        semaphores = build.semaphores("arrived", 2 * groups).at(2 * group)
+        semaphore = build.semaphores("arrived", groups).at(group)
         proceeds = build.shared("proceeds", torch.bool, 1, at=0)
         build.do(SyncBlock())
         with build.when(equal(build.thread, 0)):
             if tiling.is_cooperative:
-                build.do(MeetBlocks(semaphores, splits))
-            build.assign(proceeds[0], tiling.is_cooperative or ArrivesLast(semaphores, splits))
+                build.do(MeetBlocks(semaphore, splits, split))
+            build.assign(proceeds[0], tiling.is_cooperative or ArrivesLast(semaphore, splits))
         build.do(SyncBlock())
         with build.when(proceeds[0]):
             for accumulator, memories in zip(accumulators, partials, strict=True):

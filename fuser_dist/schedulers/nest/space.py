@@ -170,13 +170,17 @@ class Space:
         for access in self.accesses:
             for axis, stride in access.strides.items():
                 if stride == 1:
-                    # A store that is not contiguous costs more than such a load, so it wins a tie.
-                    is_store = access in self.writes.values()
-                    # The cache serves loads from short rows, such as a pixel's three colours.
-                    is_short = self.extents[axis] < _SHORTEST_TRANSPOSED and not self.reduced
-                    size = self.size(access)
-                    votes[axis] += size + 1 if is_store else size // 4 if is_short else size
+                    votes[axis] += self._vote(access, axis)
         return votes
+
+    def _vote(self, access: Access, axis: int) -> int:
+        if access in self.writes.values():
+            # A store that is not contiguous costs more than such a load, so it wins a tie.
+            return self.size(access) + 1
+        if self.extents[axis] < _SHORTEST_TRANSPOSED and not self.reduced:
+            # The cache serves loads from short rows, such as a pixel's three colours.
+            return self.size(access) // 4
+        return self.size(access)
 
 
 def space_of(domain: Domain, segment: Segment) -> Space:

@@ -80,7 +80,7 @@ class ColumnSums:
         shares = self._publish()
         build.do(SyncBlock())
         with build.when(equal(build.thread, 0)):
-            build.do(MeetBlocks(build.semaphores("arrived", 2), build.blocks()))
+            build.do(MeetBlocks(build.semaphores("arrived", 1), build.blocks(), build.block()))
         build.do(SyncBlock())
         self._add_up(shares)
 

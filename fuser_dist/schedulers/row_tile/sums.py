@@ -59,7 +59,7 @@ class Sums:
             self._publish(task, panel, registers, shares[task])
         meet_consumers(frame)
         with build.when(equal(build.thread, 0)):
-            build.do(MeetBlocks(build.semaphores("arrived", 2), build.blocks()))
+            build.do(MeetBlocks(build.semaphores("arrived", 1), build.blocks(), build.block()))
         meet_consumers(frame)
         for task, memory in shares.items():
             self._add_up(task, memory)

@@ -18,8 +18,16 @@ inline unsigned pack_float16(float low, float high) {
   return unsigned(rounded(high)) << 16 | rounded(low);
 }
 
-inline void wait_for_count(const volatile unsigned* counter, unsigned count) {
-  simulator::wait_until([=] { return *counter >= count; });
+inline unsigned add_after_stores(unsigned* counter, unsigned count) {
+  return atomicAdd(counter, count);
+}
+
+inline unsigned increment_in_order(unsigned* counter, unsigned last) {
+  return atomicInc(counter, last);
+}
+
+inline void wait_for_flip(const volatile unsigned* counter, unsigned before) {
+  simulator::wait_until([=] { return int(*counter ^ before) < 0; });
 }
 
 inline void atomic_add_four(float* memory, const float* values) {

@@ -51,6 +51,9 @@ class Evaluator:
             if uses[view.buffer] == 1 and _fills(view, evaluate(view.buffer.size, bindings))
         }
         """The results that are allocated as they are returned."""
+        self._returned = [view.buffer for view in self._results]
+        results = enumerate(self._results)
+        self._windowed = [(place, x) for place, x in results if x.buffer not in self._dense]
         self._whole = {*self._arguments, *self._dense.values()}
         """The windows that their buffers' tensors are already."""
         self._kernels: dict[Hashable, Callable[[Operands], None]] = {}
@@ -104,6 +107,8 @@ class Evaluator:
         """The arguments, each copied if its memory is not as the program reads it."""
         is_known = self._fitting and self._fitting.matches(arguments)
         conformed = list(arguments)
+        if is_known and not self._padded:
+            return conformed
         if not is_known:
             self._check(arguments)
         for place in self._padded if is_known else range(len(arguments)):
@@ -120,10 +125,10 @@ class Evaluator:
 
     def leave(self, frame: Frame) -> list[torch.Tensor]:
         # Autograd forbids in-place updates of a custom function's results if they are views.
-        return [
-            frame[x.buffer] if x.buffer in self._dense else x.within(frame[x.buffer]).detach()
-            for x in self._results
-        ]
+        results = list(map(frame.__getitem__, self._returned))
+        for place, view in self._windowed:
+            results[place] = view.within(results[place]).detach()
+        return results
 
     def _check(self, arguments: Sequence[torch.Tensor]) -> None:
         if len(arguments) != len(self._arguments):
@@ -205,14 +210,16 @@ class Evaluator:
             self._kernels[key] = call.kernel.bind(call.arguments)
         kernel = self._kernels[key]
         buffers = [view.buffer for view in views]
-        offsets = [view.offset * view.buffer.dtype.itemsize for view in views]
+        offsets = [(i, x.offset * x.buffer.dtype.itemsize) for i, x in enumerate(views) if x.offset]
         windows = [None if view in self._whole else view for view in views]
         outputs = enumerate(call.outputs, len(call.inputs))
         replaceable = [place for place, view in outputs if _fills(view, sizes.get(view.buffer, 0))]
 
         def launch(frame: Frame) -> None:
             bases = list(map(frame.__getitem__, buffers))
-            addresses = list(map(operator.add, map(torch.Tensor.data_ptr, bases), offsets))
+            addresses = list(map(torch.Tensor.data_ptr, bases))
+            for place, offset in offsets:
+                addresses[place] += offset
             kernel(Operands(bases, windows, addresses, replaceable))
 
         return launch

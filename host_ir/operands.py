@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -13,7 +14,8 @@ if TYPE_CHECKING:
 _ALIGNMENT = 16
 
 
-class Operands(NamedTuple):
+@dataclass(slots=True)
+class Operands:
     """A launch's inputs and then its outputs, each a window of a tensor, or else all of it.
 
     A generated kernel needs only their addresses, which take a tenth as long to make as views.

@@ -10,6 +10,7 @@ from fuser_dist.codegen import generated
 from fuser_dist.frontend import outcome
 from fuser_dist.runtime import executable, executables
 from fuser_dist.schedulers import row_tile
+from fuser_dist.schedulers.nest.tilings import tiling
 from tests import few_rows  # noqa: F401 (it reads the threshold before that is patched)
 
 settings.register_profile(
@@ -84,6 +85,12 @@ def row_tiles_take_few_rows():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(row_tile, "_FEWEST_ROWS", 0)
         yield
+
+
+@pytest.fixture
+def large_tilings(monkeypatch):
+    """Small tensors get the vectors and steps of those that fill a GPU many times."""
+    monkeypatch.setattr(tiling, "_ONE_WAVE", 1e-6)
 
 
 @pytest.fixture

@@ -31,6 +31,7 @@ AS_IF_LARGE = {
     "cut.bucket.BUCKET_BYTES": 64,
     "cut.saving._FREE_SUM": 2,
     "cut.saving._SHORT_ROW": 4,
+    "schedulers.nest.tilings.tiling._ONE_WAVE": 1e-6,
     "segment.broadcasts._FEWEST_COPIES": 2,
     "segment.broadcasts._HIDDEN": 0,
     "segment.broadcasts._LAUNCH": 0,

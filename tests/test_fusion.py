@@ -18,6 +18,8 @@ from fuser_dist.transforms import sparse_sums
 from fuser_dist.transforms.crowding import CROWD
 from tests.ranks import ATEN, KERNELS, S, check, compile_for, run
 
+pytestmark = pytest.mark.usefixtures("large_tilings")
+
 BF16 = torch.bfloat16
 COUNTS = {
     "add_layer_norm": (2, 1343),

@@ -58,9 +58,9 @@ class GeneratedKernel:
         addresses, alignments = operands.addresses, self._planned
         if reduce(operator.or_, addresses) % 16:
             alignments = tuple(min(each & -each or 16, 16) for each in addresses)
-        if alignments not in self._bound:
-            self._bound[alignments] = self._bind_for(alignments, operands.bases[-1].device)
-        self._bound[alignments](operands)
+        if (bound := self._bound.get(alignments)) is None:
+            bound = self._bound[alignments] = self._bind_for(alignments, operands.bases[-1].device)
+        bound(operands)
 
     def start_compiling(self) -> None:
         target = self.target

@@ -35,7 +35,7 @@ _precision_of = getattr(torch._C, "_get_fp32_precision_getter", None)
 
 def settings() -> Hashable:
     """Whoever keeps a compilation puts these in its key, as `configured` depends on them."""
-    return torch.are_deterministic_algorithms_enabled(), *_uses_of_tf32(), _imitated
+    return torch._C._get_deterministic_algorithms(), _uses_of_tf32(), _imitated
 
 
 def configured(target: Target) -> Target:

@@ -29,6 +29,7 @@ from fuser_dist.runtime.executables import MOST_COMPILATIONS, executable_for
 from fuser_dist.runtime.launch import lone_team, team_among
 from fuser_dist.runtime.signature import TensorSignature, common_device, common_mesh, signature_of
 from fuser_dist.sharding.placements import to_placements
+from host_ir import Likeness
 
 Device = torch.device | str | int | None
 
@@ -52,6 +53,14 @@ class Compiled(NamedTuple):
     replayed: Replayed
     executable: Executable
     mesh: DeviceMesh | None
+    settings: Hashable
+    likeness: Likeness | None
+    """Of its inputs, if all are tensors that it takes as they are."""
+
+    def takes(self, inputs: Sequence[Any]) -> bool:
+        """A quick yes, where a call is like the one that it was compiled for."""
+        is_alike = self.likeness is not None and self.likeness.matches(inputs)
+        return is_alike and self.settings == (modes(), settings())
 
 
 class _Key(NamedTuple):
@@ -99,14 +108,27 @@ class FusionExecutorCache:
         _disable_options: Sequence[str] = (),
     ) -> list[torch.Tensor]:
         """Takes and returns this rank's shards. The options tune nvFuser, and change no result."""
-        given = self.bind(inputs)
-        replayed, executable, _ = self._latest = self.compiled(given, device)
-        traced, team = replayed.traced, executable.team
+        items, latest = list(inputs), self._latest
+        if latest and device is None and latest.takes(items):
+            return self._run(latest, items, items.copy(), [])
+        given = self.bind(items)
+        compiled = self._latest = self.compiled(given, device)
+        place = compiled.executable.team.device
         originals = [given[view] for view in self._fusion.shapes]
-        tensors = [_on(team.device, x) for x in originals]
-        scalars = self._scalar_tensors({**given, **replayed.sizes}, team.device)
+        scalars = self._scalar_tensors({**given, **compiled.replayed.sizes}, place)
+        return self._run(compiled, originals, [_on(place, x) for x in originals], scalars)
+
+    def _run(
+        self,
+        compiled: Compiled,
+        originals: Sequence[torch.Tensor],
+        tensors: list[torch.Tensor],
+        scalars: Sequence[torch.Tensor],
+    ) -> list[torch.Tensor]:
+        replayed, executable = compiled.replayed, compiled.executable
+        traced, team = replayed.traced, executable.team
         known = [*tensors, *scalars, *traced.capture.constants]
-        arguments = [known[index] for index in traced.used]
+        arguments = list(map(known.__getitem__, traced.used))
         if len(team.ranks) > 1:
             executable.agree(arguments)
         if traced.capture.random:
@@ -128,7 +150,7 @@ class FusionExecutorCache:
         """Of the latest run. A fusion with no mesh has none."""
         if self._latest is None:
             raise FuserError("the outputs have shardings only once the fusion has run")
-        replayed, executable, mesh = self._latest
+        replayed, executable, mesh, *_ = self._latest
         if mesh is None:
             return []
         shardings = [*replayed.shardings, *executable.blueprint.outputs]
@@ -191,7 +213,10 @@ class FusionExecutorCache:
         traced = replayed.traced
         dtensors = [index for index, x in enumerate(key.tensors) if x.place == tiled]
         is_tiled = [index in dtensors for index in traced.used] + [False] * traced.capture.random
-        return Compiled(replayed, executable_for(traced.problem, team, tiled, is_tiled), mesh)
+        executable = executable_for(traced.problem, team, tiled, is_tiled)
+        are_plain = all(_is_plain(*each, team.device) for each in given.items())
+        likeness = Likeness(list(given.values())) if are_plain and not self._scalars else None
+        return Compiled(replayed, executable, mesh, key.settings, likeness)
 
 
 def as_returned(view: TensorView, tensor: torch.Tensor) -> torch.Tensor:
@@ -213,6 +238,12 @@ def _checked(index: int, declared: Val, given: Any) -> Any:
     if loses_imaginary or loses_fraction:
         raise FuserError(f"input {index} is declared as {declared.dtype()}, which {given} is not")
     return rounded(number, declared.type)
+
+
+def _is_plain(declared: Val, given: Any, device: torch.device) -> bool:
+    if type(given) is not torch.Tensor or declared.type == float4.CODE:
+        return False
+    return given.device == device and not given.requires_grad
 
 
 def _on(device: torch.device, tensor: torch.Tensor) -> torch.Tensor:

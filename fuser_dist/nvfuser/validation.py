@@ -40,7 +40,7 @@ def _eager_results(
     executor: FusionExecutorCache, inputs: Sequence[Any], device: Device
 ) -> list[torch.Tensor]:
     fusion, given = executor.fusion(), executor.bind(inputs)
-    replayed, executable, _ = executor.compiled(given, device)
+    replayed, executable, *_ = executor.compiled(given, device)
     team = executable.team
     if len(team.ranks) > 1 or replayed.traced.capture.random:
         raise Unsupported(

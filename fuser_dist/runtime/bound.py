@@ -49,6 +49,8 @@ class Bound:
         self._writers_line = next(map(users_line_of, self.writers), None)
         self._executable: Any = None
         self._steady: Steady | None = None
+        self._is_direct = False
+        """Whether a call only passes some of its arguments on, and returns what it gets."""
         if not capture.graph.outputs:
             return
         symmetric = invocation.options.transport == "symmetric"
@@ -91,6 +93,8 @@ class Bound:
         if self._steady:
             step, tiled = self._steady.step, [*tiled, *self._steady.tiled]
         self._executable = executable_for(step, team, mesh, tiled)
+        prepares = capture.constants or self._converted or invocation.options.tiling
+        self._is_direct = is_pure and outcome.is_plain and not prepares and not mesh
 
     def writes_shared_memory(self, arguments: Sequence[Any], invocation: Invocation) -> bool:
         """A graph's inputs are values of their own: a write to one would not show in another."""
@@ -111,6 +115,10 @@ class Bound:
         outputs: Outputs = ()
         if self._executable:
             invocation.runs_graph(self._executable, is_last)
+        if self._is_direct:
+            outputs = self._executable(list(map(arguments.__getitem__, self._used)))
+            invocation.made = list(map(id, outputs))
+            return outputs
         known = self._with_constants(arguments) if outcome.capture.constants else arguments
         if self._steady and (under_way := prediction.current.get()):
             invocation.note(self._steady.executable)

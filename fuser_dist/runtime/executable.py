@@ -107,6 +107,8 @@ class Executable:
             for place, axes in enumerate(blueprint.spread)
             if axes and self._copies and self._is_shared(wrappers[place])
         }
+        self._is_local = not (self._tiled or self._copies or any(self._outputs))
+        """Whether its tiles are the tensors themselves, and no other rank has a copy."""
 
     @property
     def compilation(self) -> Compilation:
@@ -160,14 +162,13 @@ class Executable:
         if self.blueprint.gradients:
             results: Sequence[torch.Tensor] = _Step.apply(self, *tensors)
             return linked(results, self._chains) if self._chains else results
-        if not torch.is_grad_enabled():
-            return self.forward(tensors)[0]
         # `no_grad` would take a tenth of a small call.
+        was_enabled = torch.is_grad_enabled()
         torch._C._set_grad_enabled(False)
         try:
-            return self.forward(tensors)[0]
+            return self._forward(tensors) if self._is_local else self.forward(tensors)[0]
         finally:
-            torch._C._set_grad_enabled(True)
+            torch._C._set_grad_enabled(was_enabled)
 
     def forward(
         self, tensors: Sequence[torch.Tensor]

@@ -22,17 +22,18 @@ from typing import NamedTuple
 import torch
 
 from fuser_dist.ir.builder import Builder
-from fuser_dist.ir.graph import Graph, Node, TensorType, Value
-from fuser_dist.ir.ops import Rearrange
+from fuser_dist.ir.graph import Graph, Node, Value
 from fuser_dist.ir.ops.attention_scores import HEAD, KEY, QUERY, Labels, Part
 from fuser_dist.ir.ops.online_attention import Online, OnlineAttention
 from fuser_dist.ir.ops.views import resized
 from fuser_dist.ir.term import Term
+from fuser_dist.transforms.repeats import repeated_dims
 from fuser_dist.transforms.substitution import substituted
 
 _MOST_DECODED = 16
 """Queries."""
 _LOPSIDED = 8
+_DENSER, _SHORTER = 1, 4
 _SHORTEST_SLAB = 256
 _OWNED = 128
 """About how many queries or keys a block owns."""
@@ -57,6 +58,9 @@ class _Attention(NamedTuple):
     def most_slabs(self, blocks: int) -> int:
         owned, looped = self.lengths
         owners = math.prod(self.operands[0].shape[:-2]) * -(-owned // _OWNED)
+        # A few queries' results are small, so more slabs cost little to merge.
+        if owned <= _MOST_DECODED:
+            return min(int(_DENSER * blocks) // owners, _SHORTER * looped // _SHORTEST_SLAB)
         return min(blocks // owners, looped // _SHORTEST_SLAB)
 
 
@@ -64,11 +68,10 @@ def spread_lopsided_attention(graph: Graph, multiprocessors: int) -> Graph:
     blocks = 2 * multiprocessors
 
     def is_chosen(node: Node) -> bool:
-        if not isinstance(node.op, Online) or not _is_lopsided(
-            given := _Attention(node.op, node.operands)
-        ):
+        if not isinstance(node.op, Online):
             return False
-        return _decodes(given) or given.most_slabs(blocks) > 1
+        given = _Attention(node.op, node.operands)
+        return _is_lopsided(given) and (_decodes(given) or given.most_slabs(blocks) > 1)
 
     def emit(build: Builder, node: Node, operands: Sequence[Value]) -> Sequence[Value]:
         assert isinstance(node.op, Online)
@@ -97,8 +100,7 @@ def _decodes(given: _Attention) -> bool:
 
 def _with_shared_keys(build: Builder, given: _Attention) -> _Attention:
     query, key, value, *others = given.operands
-    spreads = [build.producers.get(x) for x in (key, value)]
-    is_shared = all(x and isinstance(x.op, Rearrange) and x.op.dims[HEAD] is None for x in spreads)
+    is_shared = key.ndim + HEAD in repeated_dims(build.producers, [key, value])
     biases = list(map(partial(_without_ones, build), others, given.op.scores.biases))
     if not is_shared or any({HEAD, QUERY} & set(labels) for _, labels in biases):
         return given
@@ -125,7 +127,7 @@ def _in_slabs(build: Builder, given: _Attention, blocks: int) -> Sequence[Value]
     (_, length), most = given.lengths, given.most_slabs(blocks)
     if most < 2:
         return _emit(build, given)
-    is_forward = isinstance(given.op, OnlineAttention)
+    is_forward, decodes = isinstance(given.op, OnlineAttention), _decodes(given)
     if is_forward:
         given = given._replace(op=replace(given.op, parts=_WITH_STATISTICS))
     slabs = next((count for count in range(most, most // 2, -1) if length % count == 0), most)
@@ -134,16 +136,22 @@ def _in_slabs(build: Builder, given: _Attention, blocks: int) -> Sequence[Value]
     results = [_emit(build, _slabs_of(build, given, *span)) for span in spans]
     dim = given.operands[0].ndim - 2
     parts = [Term(build, build.concat(list(each), dim)) for each in zip(*results, strict=True)]
-    merged = _merged(dim, *parts) if is_forward else [x.reduce("sum", [dim]) for x in parts]
-    return [x.value for x in merged]
+    if not is_forward:
+        return [x.reduce("sum", [dim]).value for x in parts]
+    output, *statistics = parts
+    columns = [build.unsqueeze(x.value, [dim + 2]) for x in statistics]
+    if decodes:
+        # Weighing each element of so few queries takes less than a kernel for the weights.
+        columns = [build.broadcast(x, output.shape) for x in columns]
+    return [x.value for x in _merged(dim, output, *(Term(build, x) for x in columns))]
 
 
 def _merged(dim: int, output: Term, peak: Term, total: Term) -> Sequence[Term]:
     highest = peak.reduce("max", [dim])
     weight = (peak - highest).apply("exp") * total
     whole = weight.reduce("sum", [dim])
-    share = Term(output.build, output.build.unsqueeze((weight / whole).value, [dim + 2]))
-    return (output.to(share.dtype) * share).reduce("sum", [dim]).to(output.dtype), highest, whole
+    weighted = output.to(weight.dtype) * (weight / whole)
+    return weighted.reduce("sum", [dim]).to(output.dtype), highest, whole
 
 
 def _slabs_of(build: Builder, given: _Attention, start: int, stop: int, slabs: int) -> _Attention:
@@ -175,12 +183,5 @@ def _slabs_of(build: Builder, given: _Attention, start: int, stop: int, slabs: i
 
 def _emit(build: Builder, given: _Attention) -> Sequence[Value]:
     op, operands = given
-    labels, made = op.labels(operands[0].ndim)
-    pairs = zip(labels, operands, strict=True)
-    extents = {label: n for own, x in pairs for label, n in zip(own, x.shape, strict=True)}
-    types = [
-        TensorType(tuple(extents[label] for label in own), part.dtype(operands[0].dtype))
-        for part, own in zip(op.parts, made, strict=True)
-    ]
     name = "attention" if isinstance(op, OnlineAttention) else "d_attention"
-    return build.emit(op, operands, types, name)
+    return build.emit(op, operands, op.result_types(operands), name)

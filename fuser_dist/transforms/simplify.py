@@ -30,6 +30,7 @@ from fuser_dist.ir.ops.rules import Labels
 from fuser_dist.transforms.complex_products import real_product
 from fuser_dist.transforms.lookups import LookupMover
 from fuser_dist.transforms.one_hot import summed_one_hot
+from fuser_dist.transforms.repeats import repeated_dims, without_repeats
 from fuser_dist.transforms.rewriter import DEPTH, is_exact, permutes
 from fuser_dist.transforms.slices import Slicer
 
@@ -166,11 +167,9 @@ class _Simplifier(Slicer, LookupMover):
 
     def _unbroadcast(self, x: Value) -> tuple[Value, list[int]]:
         """Without the dimensions along which it repeats, and which it has left."""
-        match self._made_by(x):
-            case Rearrange(dims), (y,):
-                kept = [i for i, dim in enumerate(dims) if dim is not None or x.shape[i] == 1]
-                return self.rearrange(y, [dims[i] for i in kept]), kept
-        return x, list(range(x.ndim))
+        repeated = {dim for dim in repeated_dims(self.producers, [x]) if x.shape[dim] != 1}
+        kept = [dim for dim in range(x.ndim) if dim not in repeated]
+        return without_repeats(self, x, repeated), kept
 
     def _reshaped(self, x: Value, shape: Shape, depth: int = DEPTH) -> Value:
         """Heads that are split for a gate and then merged need not be split at all."""

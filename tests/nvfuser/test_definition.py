@@ -308,3 +308,19 @@ def test_the_version_is_that_of_the_api():
     assert "0.2.9" < nvfuser.version() < "0.3"
     with pytest.raises(nvfuser.Unsupported, match="profiler"):
         nvfuser.PythonProfiler()
+
+
+def test_a_repeated_call_follows_its_inputs():
+    with FusionDefinition() as fd:
+        x, y = (fd.define_tensor([-1, -1], dtype=DataType.Float) for _ in range(2))
+        fd.add_output(fd.ops.mul(x, y))
+    a, b = torch.randn(2, 4, 4, device=DEVICE)
+    calls = [(a, b), (b, a), (a.T, b), (a, a), (a[:2], b[:2]), (a, b.clone().requires_grad_())]
+    for given in (each for call in calls for each in (call, call)):
+        (product,) = fd.execute(iter(given))
+        assert not product.requires_grad
+        torch.testing.assert_close(product, given[0] * given[1])
+    for wrong in ([a], [a, 2.0], [a, b.double()]):
+        fd.execute([a, b])
+        with pytest.raises(FuserError):
+            fd.execute(wrong)

@@ -49,8 +49,16 @@ class Online(FillingOp):
     def extents(self, node: Node) -> dict[int, int]:
         """By label."""
         operands, results = self.labels(node.operands[0].ndim)
-        pairs = zip(operands + results, node.operands + node.results, strict=True)
-        return {label: n for own, x in pairs for label, n in zip(own, x.shape, strict=True)}
+        return _by_label(operands + results, node.operands + node.results)
+
+    def result_types(self, operands: Sequence[Value], slabs: int = 1) -> list[TensorType]:
+        """`slabs` are those of a bias's gradient."""
+        given, made = self.labels(operands[0].ndim)
+        extents = {SLAB: slabs} | _by_label(given, operands)
+        return [
+            TensorType(tuple(map(extents.__getitem__, own)), part.dtype(operands[0].dtype))
+            for part, own in zip(self.parts, made, strict=True)
+        ]
 
     def check(self, node: Node) -> None:
         operands, results = self.labels(node.operands[0].ndim)
@@ -120,11 +128,7 @@ class OnlineAttention(Online):
         extents = self.extents(node)
         found: dict[tuple[Part, Labels], Value] = {}
         for op in self._gradients(build, node):
-            extents[SLAB] = self._slabs(op.plane, extents, out.ndim)
-            types = [
-                TensorType(tuple(map(extents.__getitem__, own)), part.dtype(out.dtype))
-                for part, own in zip(op.parts, op.labels(out.ndim)[1], strict=True)
-            ]
+            types = op.result_types(operands, self._slabs(op.plane, extents, out.ndim))
             results = build.emit(op, operands, types, f"d_{out.name}")
             for part, result in zip(op.parts, results, strict=True):
                 found[part, op.plane if part is Part.D_PLANE else ()] = result
@@ -202,6 +206,11 @@ class OnlineGradient(Online):
 
     def __str__(self) -> str:
         return f"attention.backward[{', '.join(part.value for part in self.parts)}]"
+
+
+def _by_label(labels: Sequence[Labels], values: Sequence[Value]) -> dict[int, int]:
+    pairs = zip(labels, values, strict=True)
+    return {label: n for own, x in pairs for label, n in zip(own, x.shape, strict=True)}
 
 
 _OF_HEADS = (Part.D_QUERY, Part.D_KEY, Part.D_VALUE)

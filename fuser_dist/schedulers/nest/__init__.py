@@ -4,8 +4,7 @@ ops       what a nest can compute
 domain    the axes of the loops, which of them are reduced, and each value's `affine` indices
 loops     finds that domain
 space     with strides known: axes merged and ordered, and the one that vectors run along
-tiling    threads, steps and blocks for each kind of nest
-resident  the same for a nest that also sums down its columns
+tilings   threads, steps and blocks for each kind of nest
 emit      the kernel, from `indexer`, `values`, `lookups`, `steady`, `bounds`, `draws`, `reducers`,
           `scans`, `combine`, `staging` and `sums`
 """
@@ -18,13 +17,13 @@ from collections.abc import Sequence
 from fuser_dist.ir.graph import Value
 from fuser_dist.ir.ops import Put, Take
 from fuser_dist.kernel.schedule import Schedule
-from fuser_dist.schedulers.nest import tiling
+from fuser_dist.schedulers.nest import tilings
 from fuser_dist.schedulers.nest.domain import Domain
 from fuser_dist.schedulers.nest.emit import emit
 from fuser_dist.schedulers.nest.loops import domain_of
 from fuser_dist.schedulers.nest.ops import Scatter
-from fuser_dist.schedulers.nest.resident import check_column_sums, with_column_sums
 from fuser_dist.schedulers.nest.space import Space, space_of
+from fuser_dist.schedulers.nest.tilings.resident import check_column_sums
 from fuser_dist.schedulers.scheduler import Refused, Scheduler, Segment, Target
 
 
@@ -37,10 +36,7 @@ class _Nest(Scheduler):
 
     def schedule(self, segment: Segment, target: Target) -> Schedule:
         space = space_of(domain_of(segment.graph, target.deterministic), segment)
-        tiles = tiling.choose(space, target)
-        if space.domain.summed:
-            tiles = with_column_sums(space, tiles, target)
-        return emit(self.name, space, tiles)
+        return emit(self.name, space, tilings.choose(space, target))
 
     def addressed(self, segment: Segment) -> Sequence[Value]:
         nodes = segment.graph.nodes

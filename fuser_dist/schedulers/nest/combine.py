@@ -13,7 +13,7 @@ from fuser_dist.kernel.grid import ArrivesLast, LoadCoherent, MeetBlocks
 from fuser_dist.kernel.threads import ShuffleXor, SyncBlock
 from fuser_dist.kernel.tiles.layout import WARP
 from fuser_dist.schedulers.nest.reducers import Reducer, State
-from fuser_dist.schedulers.nest.tiling import Tiling, power_of_two
+from fuser_dist.schedulers.nest.tilings.tiling import Tiling, power_of_two
 
 _FEW_WARPS = 4
 

@@ -23,7 +23,7 @@ from fuser_dist.schedulers.nest.scans import Scanner
 from fuser_dist.schedulers.nest.space import Space
 from fuser_dist.schedulers.nest.staging import Stage
 from fuser_dist.schedulers.nest.sums import ColumnSums
-from fuser_dist.schedulers.nest.tiling import Tiling, row_groups
+from fuser_dist.schedulers.nest.tilings.tiling import Tiling, row_groups
 from fuser_dist.schedulers.nest.values import Position, Values
 
 

@@ -10,7 +10,7 @@ from fuser_dist.kernel.threads import Load, Store, SyncBlock
 from fuser_dist.schedulers.access import Access
 from fuser_dist.schedulers.nest.indexer import Indexer, Indices, Vectors
 from fuser_dist.schedulers.nest.space import Space
-from fuser_dist.schedulers.nest.tiling import Tiling
+from fuser_dist.schedulers.nest.tilings.tiling import Tiling
 
 _LOADS_IN_FLIGHT = 8
 

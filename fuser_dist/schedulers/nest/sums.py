@@ -19,7 +19,7 @@ from fuser_dist.schedulers.nest.combine import Accumulator, Team
 from fuser_dist.schedulers.nest.indexer import Indexer, Vectors
 from fuser_dist.schedulers.nest.reducers import reducer_for
 from fuser_dist.schedulers.nest.space import Space
-from fuser_dist.schedulers.nest.tiling import Tiling
+from fuser_dist.schedulers.nest.tilings.tiling import Tiling
 from fuser_dist.schedulers.nest.values import Values
 
 _COLUMNS = 8

@@ -11,13 +11,14 @@ from dataclasses import replace
 from fuser_dist.kernel.tiles.layout import WARP
 from fuser_dist.schedulers.nest.domain import Domain
 from fuser_dist.schedulers.nest.space import Space
-from fuser_dist.schedulers.nest.tiling import (
+from fuser_dist.schedulers.nest.tilings.tiling import (
     FEWEST_THREADS,
     MOST_THREADS,
     Tiling,
     positions,
     power_of_two,
     row_groups,
+    waves,
 )
 from fuser_dist.schedulers.scheduler import Refused, Target
 
@@ -70,8 +71,9 @@ def with_column_sums(space: Space, tiling: Tiling, target: Target) -> Tiling:
         options = [_fitted(space, _in_steps(tiling, count, each)) for each in steps]
         ample = [each for each in options if _registers_of(space, each) <= _AMPLE_REGISTERS]
         tiling = max(ample or options, key=lambda each: (each.resident or 0) * each.outer_threads)
-        rounds = _FEWEST_ROUNDS
-        if positions(space, tiling.outer + space.batch, 1) <= _FEW_ROWS:
+        filled = waves(space, target)
+        rounds = 1 if filled <= 1 else _FEWEST_ROUNDS
+        if positions(space, tiling.outer + space.batch, 1) <= _FEW_ROWS or filled < 1 / 4:
             tiling, rounds = options[0], 1
     resident = tiling.resident or 1
     room = resident * target.multiprocessors // positions(space, space.batch, 1)

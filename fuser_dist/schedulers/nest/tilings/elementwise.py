@@ -1,0 +1,124 @@
+"""The tiling of a nest that reduces nothing."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from fuser_dist.kernel.tiles.layout import WARP
+from fuser_dist.schedulers.access import Access
+from fuser_dist.schedulers.nest.ops import instructions_for
+from fuser_dist.schedulers.nest.space import WINDOWS, Space
+from fuser_dist.schedulers.nest.tilings.tiling import (
+    FEWEST_THREADS,
+    THREADS,
+    Tiling,
+    dealt,
+    power_of_two,
+    waves,
+)
+from fuser_dist.schedulers.scheduler import Target
+
+_SHORT_ROW = 16
+_OUTER_PRODUCT_STEPS = 8
+_SLOW_ELEMENT = 96
+"""Instructions."""
+_LINE, _LINES_PER_BYTE = 128, 3
+"""The cache gives a warp about so many lines while memory gives each of its threads a byte."""
+
+
+def choose(space: Space, width: int, axes: tuple[int, ...], target: Target) -> Tiling:
+    if tiling := _by_windows(space, width, axes) or _spread(space, width, axes, target):
+        return tiling
+    tilings = (_in_steps(space, each, axes) for each in (8, 4, 2, 1) if each <= width)
+    return next(x for x in tilings if x.width <= 2 or not _outruns_cache(space, x))
+
+
+def _in_steps(space: Space, width: int, axes: tuple[int, ...]) -> Tiling:
+    """With several tensors and many axes, a thread's steps run along one axis. It then finds its
+    other indices once, and loads once what does not move along that axis."""
+    reads = [x for x in space.reads.values() if x.tensor]
+    steps = 2 if width >= 4 else 4
+    is_outer_product = len(axes) == 2 and not any(map(space.is_large, reads))
+    if (len(axes) > 2 or is_outer_product) and len(reads) > 1 and not space.skew:
+        # A warp needs the axis before the last one too, if that is short.
+        is_short = len(axes) > 2 and space.extents[axes[-1]] < _SHORT_ROW
+        free = reversed(axes[: -2 if is_short else -1])
+        shared = {axis: sum(axis not in x.axes for x in reads) for axis in free}
+        axis = max(shared, key=shared.__getitem__)
+        extent = space.extents[axis]
+        is_mostly_shared = axis == axes[-2] and 2 * shared[axis] > len(reads)
+        if is_outer_product and extent >= 8 * _OUTER_PRODUCT_STEPS:
+            steps = _OUTER_PRODUCT_STEPS
+        elif not is_outer_product and is_mostly_shared and extent > 2:
+            steps = 4
+        if 8 * (-extent % steps) <= extent + 1:
+            others = tuple(each for each in axes if each != axis)
+            return dealt(space, Tiling(width, others, (axis,), FEWEST_THREADS, 1, steps))
+    elif any(x.ranges for x in reads):
+        steps //= 2
+    return dealt(space, Tiling(width, (), axes, 1, FEWEST_THREADS, steps))
+
+
+def _by_windows(space: Space, width: int, axes: tuple[int, ...]) -> Tiling | None:
+    """A thread reads all of a short axis that is last in memory, while the cache has its line."""
+    turned = [x for x in space.reads.values() if space.is_turnable(x) and space.is_large(x)]
+    for axis, extent in space.extents.items():
+        if extent in WINDOWS and any(x.stride(axis) == 1 for x in turned):
+            others = tuple(each for each in axes if each != axis)
+            return Tiling(min(width, 2), others, (axis,), FEWEST_THREADS, 1, extent)
+    return None
+
+
+def _spread(space: Space, width: int, axes: tuple[int, ...], target: Target) -> Tiling | None:
+    """Few elements get a thread for each short vector. Slow ones, such as sines, get their own."""
+    filled = waves(space, target)
+    if filled > 1:
+        return None
+    producers = space.domain.graph.producers
+    work = sum(instructions_for(producers[x]) for x, _ in space.domain.uses if x in producers)
+    each = max(power_of_two(math.ceil(8 * filled)), 1 if work >= _SLOW_ELEMENT else 2)
+    width = width if space.skew else min(width, each)
+    return dealt(space, Tiling(width, (), axes, 1, THREADS, 1))
+
+
+def _outruns_cache(space: Space, tiling: Tiling) -> bool:
+    """Whether the accesses that go in pieces would keep the cache busier than the memory. The wider
+    a vector is, the more cache lines a warp touches for each piece."""
+    along, lines = space.along, 0.0
+    if along is None or space.skew:
+        return False
+    for access in space.accesses:
+        if not access.tensor or along not in access.axes:
+            continue
+        if space.is_shifted(access, along, tiling.width):
+            continue
+        piece = access.piece(along, tiling.width) or 1
+        if piece < tiling.width:
+            size = access.tensor.dtype.itemsize
+            touched = {offset * size // _LINE for offset in _of_a_warp(space, tiling, access)}
+            shared_by = tiling.steps if access.axes.isdisjoint(tiling.inner) else 1
+            lines += len(touched) / piece / shared_by
+    # A row's last vector would take a branch for each piece.
+    if lines and space.extents[along] % tiling.width and not space.extents[along] % 2:
+        return True
+    # Several reads may be slices of one tensor.
+    moved = max(map(space.size, space.reads.values()), default=0)
+    moved += sum(map(space.size, space.writes.values()))
+    return lines > _LINES_PER_BYTE * moved / math.prod(space.extents.values())
+
+
+def _of_a_warp(space: Space, tiling: Tiling, access: Access) -> Iterator[int]:
+    """The offsets at which the first warp's vectors start."""
+    for thread in range(WARP):
+        rest, offset = thread, 0
+        for axis in reversed(tiling.outer or tiling.inner):
+            width = tiling.width if axis == space.along else 1
+            rest, position = divmod(rest, space.positions(axis, width))
+            index = position * width
+            if access.groups and access.groups.axis == axis:
+                index //= access.groups.size
+            # A lookup along its table's rows, as in a flip, mostly reads neighbours.
+            is_by_lanes = axis == space.along and axis in access.index_axes
+            offset += index * (access.stride(axis) or is_by_lanes)
+        yield offset

@@ -1,0 +1,72 @@
+"""Loop nests in the tilings of small tensors, and in those of large ones."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from fuser_dist.explain.dump import kernels
+from fuser_dist.ir.ops import Elementwise
+from tests.ranks import ATEN, KERNELS, check, compile_for
+
+BF16 = torch.bfloat16
+
+
+@pytest.fixture(params=["small", "large"])
+def either_tiling(request):
+    if request.param == "large":
+        request.getfixturevalue("large_tilings")
+
+
+def normed_columns(x, weight):
+    return F.silu(F.batch_norm(x, None, None, weight, training=True))
+
+
+def launchables(function, *shapes):
+    given = [torch.empty(shape, dtype=BF16, device="meta") for shape in shapes]
+    return [x.launchable for x in kernels(compile_for(function, given, backend=KERNELS)[0])]
+
+
+@pytest.mark.parametrize("shape", [(3, 70), (33, 40), (196, 26), (784, 7), (2500, 24)])
+def test_columns(either_tiling, shape):
+    given = [torch.randn(x, requires_grad=True) for x in (shape, shape[1:])]
+    check(normed_columns, given, backend=KERNELS)
+    check(lambda x: x.log_softmax(0), given[:1], backend=KERNELS)
+
+
+@pytest.mark.parametrize("shape", [(2, 85, 200), (2, 200, 81), (3, 20, 24)])
+def test_tiles_that_do_not_divide_a_matrix(either_tiling, shape):
+    x = torch.randn(shape).to(BF16).requires_grad_()
+    check(lambda x: x.sigmoid().mT.contiguous(), [x], backend=KERNELS)
+
+
+@pytest.mark.parametrize("start", [0, 1, 2])
+@pytest.mark.parametrize("side", [2, 4])
+def test_patches_of_pixels(either_tiling, side, start):
+    def patches(x):
+        x = (x[..., start : start + 24] * 3).unflatten(3, (-1, side)).unflatten(2, (-1, side))
+        return x.permute(0, 2, 4, 1, 3, 5).flatten(3) + 1
+
+    check(patches, [torch.randn(2, 6, 8, 28).to(BF16).requires_grad_()], backend=KERNELS)
+
+
+def test_a_patchs_pair_of_pixels_is_one_load():
+    def patches(x):
+        return (x * 3).view(64, 16, 64, 2, 64, 2).permute(0, 2, 4, 1, 3, 5).flatten(3)
+
+    (kernel,) = launchables(patches, (64, 16, 128, 128))
+    assert "load<2>" in kernel.source
+
+
+def test_the_blocks_of_a_small_batch_norm_never_meet():
+    (kernel,) = launchables(normed_columns, (784, 256), (256,))
+    assert not kernel.cooperative and kernel.grid[0] >= 64
+
+
+def test_a_value_is_stored_before_it_is_widened():
+    def resampled(x):
+        return F.interpolate(x, scale_factor=4.0, mode="bilinear").log_softmax(1)
+
+    x = torch.randn(2, 19, 8, 16).to(BF16)
+    segments = check(resampled, [x], backend=ATEN).explanation.compilation.forward.segments
+    last = segments.nodes[-1].op.graph
+    assert [x.dtype for x in last.inputs] == [BF16] and last.nodes[0].op == Elementwise("cast")

@@ -33,7 +33,6 @@ from fuser_dist.transforms.substitution import substituted
 _MOST_DECODED = 16
 """Queries."""
 _LOPSIDED = 8
-_DENSER, _SHORTER = 1, 4
 _SHORTEST_SLAB = 256
 _OWNED = 128
 """About how many queries or keys a block owns."""
@@ -58,10 +57,9 @@ class _Attention(NamedTuple):
     def most_slabs(self, blocks: int) -> int:
         owned, looped = self.lengths
         owners = math.prod(self.operands[0].shape[:-2]) * -(-owned // _OWNED)
-        # A few queries' results are small, so more slabs cost little to merge.
-        if owned <= _MOST_DECODED:
-            return min(int(_DENSER * blocks) // owners, _SHORTER * looped // _SHORTEST_SLAB)
-        return min(blocks // owners, looped // _SHORTEST_SLAB)
+        # A few queries' results are small, so their slabs cost little to merge.
+        shortest = _SHORTEST_SLAB // 4 if owned <= _MOST_DECODED else _SHORTEST_SLAB
+        return min(blocks // owners, looped // shortest)
 
 
 def spread_lopsided_attention(graph: Graph, multiprocessors: int) -> Graph:

@@ -4,14 +4,16 @@ tiling       what a tiling is
 vectors      how wide a vector may be
 elementwise  for a nest that reduces nothing
 transposed   for one whose tensors go through a tile of shared memory
-reductions   along rows, and down columns
+rows         for one that reduces along its vectors
+columns      for one that reduces across them
+passes       what those two share
 resident     for rows whose columns are summed too
 """
 
 from __future__ import annotations
 
 from fuser_dist.schedulers.nest.space import Space
-from fuser_dist.schedulers.nest.tilings import elementwise, reductions, transposed
+from fuser_dist.schedulers.nest.tilings import columns, elementwise, rows, transposed
 from fuser_dist.schedulers.nest.tilings.resident import with_column_sums
 from fuser_dist.schedulers.nest.tilings.tiling import Tiling
 from fuser_dist.schedulers.nest.tilings.vectors import widest
@@ -28,5 +30,6 @@ def choose(space: Space, target: Target) -> Tiling:
     if tiling is None and not reduced:
         tiling = elementwise.choose(space, width, kept, target)
     elif tiling is None:
-        tiling = reductions.choose(space, width, kept, reduced, target)
+        direction = rows if space.along in reduced else columns
+        tiling = direction.choose(space, width, kept, reduced, target)
     return with_column_sums(space, tiling, target) if space.domain.summed else tiling

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator
 
@@ -20,7 +21,9 @@ from fuser_dist.schedulers.nest.tilings.tiling import (
 from fuser_dist.schedulers.scheduler import Target
 
 _SHORT_ROW = 16
-_OUTER_PRODUCT_STEPS = 8
+_MOST_STEPS = 8
+_SECTOR = 16
+"""Elements of a half type."""
 _SLOW_ELEMENT = 96
 """Instructions."""
 _LINE, _LINES_PER_BYTE = 128, 3
@@ -31,33 +34,56 @@ def choose(space: Space, width: int, axes: tuple[int, ...], target: Target) -> T
     if tiling := _by_windows(space, width, axes) or _spread(space, width, axes, target):
         return tiling
     tilings = (_in_steps(space, each, axes) for each in (8, 4, 2, 1) if each <= width)
-    return next(x for x in tilings if x.width <= 2 or not _outruns_cache(space, x))
+    narrowest = 4 if any(x.groups for x in space.accesses) else 2
+    return next(x for x in tilings if x.width <= narrowest or not _outruns_cache(space, x))
 
 
 def _in_steps(space: Space, width: int, axes: tuple[int, ...]) -> Tiling:
-    """With several tensors and many axes, a thread's steps run along one axis. It then finds its
-    other indices once, and loads once what does not move along that axis."""
     reads = [x for x in space.reads.values() if x.tensor]
     steps = 2 if width >= 4 else 4
+    are_whole = width == 8 and all(_pieces(space, x, width) == 1 for x in space.accesses)
     is_outer_product = len(axes) == 2 and not any(map(space.is_large, reads))
-    if (len(axes) > 2 or is_outer_product) and len(reads) > 1 and not space.skew:
-        # A warp needs the axis before the last one too, if that is short.
-        is_short = len(axes) > 2 and space.extents[axes[-1]] < _SHORT_ROW
-        free = reversed(axes[: -2 if is_short else -1])
-        shared = {axis: sum(axis not in x.axes for x in reads) for axis in free}
-        axis = max(shared, key=shared.__getitem__)
+    if not space.skew and (is_outer_product or (len(axes) > 2 and not are_whole)):
+        axis, count = _sharing_axis(space, width, axes, steps)
         extent = space.extents[axis]
-        is_mostly_shared = axis == axes[-2] and 2 * shared[axis] > len(reads)
-        if is_outer_product and extent >= 8 * _OUTER_PRODUCT_STEPS:
-            steps = _OUTER_PRODUCT_STEPS
-        elif not is_outer_product and is_mostly_shared and extent > 2:
-            steps = 4
-        if 8 * (-extent % steps) <= extent + 1:
+        if count and 8 * (-extent % count) <= extent + 1:
             others = tuple(each for each in axes if each != axis)
-            return dealt(space, Tiling(width, others, (axis,), FEWEST_THREADS, 1, steps))
-    elif any(x.ranges for x in reads):
+            return dealt(space, Tiling(width, others, (axis,), FEWEST_THREADS, 1, count))
+    # So many loads keep memory busy without a second step.
+    is_busy = are_whole and (len(reads) > 2 or sum(map(space.is_large, reads)) > 1)
+    if is_busy or any(x.ranges for x in reads):
         steps //= 2
     return dealt(space, Tiling(width, (), axes, 1, FEWEST_THREADS, steps))
+
+
+def _sharing_axis(space: Space, width: int, axes: tuple[int, ...], usual: int) -> tuple[int, int]:
+    """An axis for a thread's steps, and how many it takes, or none. It then finds its other indices
+    once, and loads once what does not move along that axis, or not out of a sector."""
+    reads = [x for x in space.reads.values() if x.tensor]
+    # A warp needs the axis before the last one too, if that is short.
+    is_short = len(axes) > 2 and space.extents[axes[-1]] < _SHORT_ROW
+    grouped = [x for x in reads if x.groups and space.is_large(x) and not is_short]
+    for axis, read in itertools.product(axes[:-1], grouped):
+        if 0 < 4 * read.stride(axis) <= _SECTOR and space.extents[axis] >= 4:
+            return axis, 4
+    free = reversed(axes[: -2 if is_short else -1])
+    shared = {axis: sum(axis not in x.axes for x in reads) for axis in free}
+    axis = max(shared, key=shared.__getitem__)
+    extent = space.extents[axis]
+    if len(reads) < 2:
+        return axis, 0
+    if (len(axes) == 2 or width == 1) and extent >= 8 * _MOST_STEPS:
+        return axis, _MOST_STEPS
+    is_mostly_shared = axis == axes[-2] and 2 * shared[axis] > len(reads)
+    return axis, 4 if len(axes) > 2 and is_mostly_shared and extent > 2 else usual
+
+
+def _pieces(space: Space, access: Access, width: int) -> int:
+    """How many loads or stores move one of its vectors."""
+    along = space.along
+    if not access.tensor or along not in access.axes or space.is_shifted(access, along, width):
+        return 1
+    return width // (access.piece(along, width) or 1)
 
 
 def _by_windows(space: Space, width: int, axes: tuple[int, ...]) -> Tiling | None:
@@ -89,16 +115,11 @@ def _outruns_cache(space: Space, tiling: Tiling) -> bool:
     if along is None or space.skew:
         return False
     for access in space.accesses:
-        if not access.tensor or along not in access.axes:
-            continue
-        if space.is_shifted(access, along, tiling.width):
-            continue
-        piece = access.piece(along, tiling.width) or 1
-        if piece < tiling.width:
+        if access.tensor and (pieces := _pieces(space, access, tiling.width)) > 1:
             size = access.tensor.dtype.itemsize
             touched = {offset * size // _LINE for offset in _of_a_warp(space, tiling, access)}
             shared_by = tiling.steps if access.axes.isdisjoint(tiling.inner) else 1
-            lines += len(touched) / piece / shared_by
+            lines += len(touched) * pieces / tiling.width / shared_by
     # A row's last vector would take a branch for each piece.
     if lines and space.extents[along] % tiling.width and not space.extents[along] % 2:
         return True

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from fuser_dist.schedulers.nest.space import Space
 from fuser_dist.schedulers.nest.tilings.tiling import (
+    FEWEST_THREADS,
     THREADS,
     Tiling,
     dealt,
@@ -30,7 +31,9 @@ def choose(space: Space, width: int, kept: tuple[int, ...], target: Target) -> T
     if space.reduced:
         covered = positions(space, (along,), width)
     else:
-        covered = max(_side(space.extents[along]) // width, 8)
+        side = _side(space.extents[along])
+        width = min(width, side // 8)
+        covered = side // width
     threads = min(max(power_of_two(covered), 8), 32)
     steps = -(-covered // threads)
     line_bytes = threads * steps * width * sum(sizes)
@@ -40,10 +43,12 @@ def choose(space: Space, width: int, kept: tuple[int, ...], target: Target) -> T
         heights.insert(0, _side(space.extents[across]))
     if space.extents[across] <= _FLAT_TILE or (waves(space, target) < 1 / 4 and not space.reduced):
         heights = [_FLAT_TILE]
+    moves_in_vectors = all(x.is_vector(across, 4) for x in staged)
     outer = (*(axis for axis in kept if axis not in (along, across)), across)
     for rows in heights:
         if rows * line_bytes <= min(_TILE_BYTES, target.shared_memory):
-            teams = min(THREADS // threads, rows if space.reduced else max(rows // 2, _FLAT_TILE))
+            is_light = (moves_in_vectors or rows < _SIDE) and not space.reduced
+            teams = min((FEWEST_THREADS if is_light else THREADS) // threads, rows)
             tiling = Tiling(width, outer, (along,), teams, threads, steps, staged=staged, rows=rows)
             return dealt(space, tiling)
     return None

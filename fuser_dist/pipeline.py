@@ -40,6 +40,7 @@ from fuser_dist.transforms.lopsided_attention import spread_lopsided_attention
 from fuser_dist.transforms.online_attention import attend_online
 from fuser_dist.transforms.passing import pass_gradients_on
 from fuser_dist.transforms.quick_math import mark_quick_math
+from fuser_dist.transforms.rolls import roll_first
 from fuser_dist.transforms.simplify import simplify
 from fuser_dist.transforms.sparse_sums import compact_sparse_sums
 from fuser_dist.transforms.tiling import tile_long_values
@@ -73,7 +74,11 @@ def shard(problem: Problem, machine: Machine, stores_logits: bool = False) -> Sh
     """For `stores_logits`, see `transforms.wide_heads`."""
     # A whole model's weights are never tiled.
     is_sharded = machine.mesh.size > 1 and not problem.tiling
-    graph = _checked(recognize_attention(simplify(problem.graph, is_sharded)))
+    graph = problem.graph
+    # Backward would have to read the rolled rows too.
+    if machine.mesh.size == 1 and not problem.trained:
+        graph = roll_first(graph)
+    graph = _checked(recognize_attention(simplify(graph, is_sharded)))
     target = machine.backend.target
     graph = convolve_channels_last(graph, target.convolves_in_tf32)
     if target.allows_tf32:

@@ -384,6 +384,39 @@ def test_an_image_is_rolled_in_one_pass_between_products():
     assert [x.runs_as for x in result.kernels] == ["row_tile", "pointwise", "row_tile"]
 
 
+def rolled_rows(x, weight):
+    return (F.layer_norm(x, x.shape[-1:], weight) * x[:, :, :1, :1]).roll((-2, 3), (1, 2))
+
+
+def symmetric(x):
+    return x + x.mT
+
+
+ROLLS = {
+    "of a norm's rows": (lambda x, w: F.layer_norm(x, w.shape, w).roll((-2, 3), (1, 2)), 1),
+    "of rows with scales of their own": (rolled_rows, None),
+    "along the norm": (lambda x, w: F.layer_norm(x, w.shape, w).roll(5, -1), None),
+    "of a sum down columns": (lambda x, w: (x - x.mean(1, keepdim=True)).roll(2, 1) * w, None),
+    "of what is returned too": (lambda x, w: ((y := (x * w).softmax(-1)), y.roll(1, 1)), None),
+    "of attention's weights": (lambda x, w: (x @ x.mT).softmax(-1).roll(2, 2) @ x, None),
+    "of two orders": (lambda x, w: symmetric(x[..., :7].sin()).softmax(1).roll(3, 2), None),
+    "of an outer sum": (lambda x, w: (x[0, 0, :6, :6] + x[0, :, 0, :6].T).sum(1).roll(2, 0), None),
+}
+
+
+@pytest.mark.parametrize("name", ROLLS)
+def test_a_roll(name):
+    function, launches = ROLLS[name]
+    result = check(function, [torch.randn(2, 6, 7, 24), torch.randn(24)], backend=KERNELS)
+    assert launches in (None, len(result.kernels))
+
+
+def test_backward_reads_no_argument_only_to_sum_it_again():
+    x = torch.randn(3, 200, 40, requires_grad=True)
+    backward = check(lambda x: x.mean(1).tanh(), [x]).explanation.compilation.halves.backward
+    assert x.shape not in [value.shape for value in backward.inputs]
+
+
 def modulated(x, scale, shift):
     return F.layer_norm(x, x.shape[-1:]) * scale + shift
 

@@ -31,6 +31,8 @@ _SHORT_ROW = 1024
 """A reduction or a projection over at most this many elements is cheap to repeat."""
 _FREE_SUM = 256
 """A product of no more terms takes about as long as storing its result, whatever its weight."""
+_READ_AGAIN = 32
+"""An argument takes no more memory, but backward need not read it if so small a share is kept."""
 _GATHERS = (Kind.ALL_GATHER, Kind.BROADCAST)
 
 
@@ -71,13 +73,13 @@ def cut(
 
     def keep(value: Value) -> int | None:
         if value in intact:
-            return 0
+            return value.type.nbytes // _READ_AGAIN
         maker = forward.producers.get(value)
         if (is_view(maker) and maker not in patches) or sharding_of(value).loop:
             return None
         # Of two values of one size, that which forward stores anyway is the better.
         is_stored = maker is not None and isinstance(maker.op, Aten | Convolution)
-        return max(value.type.nbytes - is_stored, 0)
+        return value.type.nbytes * (_READ_AGAIN - is_stored) // _READ_AGAIN
 
     def compute(node: Node) -> int | None:
         if node in unrepeatable:

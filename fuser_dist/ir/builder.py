@@ -195,6 +195,11 @@ class Builder:
         shape = resized(parts[0].shape, dim, sum(x.shape[dim] for x in parts))
         return self.emit(Concat(dim), parts, TensorType(shape, parts[0].dtype))
 
+    def roll(self, x: Value, dim: int, start: int) -> Value:
+        """So that position `start` comes first."""
+        spans = (start, x.shape[dim]), (0, start)
+        return self.concat([self.slice(x, dim, *span) for span in spans], dim)
+
     def reduce(self, operator: Operator, x: Value, dims: Iterable[int]) -> Value:
         dims = tuple(sorted(dims))
         if not dims:

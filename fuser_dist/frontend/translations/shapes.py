@@ -151,10 +151,7 @@ def roll(call: Call, x: Term, shifts: Sequence[int], dims: Sequence[int]) -> Val
         return None
     build, value = call.build, x.value
     for shift, dim in zip(shifts, (dim % x.ndim for dim in dims), strict=True):
-        cut = -shift % x.shape[dim]
-        value = build.concat(
-            [build.slice(value, dim, cut, x.shape[dim]), build.slice(value, dim, 0, cut)], dim
-        )
+        value = build.roll(value, dim, -shift % x.shape[dim])
     return value
 
 

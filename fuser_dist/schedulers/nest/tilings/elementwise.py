@@ -8,7 +8,6 @@ from collections.abc import Iterator
 
 from fuser_dist.kernel.tiles.layout import WARP
 from fuser_dist.schedulers.access import Access
-from fuser_dist.schedulers.nest.ops import instructions_for
 from fuser_dist.schedulers.nest.space import WINDOWS, Space
 from fuser_dist.schedulers.nest.tilings.tiling import (
     FEWEST_THREADS,
@@ -17,6 +16,7 @@ from fuser_dist.schedulers.nest.tilings.tiling import (
     dealt,
     power_of_two,
     waves,
+    work,
 )
 from fuser_dist.schedulers.scheduler import Target
 
@@ -101,9 +101,7 @@ def _spread(space: Space, width: int, axes: tuple[int, ...], target: Target) -> 
     filled = waves(space, target)
     if filled > 1:
         return None
-    producers = space.domain.graph.producers
-    work = sum(instructions_for(producers[x]) for x, _ in space.domain.uses if x in producers)
-    each = max(power_of_two(math.ceil(8 * filled)), 1 if work >= _SLOW_ELEMENT else 2)
+    each = max(power_of_two(math.ceil(8 * filled)), 1 if work(space) >= _SLOW_ELEMENT else 2)
     width = width if space.skew else min(width, each)
     return dealt(space, Tiling(width, (), axes, 1, THREADS, 1))
 

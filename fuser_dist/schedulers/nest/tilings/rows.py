@@ -26,6 +26,7 @@ from fuser_dist.schedulers.nest.tilings.tiling import (
     power_of_two,
     row_groups,
     waves,
+    work,
 )
 from fuser_dist.schedulers.scheduler import Target
 
@@ -37,6 +38,8 @@ _MOST_ROW_STEPS = 12
 _MOST_NARROW_STEPS = 20
 _IDLE_THREAD = 16
 """Bytes. With no more for each thread, small blocks end faster than a GPU can start them."""
+_HEAVY_ELEMENT = 16
+"""Instructions, whose values leave registers for only half as many elements."""
 _NARROWING = 0.15
 """What half a vector costs, as a share of idle steps."""
 
@@ -71,7 +74,8 @@ def _teams(
 ) -> Iterator[tuple[int, float]]:
     """With their costs: few idle steps, and about the usual number of them."""
     count = positions(space, reduced, width)
-    hiding_latency = min(32 // width, 16)
+    elements = 16 if work(space) >= _HEAVY_ELEMENT else 32
+    hiding_latency = min(elements // width, 16)
     in_all = count * positions(space, kept, width)
     filling_gpu = power_of_two(in_all // (BUSY_THREADS * target.multiprocessors) + 1)
     usual = min(hiding_latency, _most_steps(space, width), filling_gpu)

@@ -10,6 +10,7 @@ import math
 from dataclasses import dataclass, replace
 
 from fuser_dist.schedulers.access import Access
+from fuser_dist.schedulers.nest.ops import instructions_for
 from fuser_dist.schedulers.nest.space import Space
 from fuser_dist.schedulers.scheduler import Target
 
@@ -83,6 +84,17 @@ def waves(space: Space, target: Target) -> float:
     """How often the elements fill the GPU. Up to a few times latency decides, and not bandwidth:
     many threads with little work each then beat wide vectors and long steps."""
     return math.prod(space.extents.values()) / (_ONE_WAVE * target.multiprocessors)
+
+
+def work(space: Space) -> int:
+    """About the instructions for each element, but for those that a row's elements share."""
+    domain, producers = space.domain, space.domain.graph.producers
+    return sum(
+        instructions_for(producers[value])
+        for value, indices in domain.uses
+        if value in producers
+        if not domain.reduced or any(domain.reduced.intersection(x.axes) for x in indices)
+    )
 
 
 def power_of_two(count: int) -> int:

@@ -103,10 +103,10 @@ class Replay:
             self._graphs[key] = graph
             self._replays_in_a_row += 1
             for buffers, stages in graph.inward:
-                torch._foreach_copy_(stages, list(map(frame.__getitem__, buffers)))
+                _copy(stages, list(map(frame.__getitem__, buffers)))
             graph.replay()
             for buffers, stages in graph.outward:
-                torch._foreach_copy_(list(map(made.__getitem__, buffers)), stages)
+                _copy(list(map(made.__getitem__, buffers)), stages)
         else:
             self._launch(tensors, arena)
             self._sight(key)
@@ -192,6 +192,14 @@ class Replay:
         replay = self._recorder.record(partial(launch, used, arena))
         sides = (_by_dtype(buffers, stages) for buffers in (self._run.given, self._made))
         return _Graph(replay, *sides) if replay else None
+
+
+def _copy(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    """Torch's kernel for lists gives each block 65,536 elements, which take 8 us."""
+    if len(targets) == 1:
+        targets[0].copy_(sources[0])
+    else:
+        torch._foreach_copy_(targets, sources)
 
 
 def _sighting(key: Hashable) -> int:

@@ -93,6 +93,12 @@ def large_tilings(monkeypatch):
     monkeypatch.setattr(tiling, "_ONE_WAVE", 1e-6)
 
 
+@pytest.fixture(params=["small", "large"])
+def either_tiling(request):
+    if request.param == "large":
+        request.getfixturevalue("large_tilings")
+
+
 @pytest.fixture
 def slow(request):
     if not request.config.getoption("--all"):

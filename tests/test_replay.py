@@ -106,19 +106,35 @@ def test_like_blocks_share_a_graph(replays):
 @torch.no_grad()
 def test_tensors_that_move_only_between_long_loops_are_not_staged(replays, monkeypatch):
     monkeypatch.setattr(replay, "_REPLAYS_TO_SETTLE", 2)
-    copied, copy = set(), torch._foreach_copy_
+    copied, copy = set(), replay._copy
 
     def noting(targets, sources):
         copied.update(map(id, sources))
         copy(targets, sources)
 
-    monkeypatch.setattr(torch, "_foreach_copy_", noting)
+    monkeypatch.setattr(replay, "_copy", noting)
     module, inputs = layers(), [torch.randn(7, 24, device=DEVICE) for _ in range(4)]
     compiled = fuser_dist.compile(module)
     for x in inputs:
         for _ in range(20):
             assert_near(compiled(x), module(x))
     assert copied.isdisjoint(map(id, inputs)) or not ON_GPU
+
+
+@torch.no_grad()
+def test_inputs_that_take_turns_get_a_graph_each(replays, monkeypatch):
+    staged, copy = set(), replay._copy
+
+    def noting(targets, sources):
+        staged.update(map(id, sources))
+        copy(targets, sources)
+
+    monkeypatch.setattr(replay, "_copy", noting)
+    module, inputs = layers(), [torch.randn(7, 24, device=DEVICE) for _ in range(2)]
+    compiled = fuser_dist.compile(module)
+    for x in inputs * 10:
+        assert_near(compiled(x), module(x))
+    assert (replays and staged.isdisjoint(map(id, inputs))) or not ON_GPU
 
 
 def test_in_inference_mode(replays, monkeypatch):

@@ -16,12 +16,13 @@ SHAPES = {
     "odd rows": ((3, 777), 1),
     "columns": ((70, 24), 0),
     "few odd columns": ((1100, 3), 0),
+    "long columns": ((900, 40), 0),
     "a middle dimension": ((3, 19, 300), 1),
 }
 
 
 @pytest.mark.parametrize("name", SHAPES)
-def test_one_kernel_each_way(name):
+def test_one_kernel_each_way(either_tiling, name):
     shape, dim = SHAPES[name]
     x = torch.randn(shape, requires_grad=True)
     result = check(lambda x: x.sin().cumsum(dim) * 2, [x], backend=KERNELS, tolerance=1e-4)

@@ -11,12 +11,6 @@ from tests.ranks import ATEN, KERNELS, check, compile_for
 BF16 = torch.bfloat16
 
 
-@pytest.fixture(params=["small", "large"])
-def either_tiling(request):
-    if request.param == "large":
-        request.getfixturevalue("large_tilings")
-
-
 def normed_columns(x, weight):
     return F.silu(F.batch_norm(x, None, None, weight, training=True))
 
@@ -26,7 +20,7 @@ def launchables(function, *shapes):
     return [x.launchable for x in kernels(compile_for(function, given, backend=KERNELS)[0])]
 
 
-@pytest.mark.parametrize("shape", [(3, 70), (33, 40), (196, 26), (784, 7), (2500, 24)])
+@pytest.mark.parametrize("shape", [(3, 70), (33, 40), (196, 26), (784, 7), (700, 40), (2500, 24)])
 def test_columns(either_tiling, shape):
     given = [torch.randn(x, requires_grad=True) for x in (shape, shape[1:])]
     check(normed_columns, given, backend=KERNELS)

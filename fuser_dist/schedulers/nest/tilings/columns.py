@@ -32,9 +32,11 @@ from fuser_dist.schedulers.scheduler import Target
 
 _SECTOR = 16
 """Elements of a half type."""
-_IN_FLIGHT = 2048
-"""The elements of one step that keep a multiprocessor busy."""
+_ENOUGH_BLOCKS, _IN_FLIGHT = 1.9, 2048
+"""The blocks, and the elements of their steps, that keep a multiprocessor busy."""
 _FEW_WAVES = 4
+_FEW_SUMS = 2
+"""For each lane. With more, wide vectors leave too few registers."""
 _FEW_STEPS, _STEPS, _MOST_STEPS = 4, 8, 16
 _MOST_DOWN = 128
 """The threads that hold a column between them."""
@@ -46,15 +48,17 @@ def choose(
     filled, is_scanned = waves(space, target), bool(space.domain.scans)
     if filled <= 1 and not is_scanned:
         return _for_latency(space, min(width, 2), kept, reduced, target)
-    if passes(space) > 1:
-        width = min(width, 4)
-    tiling = _wide_strip(space, width, kept, reduced, target)
-    if tiling.steps <= _most_steps(space, width):
+    is_revisited = passes(space) > 1
+    narrow = min(width, 4) if is_revisited else width
+    tiling = _wide_strip(space, narrow, kept, reduced, target)
+    if tiling.steps <= _most_steps(space, narrow):
         return tiling
-    if is_scanned:
-        return looped(space, tiling)
-    if filled <= _FEW_WAVES:
+    if filled <= _FEW_WAVES and not is_scanned:
         return _for_latency(space, min(width, 4), kept, reduced, target)
+    if is_revisited and (tall := _tall_strip(space, tiling)).steps <= _most_steps(space, narrow):
+        return tall
+    if sum(len(node.results) for node in space.domain.reductions) <= _FEW_SUMS:
+        tiling = _wide_strip(space, width, kept, reduced, target)
     return _for_long_columns(space, looped(space, tiling), target)
 
 
@@ -71,6 +75,15 @@ def _wide_strip(
     down = min(filling if is_only_scanned else max(holding, filling), THREADS // across)
     across = max(across, FEWEST_THREADS // down)
     return Tiling(width, kept, reduced, across, down, -(-count // down))
+
+
+def _tall_strip(space: Space, wide: Tiling) -> Tiling:
+    """To hold longer columns, so that later passes need not read them again."""
+    count = positions(space, wide.inner, wide.width)
+    across = min(_SECTOR // wide.width, 8, wide.outer_threads)
+    down = min(power_of_two(-(-count // _STEPS)), MOST_THREADS // across)
+    across = max(across, FEWEST_THREADS // down)
+    return replace(wide, outer_threads=across, inner_threads=down, steps=-(-count // down))
 
 
 def _for_latency(
@@ -97,15 +110,19 @@ def _for_long_columns(space: Space, wide: Tiling, target: Target) -> Tiling:
         return replace(wide, outer_threads=across, inner_threads=threads // across)
 
     is_cooperative, multiprocessors = passes(space) > 1, target.multiprocessors
-    narrowest = min((_SECTOR if is_cooperative else 2 * _SECTOR) // wide.width, wide.outer_threads)
+    elements = _SECTOR if is_cooperative or space.domain.scans else 2 * _SECTOR
+    narrowest = min(elements // wide.width, wide.outer_threads)
     for across in (each for each in (32, 16, 8, 4, 2) if narrowest <= each <= wide.outer_threads):
         blocks = row_groups(space, strip(across, THREADS))
-        if blocks >= 2 * multiprocessors:
+        if blocks >= _ENOUGH_BLOCKS * multiprocessors:
             is_enough = blocks * THREADS * wide.width >= _IN_FLIGHT * multiprocessors
             return strip(across, THREADS if is_enough else MOST_THREADS)
+    if space.domain.scans:
+        return strip(narrowest, THREADS)
     balanced = power_of_two(math.isqrt(positions(space, wide.outer, wide.width)))
     across = min(wide.outer_threads, max(balanced, 2 * _SECTOR // wide.width))
-    return split(space, strip(across, MOST_THREADS if is_cooperative else THREADS), target)
+    shared = strip(across, MOST_THREADS if is_cooperative and wide.width < 8 else THREADS)
+    return split(space, looped(space, shared, is_lean=True), target)
 
 
 def _most_steps(space: Space, width: int) -> int:

@@ -11,6 +11,7 @@ from fuser_dist.schedulers.access import Access
 from fuser_dist.schedulers.nest.space import WINDOWS, Space
 from fuser_dist.schedulers.nest.tilings.tiling import (
     FEWEST_THREADS,
+    HEAVY_ELEMENT,
     THREADS,
     Tiling,
     dealt,
@@ -51,7 +52,7 @@ def _in_steps(space: Space, width: int, axes: tuple[int, ...]) -> Tiling:
             return dealt(space, Tiling(width, others, (axis,), FEWEST_THREADS, 1, count))
     # So many loads keep memory busy without a second step.
     is_busy = are_whole and (len(reads) > 2 or sum(map(space.is_large, reads)) > 1)
-    if is_busy or any(x.ranges for x in reads):
+    if (is_busy and work(space) < HEAVY_ELEMENT) or any(x.ranges for x in reads):
         steps //= 2
     return dealt(space, Tiling(width, (), axes, 1, FEWEST_THREADS, steps))
 

@@ -18,8 +18,8 @@ _RESIDENT_THREADS = 1024
 """On a multiprocessor, with 64 registers each."""
 _HELD_BYTES = 256
 """The most that a thread keeps in registers."""
-_LOOPED_BYTES, _SHARED_BYTES = 96, 64
-"""What it loads in one turn of a loop, and where all blocks must be resident."""
+_LOOPED_BYTES, _LEAN_BYTES = 96, 64
+"""What it loads in one turn of a loop, and where it is short of registers."""
 _LOOPED_STEPS = 4
 
 
@@ -49,7 +49,8 @@ def scan_threads(scans: int, target: Target) -> int:
     return power_of_two(-(-BUSY_THREADS * target.multiprocessors // scans))
 
 
-def looped(space: Space, tiling: Tiling, most_bytes: int = _LOOPED_BYTES) -> Tiling:
+def looped(space: Space, tiling: Tiling, is_lean: bool = False) -> Tiling:
+    most_bytes = _LEAN_BYTES if is_lean else _LOOPED_BYTES
     steps = min(most_bytes // step_bytes(space, tiling.width), _LOOPED_STEPS)
     return replace(tiling, steps=max(steps, 1), is_held=False)
 
@@ -61,9 +62,8 @@ def split(space: Space, tiling: Tiling, target: Target) -> Tiling:
     # Nor does a second wave of blocks pay, so no more are made than any register count admits.
     room = target.multiprocessors * (2 if cooperative else _RESIDENT_THREADS // tiling.threads)
     most, count = room // row_groups(space, tiling), positions(space, tiling.inner, tiling.width)
-    shared = looped(space, tiling, _SHARED_BYTES)
-    if count // tiling.inner_threads <= most:
-        shared = replace(shared, steps=1)  # Even so the GPU is not full.
+    # With so few positions, not even a step for each block fills the GPU.
+    shared = replace(tiling, steps=1) if count // tiling.inner_threads <= most else tiling
     splits = min(most, count // (2 * shared.span))
     if splits < 2 or space.domain.scans:
         return tiling

@@ -73,12 +73,21 @@ def with_column_sums(space: Space, tiling: Tiling, target: Target) -> Tiling:
         tiling = max(ample or options, key=lambda each: (each.resident or 0) * each.outer_threads)
         filled = waves(space, target)
         rounds = 1 if filled <= 1 else _FEWEST_ROUNDS
+        if _has_ragged_parts(space):
+            tiling = options[0]
         if positions(space, tiling.outer + space.batch, 1) <= _FEW_ROWS or filled < 1 / 4:
             tiling, rounds = options[0], 1
     resident = tiling.resident or 1
     room = resident * target.multiprocessors // positions(space, space.batch, 1)
     shares = min(room, -(-row_groups(space, tiling) // rounds))
     return replace(tiling, resident=resident, shares=shares)
+
+
+def _has_ragged_parts(space: Space) -> bool:
+    """Each piece of a concatenation's vector takes registers for its address and its test."""
+    reads = space.reads.values()
+    large = [x for x in reads if x.tensor and space.is_large(x) and not x.groups]
+    return any(x.ranges for x in reads) and not all(x.is_vector(space.along, 4) for x in large)
 
 
 def _in_steps(tiling: Tiling, count: int, steps: int) -> Tiling:

@@ -19,6 +19,7 @@ from fuser_dist.schedulers.nest.tilings.passes import (
 from fuser_dist.schedulers.nest.tilings.tiling import (
     BUSY_THREADS,
     FEWEST_THREADS,
+    HEAVY_ELEMENT,
     MOST_THREADS,
     THREADS,
     Tiling,
@@ -38,8 +39,6 @@ _MOST_ROW_STEPS = 12
 _MOST_NARROW_STEPS = 20
 _IDLE_THREAD = 16
 """Bytes. With no more for each thread, small blocks end faster than a GPU can start them."""
-_HEAVY_ELEMENT = 16
-"""Instructions, whose values leave registers for only half as many elements."""
 _NARROWING = 0.15
 """What half a vector costs, as a share of idle steps."""
 
@@ -63,7 +62,7 @@ def choose(
     tiling = Tiling(width, kept, reduced, teams, threads, steps)
     if steps <= _most_steps(space, width):
         return tiling
-    tiling = looped(space, tiling)
+    tiling = looped(space, tiling, is_lean=bool(space.skew))
     if space.skew and row_groups(space, tiling) >= 4 * target.multiprocessors:
         return replace(tiling, inner_threads=min(threads, THREADS), steps=1)
     return split(space, tiling, target)
@@ -74,7 +73,8 @@ def _teams(
 ) -> Iterator[tuple[int, float]]:
     """With their costs: few idle steps, and about the usual number of them."""
     count = positions(space, reduced, width)
-    elements = 16 if work(space) >= _HEAVY_ELEMENT else 32
+    # A heavy element's values leave registers for only half as many.
+    elements = 16 if work(space) >= HEAVY_ELEMENT else 32
     hiding_latency = min(elements // width, 16)
     in_all = count * positions(space, kept, width)
     filling_gpu = power_of_two(in_all // (BUSY_THREADS * target.multiprocessors) + 1)

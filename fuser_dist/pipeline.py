@@ -40,6 +40,7 @@ from fuser_dist.transforms.lopsided_attention import spread_lopsided_attention
 from fuser_dist.transforms.online_attention import attend_online
 from fuser_dist.transforms.passing import pass_gradients_on
 from fuser_dist.transforms.quick_math import mark_quick_math
+from fuser_dist.transforms.rolled_windows import look_up_rolled_windows
 from fuser_dist.transforms.rolls import roll_first
 from fuser_dist.transforms.simplify import simplify
 from fuser_dist.transforms.sparse_sums import compact_sparse_sums
@@ -99,6 +100,8 @@ def shard(problem: Problem, machine: Machine, stores_logits: bool = False) -> Sh
     if machine.mesh.size == 1 and not target.deterministic:
         graph = compact_sparse_sums(spread_crowded_sums(graph))
     graph = simplify(graph, is_sharded)
+    if machine.mesh.size == 1:
+        graph = look_up_rolled_windows(graph)
     graph = _checked(mark_quick_math(add_biases_unrounded(sum_pixels_first(graph))))
     results = graph.outputs[: len(problem.graph.outputs)]
 

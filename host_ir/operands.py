@@ -35,24 +35,26 @@ class Operands:
         pairs = zip(self.bases, self.windows, strict=True)
         return [base if window is None else window.within(base) for base, window in pairs]
 
-    def adopt(self, place: int, tensor: torch.Tensor) -> bool:
-        """Gives an output the memory of a new tensor, in place of a copy, if both lie alike."""
+    def adopt(self, place: int, output: torch.Tensor, tensor: torch.Tensor) -> bool:
+        """Gives the `output` at a place the memory of a new tensor, if both lie alike."""
         is_lazy = tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor()
         if place not in self.replaceable or is_lazy or tensor.layout is not torch.strided:
             return False
-        base, window, memory = self.bases[place], self.windows[place], tensor.untyped_storage()
-        output = base if window is None else window.within(base)
-        is_whole = memory.nbytes() == tensor.nbytes and memory.data_ptr() % _ALIGNMENT == 0
-        is_new = all(x.untyped_storage().data_ptr() != memory.data_ptr() for x in self.bases)
-        if not (is_whole and is_new and _layout(tensor) == _layout(output)):
+        base, memory = self.bases[place], tensor.untyped_storage()
+        address = memory.data_ptr()
+        is_whole = memory.nbytes() == tensor.nbytes and address % _ALIGNMENT == 0
+        is_new = all(x.untyped_storage().data_ptr() != address for x in self.bases)
+        if not (is_whole and is_new and _lie_alike(tensor, output)):
             return False
         base.set_(memory, 0, base.shape, base.stride())
         return True
 
 
-def _layout(tensor: torch.Tensor) -> tuple[object, ...]:
-    strides = [step for step, n in zip(tensor.stride(), tensor.shape, strict=True) if n > 1]
-    return tensor.device, tensor.dtype, tensor.shape, strides
+def _lie_alike(a: torch.Tensor, b: torch.Tensor) -> bool:
+    if (a.device, a.dtype, a.shape) != (b.device, b.dtype, b.shape):
+        return False
+    dims = zip(a.shape, a.stride(), b.stride(), strict=True)
+    return a.stride() == b.stride() or all(n == 1 or mine == theirs for n, mine, theirs in dims)
 
 
 def borrowed(tensor: torch.Tensor) -> torch.Tensor:

@@ -411,6 +411,26 @@ def test_a_roll(name):
     assert launches in (None, len(result.kernels))
 
 
+@pytest.mark.parametrize("batch", [1, 3])
+@pytest.mark.parametrize("shifts", [{1: 2, 2: -1}, {2: 5}, {0: 1, 1: 7}, {1: 1, 3: 2}], ids=str)
+def test_windows_are_merged_as_they_are_rolled(batch, shifts):
+    def merged(windows, x):
+        image = windows.permute(0, 1, 3, 2, 4, 5).reshape(x.shape)
+        return x.sin() + image.roll(tuple(shifts.values()), tuple(shifts))
+
+    shapes = (batch, 2, 3, 4, 3, 16), (batch, 8, 9, 16)
+    result = check(merged, [torch.randn(x, requires_grad=True) for x in shapes], backend=KERNELS)
+    assert len(result.explanation.forward.kernels) == 1 or 3 in shifts
+
+
+def test_a_slice_that_is_rolled_keeps_its_rows():
+    def part(x):
+        y = x.softmax(-1)
+        return torch.cat([y[2:5], y[:2]])
+
+    check(part, [torch.randn(7, 9)])
+
+
 def test_backward_reads_no_argument_only_to_sum_it_again():
     x = torch.randn(3, 200, 40, requires_grad=True)
     backward = check(lambda x: x.mean(1).tanh(), [x]).explanation.compilation.halves.backward

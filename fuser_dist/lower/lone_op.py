@@ -9,7 +9,7 @@ import torch
 
 from fuser_dist.errors import Unsupported
 from fuser_dist.ir.dtypes import HALVES
-from fuser_dist.ir.graph import Graph, TensorType
+from fuser_dist.ir.graph import Graph
 from fuser_dist.ir.op import FillingOp
 from fuser_dist.ir.ops.convolution import Convolving
 from host_ir import Operands
@@ -37,25 +37,28 @@ class LoneOp:
         is_small = all(x.type.nbytes <= _LARGEST_COPIED for x in node.operands + node.results)
         return isinstance(node.op, Convolving) and node.results[0].dtype in HALVES and is_small
 
+    @cached_property
+    def _places(self) -> tuple[list[int], list[int]]:
+        """Of the node's operands and of its results, among a launch's."""
+        (node,), values = self.graph.nodes, self.graph.inputs + self.graph.outputs
+        return list(map(values.index, node.operands)), list(map(values.index, node.results))
+
     def __call__(self, operands: Operands) -> None:
-        (node,), tensors = self.graph.nodes, operands.tensors()
-        places = {x: place for place, x in enumerate(self.graph.inputs + self.graph.outputs)}
-        given = [tensors[places[x]] for x in node.operands]
-        results = [tensors[places[x]] for x in node.results]
+        (node,), tensors, (read, written) = self.graph.nodes, operands.tensors(), self._places
+        given, results = (list(map(tensors.__getitem__, each)) for each in (read, written))
         # The graph's casts are explicit, and the caller's autocast must not add others.
         with torch._C._DisableAutocast():
             if isinstance(node.op, FillingOp):
                 node.op.evaluate_into(given, results)
                 return
-            types = [TensorType(tuple(x.shape), x.dtype) for x in results]
-            values = node.op.evaluate(given, types, results[0].device)
-        for x, result, value in zip(node.results, results, values, strict=True):
+            values = node.op.evaluate(given, [x.type for x in node.results], results[0].device)
+        for place, result, value in zip(written, results, values, strict=True):
             if result.numel() != value.numel():
                 raise Unsupported(
                     f"{node.op} gave the shape {list(value.shape)}, where torch had foretold "
                     f"{list(result.shape)}: call it outside the compiled function"
                 )
-            if not (node.op.allocates and operands.adopt(places[x], value)):
+            if not (node.op.allocates and operands.adopt(place, result, value)):
                 _copy(result, value)
 
 

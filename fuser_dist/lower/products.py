@@ -148,6 +148,13 @@ def alignment(*views: View) -> Alignment:
     return Alignment(frozenset(unaligned - tight), frozenset(unaligned & tight))
 
 
+def as_launched(view: View) -> View:
+    """A batch of one is a matrix."""
+    if len(view.shape) < 3 or view.shape[0] != 1:
+        return view
+    return View(view.buffer, view.shape[1:], view.strides[1:], view.offset)
+
+
 @dataclass(frozen=True, eq=False)
 class ProductKernel:
     """A third input is added to the product: one row for all, or the result's own contents."""
@@ -167,12 +174,10 @@ class ProductKernel:
             left, right, *addend, result = operands.tensors()
             if self.padded:
                 left, right, result = map(self._extended, (left, right, result), _DIMENSIONS)
-            if result.shape[1] == 1:
+            if result.shape[-2] == 1:
                 # Unless a lone row has the usual stride, cuBLAS refuses to add to it, and on a CPU
                 # torch 2.7 leaves it unwritten in bfloat16.
-                result = result.squeeze(1).unsqueeze(1)
-            if result.shape[0] == 1:
-                left, right, result = left[0], right[0], result[0]
+                result = result.squeeze(-2).unsqueeze(-2)
             if addend:
                 _add(addend[0] if addend[0].ndim == 1 else result, left, right, result, gelu)
             else:
@@ -192,7 +197,7 @@ class ProductKernel:
     def _extended(self, matrices: torch.Tensor, dimensions: tuple[int, int]) -> torch.Tensor:
         """Padding that is summed over is zeroed. Any other only reaches the result's padding."""
         unit = Matrices(self.node).unit
-        for dim, dimension in enumerate(dimensions, 1):
+        for dim, dimension in enumerate(dimensions, -2):
             shape = list(matrices.shape)
             if dimension in self.padded and (more := -shape[dim] % unit):
                 shape[dim] += more

@@ -19,7 +19,7 @@ from fuser_dist.lower.in_place import may_overwrite
 from fuser_dist.lower.kernels import Backend, Preparer, SegmentKernel
 from fuser_dist.lower.layouts import in_order, left_to_aten, propose
 from fuser_dist.lower.messages import communicate, part, push, wire_order
-from fuser_dist.lower.products import Matrices, ProductKernel, alignment
+from fuser_dist.lower.products import Matrices, ProductKernel, alignment, as_launched
 from fuser_dist.schedulers import Choice
 from fuser_dist.segment.fused import Fused
 from fuser_dist.sharding.reshard import Kind, Reshard
@@ -238,7 +238,7 @@ class _Lowering:
             inputs.append(bias)
         gpu = self._backend.generated is not None
         kernel = ProductKernel(f"cublas_{result.name}", node, choice, padded, gpu)
-        return [*copies, Launch(kernel, tuple(inputs), (product,))]
+        return [*copies, Launch(kernel, tuple(map(as_launched, inputs)), (as_launched(product),))]
 
     def _reshard(self, step: Reshard, operand: Value, result: Value) -> list[Instruction]:
         source, wanted = self.views[operand], self._proposals.get(result)

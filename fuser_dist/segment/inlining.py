@@ -29,7 +29,7 @@ from fuser_dist.ir.ops import (
     Slice,
     Take,
 )
-from fuser_dist.schedulers.nest.affine import runs
+from fuser_dist.ir.ops.views import runs
 from fuser_dist.schedulers.nest.loops import MOST_SLICES
 from fuser_dist.sharding.tiles import loop_of
 

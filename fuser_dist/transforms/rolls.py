@@ -8,6 +8,7 @@ A kernel can read a rolled tensor, but it reduces only the rows that it stores.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from fuser_dist.ir.builder import Builder
 from fuser_dist.ir.graph import Graph, Node, Value
@@ -17,6 +18,29 @@ from fuser_dist.transforms.repeats import repeated_dims
 from fuser_dist.transforms.substitution import substituted
 
 
+class Roll(NamedTuple):
+    concat: Node
+    operand: Value
+    dim: int
+    start: int
+    """The position that comes first."""
+
+
+def roll_of(graph: Graph, concat: Node) -> Roll | None:
+    """If the node joins two slices of a value the other way round, and nothing else reads them."""
+    if not isinstance(concat.op, Concat) or len(concat.operands) != 2:
+        return None
+    dim, (tail, head) = concat.op.dim, map(graph.producers.get, concat.operands)
+    if not tail or not head or tail.operands != head.operands:
+        return None
+    extent, start = concat.result.shape[dim], concat.operands[1].shape[dim]
+    is_roll = (tail.op, head.op) == (Slice(dim, start, extent), Slice(dim, 0, start))
+    is_shared = any(graph.users[x] != [concat] or x in graph.outputs for x in concat.operands)
+    if not is_roll or is_shared or head.operands[0].shape != concat.result.shape:
+        return None
+    return Roll(concat, head.operands[0], dim, start)
+
+
 def roll_first(graph: Graph) -> Graph:
     """An image's second roll follows the norm once its first has been moved."""
     while moved := next(filter(None, (_moved(graph, node) for node in graph.nodes)), None):
@@ -24,16 +48,15 @@ def roll_first(graph: Graph) -> Graph:
     return graph
 
 
-def _moved(graph: Graph, roll: Node) -> Graph | None:
-    if not isinstance(roll.op, Concat) or not (slices := _slices_of(graph, roll, roll.op.dim)):
+def _moved(graph: Graph, concat: Node) -> Graph | None:
+    if not (roll := roll_of(graph, concat)):
         return None
-    start = slices[1].result.shape[roll.op.dim]
-    region = _rolled_with(graph, slices, roll.op.dim)
+    region = _rolled_with(graph, roll)
     if not any(isinstance(node.op, Reduce) for node in region):
         return None
 
     def emit(build: Builder, node: Node, operands: Sequence[Value]) -> Sequence[Value]:
-        if node is roll:
+        if node is concat:
             return build.producers[operands[0]].operands
 
         def rolled(old: Value, new: Value) -> Value:
@@ -41,30 +64,19 @@ def _moved(graph: Graph, roll: Node) -> Graph | None:
             if dim is None or graph.producers.get(old) in region:
                 return new
             is_uniform = dim in repeated_dims(graph.producers, [old])
-            return new if is_uniform else build.roll(new, dim, start)
+            return new if is_uniform else build.roll(new, dim, roll.start)
 
         return build.repeat(node, list(map(rolled, node.operands, operands)))
 
-    return substituted(graph, {roll, *region}.__contains__, emit)
+    return substituted(graph, {concat, *region}.__contains__, emit)
 
 
-def _slices_of(graph: Graph, concat: Node, dim: int) -> list[Node] | None:
-    """The two that it joins, if that makes a roll and nothing else reads them."""
-    makers = [graph.producers.get(x) for x in concat.operands]
-    slices = [node for node in makers if node and isinstance(node.op, Slice)]
-    if len(makers) != 2 or len(slices) != 2 or slices[0].operands != slices[1].operands:
-        return None
-    extent, start = slices[0].operands[0].shape[dim], concat.operands[1].shape[dim]
-    is_roll = [node.op for node in slices] == [Slice(dim, start, extent), Slice(dim, 0, start)]
-    is_shared = any(graph.users[x] != [concat] or x in graph.outputs for x in concat.operands)
-    return slices if is_roll and not is_shared else None
-
-
-def _rolled_with(graph: Graph, slices: Sequence[Node], dim: int) -> dict[Node, int | None]:
+def _rolled_with(graph: Graph, roll: Roll) -> dict[Node, int | None]:
     """The work on rows that only the roll needs. Each node has the roll's dimension in its
     operands, or None if it broadcasts along that."""
-    found: dict[Node, int | None] = dict.fromkeys(slices, dim)
-    for node in reversed(graph.cone(slices[0].operands).nodes):
+    slices = [graph.producers[x] for x in roll.concat.operands]
+    found: dict[Node, int | None] = dict.fromkeys(slices, roll.dim)
+    for node in reversed(graph.cone([roll.operand]).nodes):
         if len(node.results) > 1 or node.result in graph.outputs:
             continue
         own, *others = {found.get(user) for user in graph.users[node.result]}

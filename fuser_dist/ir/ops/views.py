@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -22,6 +22,20 @@ if TYPE_CHECKING:
 
 def resized(shape: Shape, dim: int, extent: int) -> Shape:
     return (*shape[:dim], extent, *shape[dim + 1 :])
+
+
+def runs(one: Shape, other: Shape) -> Iterator[tuple[list[int], list[int]]]:
+    """The shortest runs of two shapes' dimensions that hold the same elements in a reshape.
+    Extents of 1 are in none."""
+    mine, theirs = ([dim for dim, n in enumerate(shape) if n > 1] for shape in (one, other))
+    while mine:
+        left, right = [mine.pop(0)], [theirs.pop(0)]
+        while excess := math.prod(one[d] for d in left) - math.prod(other[d] for d in right):
+            if excess < 0:
+                left.append(mine.pop(0))
+            else:
+                right.append(theirs.pop(0))
+        yield left, right
 
 
 @dataclass(frozen=True)

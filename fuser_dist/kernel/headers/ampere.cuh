@@ -10,10 +10,12 @@ __device__ inline int fresh_thread() {
   return thread;
 }
 
-// 16 aligned bytes, of which those past `bytes` become zero and are not read. They bypass L1.
+// 16 aligned bytes, of which those past `bytes` become zero and are not read. They bypass L1,
+// and L2 fetches their whole line at once.
 __device__ inline void copy_async(void* piece, const void* memory, int bytes) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(piece)),
-               "l"(__cvta_generic_to_global(memory)), "r"(bytes) : "memory");
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
+               ::"r"(shared_address(piece)), "l"(__cvta_generic_to_global(memory)), "r"(bytes)
+               : "memory");
 }
 
 __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

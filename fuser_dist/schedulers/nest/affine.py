@@ -8,10 +8,9 @@ a reshape would need that, an axis is split in two.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from fuser_dist.ir.graph import Shape
 from fuser_dist.schedulers.scheduler import Refused
 
 
@@ -51,20 +50,6 @@ class SplitNeeded(Exception):
 
 def row_major(shape: Sequence[int]) -> list[int]:
     return [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
-
-
-def runs(one: Shape, other: Shape) -> Iterator[tuple[list[int], list[int]]]:
-    """The shortest runs of two shapes' dimensions that hold the same elements in a reshape.
-    Extents of 1 are in none."""
-    mine, theirs = ([dim for dim, n in enumerate(shape) if n > 1] for shape in (one, other))
-    while mine:
-        left, right = [mine.pop(0)], [theirs.pop(0)]
-        while excess := math.prod(one[d] for d in left) - math.prod(other[d] for d in right):
-            if excess < 0:
-                left.append(mine.pop(0))
-            else:
-                right.append(theirs.pop(0))
-        yield left, right
 
 
 def reshaped(

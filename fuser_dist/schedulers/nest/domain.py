@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 from fuser_dist.ir.graph import Graph, Node, Value
 from fuser_dist.ir.ops import Concat, Rearrange, Reshape, Scan, Slice, Take
+from fuser_dist.ir.ops.views import runs
 from fuser_dist.schedulers.axes import Axes, Dimension
-from fuser_dist.schedulers.nest.affine import ZERO, Index, reshaped, runs
+from fuser_dist.schedulers.nest.affine import ZERO, Index, reshaped
 from fuser_dist.schedulers.nest.ops import (
     Reduction,
     Reindexing,

@@ -11,8 +11,9 @@ from itertools import starmap
 
 from fuser_dist.ir.graph import Graph, Node, Value
 from fuser_dist.ir.ops import Elementwise, Full, Iota, Rearrange, Reduce, Reshape, Scan
+from fuser_dist.ir.ops.views import runs
 from fuser_dist.schedulers.axes import Axes, Dimension
-from fuser_dist.schedulers.nest.affine import Index, SplitNeeded, reshaped, row_major, runs
+from fuser_dist.schedulers.nest.affine import Index, SplitNeeded, reshaped, row_major
 from fuser_dist.schedulers.nest.domain import Domain
 from fuser_dist.schedulers.nest.ops import (
     Reduction,

@@ -43,6 +43,7 @@ from fuser_dist.transforms.quick_math import mark_quick_math
 from fuser_dist.transforms.rolled_windows import look_up_rolled_windows
 from fuser_dist.transforms.rolls import roll_first
 from fuser_dist.transforms.simplify import simplify
+from fuser_dist.transforms.skewing import look_up_skewed_rows
 from fuser_dist.transforms.sparse_sums import compact_sparse_sums
 from fuser_dist.transforms.tiling import tile_long_values
 from host_ir import Program, View, usage
@@ -101,7 +102,7 @@ def shard(problem: Problem, machine: Machine, stores_logits: bool = False) -> Sh
         graph = compact_sparse_sums(spread_crowded_sums(graph))
     graph = simplify(graph, is_sharded)
     if machine.mesh.size == 1:
-        graph = look_up_rolled_windows(graph)
+        graph = look_up_skewed_rows(look_up_rolled_windows(graph))
     graph = _checked(mark_quick_math(add_biases_unrounded(sum_pixels_first(graph))))
     results = graph.outputs[: len(problem.graph.outputs)]
 

@@ -40,6 +40,8 @@ AS_IF_LARGE = {
     "segment.floats._LEAST_SIDE": 2,
     "segment.one_pass.LONG_ROW": 4,
     "sharding.layout._SMALL_SUM": 0,
+    "transforms.skewing._FEWEST_ELEMENTS": 0,
+    "transforms.skewing._FEWEST_MATRICES": 1,
     "transforms.splitting.SHORTEST_RUN": 8,
 }
 # All are smooth, so that rounding cannot flip a branch, and none amplifies errors much.

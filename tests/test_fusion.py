@@ -14,7 +14,7 @@ from fuser_dist.cli.benchmarks.wide.program import Case
 from fuser_dist.codegen import nvrtc
 from fuser_dist.explain.dump import kernels
 from fuser_dist.ir.ops import Accumulate, Contract
-from fuser_dist.transforms import sparse_sums
+from fuser_dist.transforms import skewing, sparse_sums
 from fuser_dist.transforms.crowding import CROWD
 from tests.ranks import ATEN, KERNELS, S, check, compile_for, run
 
@@ -421,6 +421,28 @@ def test_windows_are_merged_as_they_are_rolled(batch, shifts):
     shapes = (batch, 2, 3, 4, 3, 16), (batch, 8, 9, 16)
     result = check(merged, [torch.randn(x, requires_grad=True) for x in shapes], backend=KERNELS)
     assert len(result.explanation.forward.kernels) == 1 or 3 in shifts
+
+
+def relative_shift(x):
+    batch, heads, length, width = x.shape
+    padded = F.pad(x, (1, 0)).view(batch, heads, width + 1, length)
+    return padded[:, :, 1:].reshape(x.shape)[..., :length]
+
+
+def skewed(x):
+    """Some of the padding is kept."""
+    return F.pad(x, (2, 3)).reshape(2, 4, 7, 10)[:, :, 1::2]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, BF16])
+@pytest.mark.parametrize("shift", [relative_shift, skewed])
+def test_a_skewed_batch_is_never_stored_padded(monkeypatch, shift, dtype):
+    monkeypatch.setattr(skewing, "_FEWEST_ELEMENTS", 0)
+    x = torch.randn(2, 4, 5, 9).to(dtype).requires_grad_()
+    result = check(lambda x: shift(x).softmax(-1), [x], backend=KERNELS)
+    values = result.explanation.compilation.planned.graph.values
+    padded = (2, 4, 5, 10 if shift is relative_shift else 14)
+    assert padded not in [x.shape for x in values]
 
 
 def test_a_slice_that_is_rolled_keeps_its_rows():

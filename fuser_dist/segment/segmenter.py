@@ -17,7 +17,16 @@ from dataclasses import dataclass
 from fuser_dist.cut.minimum import cheapest_cut
 from fuser_dist.ir.behind import before_widening, unviewed
 from fuser_dist.ir.graph import Graph, Node, Shape, Value
-from fuser_dist.ir.ops import Concat, Contract, Elementwise, Rearrange, Reduce, Scan, Summarize
+from fuser_dist.ir.ops import (
+    Concat,
+    Contract,
+    Elementwise,
+    Rearrange,
+    Reduce,
+    Reshape,
+    Scan,
+    Summarize,
+)
 from fuser_dist.schedulers import Choice, choose
 from fuser_dist.schedulers.scheduler import Segment, Target
 from fuser_dist.segment.broadcasts import costly_broadcasts, stays_small
@@ -249,7 +258,10 @@ class _Segmenter:
         latest = sorted(joints, key=lambda x: (self._position(x), x.name))[-_MOST_CUTS:]
         cuts = [[x] for x in latest] + [each for each in (reductions[:-1], reductions) if each]
         windowed = [x for x in under_windows(cone) if x in inner]
-        for cut in filter(None, [windowed, *sorted(cuts, key=cost)]):
+        # Masks and positions are small, and may be reshaped in ways that no loops follow.
+        reshaped = [x.result for x in cone.nodes if isinstance(x.op, Reshape)]
+        small = [x for x in reshaped if x not in inner and 8 * x.type.nbytes < root.type.nbytes]
+        for cut in filter(None, [windowed, small, *sorted(cuts, key=cost)]):
             if self._choose(cone.cone([root], cut)).scheduler:
                 return cut
         operands = map(self._unviewed, cone.producers[root].operands)

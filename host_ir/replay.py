@@ -1,7 +1,8 @@
 """Replays a run of launches as a CUDA graph.
 
-No memory is kept for a graph. A call allocates as it always would, and a graph is recorded for the
-addresses that it gets, once they have come up twice. So a result never changes under its holder.
+No argument or result is kept for a graph. A call allocates as it always would, and a graph is
+recorded for the addresses that it gets, once they have come up twice. So a result never changes
+under its holder.
 
 Torch's allocator gives a loop's large tensors the same few addresses again and again. Small ones
 wander, and each block of a stack has its own weights. So a small tensor whose address keeps

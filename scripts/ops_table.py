@@ -53,6 +53,9 @@ bilinear interpolation, and pads that reflect or replicate.
   run along both shapes, as from `[6, 4]` to `[4, 6]`, or the slice picks among a norm's rows.
 - A concatenation, `stack`, `roll` or pad of up to 8 parts joins the work that reads it. A part that
   has a reduction of its own is stored first.
+- On one device, a `roll` also joins the merge of windows before it, and without gradients a norm
+  before it. A large batch that is padded and reshaped into rows of another length, as in a relative
+  shift, is read through a lookup.
 - A lookup joins the work that reads it. The elementwise work that makes its table is done on the
   items instead, unless they are far more than its entries.
 - With no collective in a program, work of one shape of up to 2^19 elements shares a launch.
@@ -85,10 +88,11 @@ the former as `[quick]`.
 
 ## Updates in place
 
-In a call without gradients, a kernel stores an argument's new contents straight into it, if they
-are elementwise work or a scatter and nothing reads the old ones later. So an optimizer's step takes
-no memory, and `cache[:, positions] = keys` writes only those entries. Any other update, such as
-that of a slice, computes the whole tensor apart and copies it back.
+A kernel stores an argument's new contents straight into it, if they are elementwise work or a
+scatter, take no part in a gradient, and nothing reads the old ones later. So an optimizer's step
+takes no memory, `cache[:, positions] = keys` writes only those entries, and a batch norm's running
+statistics take no copies. Any other update, such as that of a slice, computes the whole tensor apart
+and copies it back.
 
 ## Indexing
 

@@ -14,8 +14,8 @@ from fuser_dist.ir.op import FillingOp
 from fuser_dist.ir.ops.convolution import Convolving
 from host_ir import Operands
 
-_LARGEST_COPIED = 8 << 20
-"""Bytes."""
+_LARGEST_COPIED, _LARGEST_READ = 8 << 20, 32 << 20
+"""Bytes. A graph keeps cuDNN's workspace, which can be as large as the operands."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,8 @@ class LoneOp:
         """Its call takes longer than its kernels, so it is worth replaying, even if a result must
         then be copied. In float32 a replay would miss a change of cuDNN's TF32 setting."""
         (node,) = self.graph.nodes
-        is_small = all(x.type.nbytes <= _LARGEST_COPIED for x in node.operands + node.results)
+        is_small = all(x.type.nbytes <= _LARGEST_COPIED for x in node.results)
+        is_small &= all(x.type.nbytes <= _LARGEST_READ for x in node.operands)
         return isinstance(node.op, Convolving) and node.results[0].dtype in HALVES and is_small
 
     @cached_property

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from fuser_dist.ir.graph import Shape, Value
 from fuser_dist.ir.ops import Accumulate, Elementwise, Rearrange, Reshape, Take
-from fuser_dist.ir.ops.indexing import Lookup
+from fuser_dist.ir.ops.indexing import Lookup, indexed_dims
 from fuser_dist.transforms.repeats import repeated_dims, with_repeats, without_repeats
 from fuser_dist.transforms.rewriter import DEPTH, Rewriter, is_exact, permutes
 
@@ -53,7 +53,7 @@ class LookupMover(Rewriter):
     def _taken(
         self, table: Value, indices: Sequence[Value], dims: Sequence[int | None], depth: int
     ) -> Value:
-        indexed = [place for place, dim in enumerate(dims) if dim is None]
+        indexed = indexed_dims(dims)
         match self._made_by(table) if depth else None:
             # With no table left, nothing would check the indices.
             case Elementwise(), operands if self._tables_behind(table, indexed, depth):
@@ -73,8 +73,8 @@ class LookupMover(Rewriter):
         self, table: Value, indices: Sequence[Value], dims: Sequence[int | None], depth: int
     ) -> Value:
         """Of an operand, which need not be looked up in if all its entries are the same."""
-        indexed, shape = [place for place, dim in enumerate(dims) if dim is None], indices[0].shape
-        if not repeated_dims(self.producers, [table]).issuperset(indexed):
+        shape = indices[0].shape
+        if not repeated_dims(self.producers, [table]).issuperset(indexed_dims(dims)):
             return self._taken(table, indices, dims, depth)
         places = [dims.index(dim) if dim in dims else None for dim in range(len(shape))]
         view, (distinct,) = self.producers[table].op, self.producers[table].operands

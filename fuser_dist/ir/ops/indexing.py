@@ -30,6 +30,10 @@ if TYPE_CHECKING:
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
+def indexed_dims(dims: Sequence[int | None]) -> list[int]:
+    return [d for d, dim in enumerate(dims) if dim is None]
+
+
 @dataclass(frozen=True)
 class Lookup:
     """Where in a table, or in one tile of it, each item belongs."""
@@ -48,7 +52,7 @@ class Lookup:
     @property
     def indexed(self) -> list[int]:
         """The table's dimensions that are looked up, one for each index."""
-        return [d for d, dim in enumerate(self.dims) if dim is None]
+        return indexed_dims(self.dims)
 
     @property
     def labels(self) -> list[Hashable]:

@@ -21,6 +21,7 @@ from fuser_dist.schedulers.nest.tilings.passes import (
 from fuser_dist.schedulers.nest.tilings.tiling import (
     FEWEST_THREADS,
     MOST_THREADS,
+    SECTOR,
     THREADS,
     Tiling,
     positions,
@@ -30,8 +31,6 @@ from fuser_dist.schedulers.nest.tilings.tiling import (
 )
 from fuser_dist.schedulers.scheduler import Target
 
-_SECTOR = 16
-"""Elements of a half type."""
 _ENOUGH_BLOCKS, _IN_FLIGHT = 1.9, 2048
 """The blocks, and the elements of their steps, that keep a multiprocessor busy."""
 _FEW_WAVES = 4
@@ -80,7 +79,7 @@ def _wide_strip(
 def _tall_strip(space: Space, wide: Tiling) -> Tiling:
     """To hold longer columns, so that later passes need not read them again."""
     count = positions(space, wide.inner, wide.width)
-    across = min(_SECTOR // wide.width, 8, wide.outer_threads)
+    across = min(SECTOR // wide.width, 8, wide.outer_threads)
     down = min(power_of_two(-(-count // _STEPS)), MOST_THREADS // across)
     across = max(across, FEWEST_THREADS // down)
     return replace(wide, outer_threads=across, inner_threads=down, steps=-(-count // down))
@@ -98,7 +97,7 @@ def _for_latency(
         tiling = Tiling(width, kept, reduced, across, THREADS // across, steps)
         return split(space, looped(space, tiling), target)
     across = THREADS // down
-    if across * width < _SECTOR and columns > across * target.multiprocessors:
+    if across * width < SECTOR and columns > across * target.multiprocessors:
         across *= 2
     return Tiling(width, kept, reduced, across, down, steps)
 
@@ -110,7 +109,7 @@ def _for_long_columns(space: Space, wide: Tiling, target: Target) -> Tiling:
         return replace(wide, outer_threads=across, inner_threads=threads // across)
 
     is_cooperative, multiprocessors = passes(space) > 1, target.multiprocessors
-    elements = _SECTOR if is_cooperative or space.domain.scans else 2 * _SECTOR
+    elements = SECTOR if is_cooperative or space.domain.scans else 2 * SECTOR
     narrowest = min(elements // wide.width, wide.outer_threads)
     for across in (each for each in (32, 16, 8, 4, 2) if narrowest <= each <= wide.outer_threads):
         blocks = row_groups(space, strip(across, THREADS))
@@ -120,7 +119,7 @@ def _for_long_columns(space: Space, wide: Tiling, target: Target) -> Tiling:
     if space.domain.scans:
         return strip(narrowest, THREADS)
     balanced = power_of_two(math.isqrt(positions(space, wide.outer, wide.width)))
-    across = min(wide.outer_threads, max(balanced, 2 * _SECTOR // wide.width))
+    across = min(wide.outer_threads, max(balanced, 2 * SECTOR // wide.width))
     shared = strip(across, MOST_THREADS if is_cooperative and wide.width < 8 else THREADS)
     return split(space, looped(space, shared, is_lean=True), target)
 

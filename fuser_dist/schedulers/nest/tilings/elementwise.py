@@ -12,6 +12,7 @@ from fuser_dist.schedulers.nest.space import WINDOWS, Space
 from fuser_dist.schedulers.nest.tilings.tiling import (
     FEWEST_THREADS,
     HEAVY_ELEMENT,
+    SECTOR,
     THREADS,
     Tiling,
     dealt,
@@ -23,8 +24,6 @@ from fuser_dist.schedulers.scheduler import Target
 
 _SHORT_ROW = 16
 _MOST_STEPS = 8
-_SECTOR = 16
-"""Elements of a half type."""
 _SLOW_ELEMENT = 96
 """Instructions."""
 _LINE, _LINES_PER_BYTE = 128, 3
@@ -65,7 +64,7 @@ def _sharing_axis(space: Space, width: int, axes: tuple[int, ...], usual: int) -
     is_short = len(axes) > 2 and space.extents[axes[-1]] < _SHORT_ROW
     grouped = [x for x in reads if x.groups and space.is_large(x) and not is_short]
     for axis, read in itertools.product(axes[:-1], grouped):
-        if 0 < 4 * read.stride(axis) <= _SECTOR and space.extents[axis] >= 4:
+        if 0 < 4 * read.stride(axis) <= SECTOR and space.extents[axis] >= 4:
             return axis, 4
     free = reversed(axes[: -2 if is_short else -1])
     shared = {axis: sum(axis not in x.axes for x in reads) for axis in free}

@@ -17,6 +17,8 @@ from fuser_dist.schedulers.scheduler import Target
 FEWEST_THREADS, THREADS, MOST_THREADS = 128, 256, 512
 BUSY_THREADS = 512
 """For each multiprocessor. With fewer, a kernel takes as long as one thread does."""
+SECTOR = 16
+"""The elements of a half type that memory delivers together."""
 HEAVY_ELEMENT = 16
 """The `work` from which instructions count beside memory."""
 _ONE_WAVE = 8192

@@ -91,8 +91,8 @@ the former as `[quick]`.
 A kernel stores an argument's new contents straight into it, if they are elementwise work or a
 scatter, take no part in a gradient, and nothing reads the old ones later. So an optimizer's step
 takes no memory, `cache[:, positions] = keys` writes only those entries, and a batch norm's running
-statistics take no copies. Any other update, such as that of a slice, computes the whole tensor apart
-and copies it back.
+statistics take no copies. Any other update, such as that of a slice, computes the whole tensor
+apart and copies it back.
 
 ## Indexing
 
@@ -101,7 +101,9 @@ and copies it back.
 - An assignment scatter is a plain store of any dtype. With duplicate indices one whole candidate
   wins.
 - Only reducing scatters use atomics, and not under `torch.use_deterministic_algorithms`. On one
-  rank, a sum with 4,096 items or more for each entry of a small table goes through copies of it.
+  rank, a sum with 4,096 items or more for each entry of a small table goes through copies of it. A
+  sum of whole rows into a large table, of about as many rows as it has or fewer, adds only the
+  repeated ones by atomics.
 - Indexing by a boolean mask is a graph break, at which only the mask is gathered."""
 
 kinds: dict[str, set[str]] = defaultdict(set)

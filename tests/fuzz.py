@@ -42,6 +42,8 @@ AS_IF_LARGE = {
     "sharding.layout._SMALL_SUM": 0,
     "transforms.skewing._FEWEST_ELEMENTS": 0,
     "transforms.skewing._FEWEST_MATRICES": 1,
+    "transforms.sparse_sums._FEWEST_ENTRIES": 0,
+    "transforms.sparse_sums._SHORTEST_ROW": 1,
     "transforms.splitting.SHORTEST_RUN": 8,
 }
 # All are smooth, so that rounding cannot flip a branch, and none amplifies errors much.

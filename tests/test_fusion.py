@@ -654,13 +654,26 @@ SPARSE = {
 
 @pytest.mark.parametrize("name", SPARSE)
 def test_a_sparse_sum_takes_a_table_as_small_as_its_rows(monkeypatch, name):
-    monkeypatch.setattr(sparse_sums, "_FEWEST_UNTOUCHED", 0)
+    monkeypatch.setattr(sparse_sums, "_FEWEST_ENTRIES", 0)
     table = torch.randn(3, 40, 16, dtype=BF16, requires_grad=True)
     index = torch.tensor([[39, 2, 39, 0], [7, 7, 7, 7], [2, 5, 0, 39]])
     result = check(SPARSE[name], [table, index], backend=KERNELS)
     nodes = result.explanation.compilation.planned.graph.nodes
     sums = [x.result for x in nodes if isinstance(x.op, Accumulate) and x.op.operator == "sum"]
     assert sums and all(math.prod(x.shape) <= 12 * 16 for x in sums)
+
+
+@pytest.mark.parametrize("backend", [ATEN, KERNELS], ids=["ATen", "kernels"])
+@pytest.mark.parametrize(
+    "rows", [[3, 0, 2, 1, 4], [1, 1, 1, 1, 1], [4, 0, 4, 2, 0, 4], [2]], ids=str
+)
+def test_only_rows_that_are_taken_twice_need_their_atomics(monkeypatch, rows, backend):
+    monkeypatch.setattr(sparse_sums, "_FEWEST_ENTRIES", 0)
+    x = torch.randn(5, 3, 16, dtype=BF16, requires_grad=True)
+    result = check(lambda x, i: x.sum(0) + x[i] * 0.75, [x, torch.tensor(rows)], backend=backend)
+    nodes = result.explanation.compilation.planned.graph.nodes
+    sums = [x for x in nodes if isinstance(x.op, Accumulate) and x.op.operator == "sum"]
+    assert not any(x.op.lookup.covers(x.result.shape) for x in sums)
 
 
 def test_a_scattered_mean_counts_each_row_once():

@@ -66,6 +66,14 @@ class Term:
         count = math.prod(self.value.shape[dim] for dim in dims)
         return self.reduce("sum", dims) * (1 / count if count else math.nan)
 
+    def digits(self, extents: Sequence[int]) -> list[Term]:
+        """The indices of this row-major position, in a shape."""
+        if len(extents) == 1:
+            return [self]
+        inner = math.prod(extents[1:])
+        first = self.apply("floor_divide", inner)
+        return [first, *(self - first * inner).digits(extents[1:])]
+
     def detach(self) -> Term:
         return Term(self.build, self.build.detach(self.value))
 

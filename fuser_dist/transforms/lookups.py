@@ -34,7 +34,8 @@ class LookupMover(Rewriter):
         tables = self._tables_behind(table, indexed, DEPTH)
         read = sum(x.type.nbytes for x in tables if not self._is_broadcast(x))
         ops = [user and user.op for user in self.users[table]]
-        return read <= table.type.nbytes and all(isinstance(op, Elementwise | Take) for op in ops)
+        can_compute = all(isinstance(op, Elementwise | Take | Accumulate) for op in ops)
+        return read <= table.type.nbytes and can_compute
 
     def _tables_behind(self, table: Value, indexed: Collection[int], depth: int) -> set[Value]:
         """Those that a lookup is in, once it has passed the elementwise ops."""

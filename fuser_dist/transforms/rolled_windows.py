@@ -7,7 +7,6 @@ It comes after differentiation, where a lookup's gradient would be an atomic sca
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 from fuser_dist.ir.builder import Builder
@@ -62,14 +61,6 @@ def _looked_up(build: Builder, windows: Value, shape: Shape, rolls: Sequence[Rol
         position = Term(build, build.iota((shape[dim],))) + start
         position = (position < shape[dim]).where(position, position - shape[dim])
         along = [0 if each == dim else None for each in range(len(shape))]
-        for index in _digits(position, [table.shape[part] for part in parts]):
+        for index in position.digits([table.shape[part] for part in parts]):
             indices.append(build.rearrange(index.value, along, shape))
     return build.take(table, indices, dims) if indices else build.reshape(table, shape)
-
-
-def _digits(position: Term, extents: Sequence[int]) -> list[Term]:
-    if len(extents) == 1:
-        return [position]
-    inner = math.prod(extents[1:])
-    first = position.apply("floor_divide", inner)
-    return [first, *_digits(position - first * inner, extents[1:])]

@@ -90,9 +90,9 @@ class _Simplifier(Slicer, LookupMover):
                 operands[0]
             ):
                 return self._sliced(operands[0], node.op, DEPTH)
-            case Take(lookup):
+            case Take(lookup) if lookup.covers(operands[0].shape):
                 return self._looked_up_early(lookup, *operands)
-            case Accumulate():
+            case Accumulate(_, lookup) if lookup.covers(node.result.shape):
                 return self._accumulated_once(node.op, node.result.shape, *operands)
             case Aten() if len(operands) == 1:
                 return real_product(self, node, operands[0])

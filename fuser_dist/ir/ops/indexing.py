@@ -58,6 +58,10 @@ class Lookup:
     def labels(self) -> list[Hashable]:
         return [("indexed", d) if dim is None else dim for d, dim in enumerate(self.dims)]
 
+    def covers(self, table: Shape) -> bool:
+        """Whether no item is skipped."""
+        return self == Lookup.whole(self.dims, table)
+
     def at(self, origin: Origin) -> Lookup:
         starts = zip(self.starts, self.indexed, strict=True)
         return replace(self, starts=tuple(start + origin[d] for start, d in starts))

@@ -445,6 +445,14 @@ def test_a_skewed_batch_is_never_stored_padded(monkeypatch, shift, dtype):
     assert padded not in [x.shape for x in values]
 
 
+def test_a_roll_of_no_windows():
+    def turned(windows):
+        image = windows.permute(0, 1, 3, 2, 4, 5).reshape(0, 8, 9, 4)
+        return torch.cat([image[:, 2:], image[:, :2]], 1)
+
+    check(turned, [torch.randn(0, 2, 3, 4, 3, 4)])
+
+
 def test_a_slice_that_is_rolled_keeps_its_rows():
     def part(x):
         y = x.softmax(-1)

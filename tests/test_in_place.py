@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import fuser_dist
 from fuser_dist.explain.dump import kernels
@@ -155,6 +156,21 @@ def test_a_batch_norms_buffers_are_updated_by_its_kernels_in_training(memory_for
         torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
     program = ours.explain(x).compilation.forward.program
     assert sum(view in program.arguments for view in program.results) == 3
+
+
+def test_a_checkpoint_repeats_no_update_that_follows_all_saving():
+    def step(x, count, seen):
+        y = x.sin()
+        count.add_(1)
+        seen.copy_(seen.flip(0) + 1)
+        return y
+
+    x, results = torch.randn(3, device=DEVICE, requires_grad=True), []
+    for function in (fuser_dist.compile(step), step):
+        state = [torch.zeros(3, device=DEVICE) for _ in range(2)]
+        y = checkpoint(lambda x, f=function, state=state: f(x, *state), x, use_reentrant=False)
+        results.append((*torch.autograd.grad(y.sum(), x), *state))
+    torch.testing.assert_close(*results)
 
 
 def test_backward_reads_a_buffer_as_it_was_before_its_update():

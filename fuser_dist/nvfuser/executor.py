@@ -214,7 +214,7 @@ class FusionExecutorCache:
         dtensors = [index for index, x in enumerate(key.tensors) if x.place == tiled]
         is_tiled = [index in dtensors for index in traced.used] + [False] * traced.capture.random
         executable = executable_for(traced.problem, team, tiled, is_tiled)
-        are_plain = all(_is_plain(*each, team.device) for each in given.items())
+        are_plain = given and all(_is_plain(*each, team.device) for each in given.items())
         likeness = Likeness(list(given.values())) if are_plain and not self._scalars else None
         return Compiled(replayed, executable, mesh, key.settings, likeness)
 

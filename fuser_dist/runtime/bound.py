@@ -169,6 +169,10 @@ class Bound:
             inputs.append(random_key(team.device))
         if not problem.mutated:
             return executable(inputs)
+        if problem.trained and torch._C._current_graph_task_id() >= 0:
+            # A checkpoint may end its recomputation within this call, before anything is written.
+            for index in set(problem.mutated).difference(problem.trained):
+                inputs[index] = inputs[index].clone()
         outputs = executable(inputs)
         written = [given[index] for index in problem.mutated]
         _write_back(written, outputs[problem.returned :])

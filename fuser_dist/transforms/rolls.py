@@ -28,7 +28,7 @@ class Roll(NamedTuple):
 
 def roll_of(graph: Graph, concat: Node) -> Roll | None:
     """If the node joins two slices of a value the other way round, and nothing else reads them."""
-    if not isinstance(concat.op, Concat) or len(concat.operands) != 2:
+    if not isinstance(concat.op, Concat) or len(concat.operands) != 2 or 0 in concat.result.shape:
         return None
     dim, (tail, head) = concat.op.dim, map(graph.producers.get, concat.operands)
     if not tail or not head or tail.operands != head.operands:

@@ -324,3 +324,12 @@ def test_a_repeated_call_follows_its_inputs():
         fd.execute([a, b])
         with pytest.raises(FuserError):
             fd.execute(wrong)
+
+
+@pytest.mark.gpu
+def test_a_fusion_with_no_inputs_forgets_the_last_calls_device():
+    with FusionDefinition() as fd:
+        fd.add_output(fd.ops.iota(fd.define_scalar(3), dtype=DataType.Int))
+    assert fd.execute([], device="cpu")[0].is_cpu
+    (positions,) = fd.execute([])
+    assert positions.is_cuda and positions.tolist() == [0, 1, 2]

@@ -38,11 +38,11 @@ class Denoiser(nn.Module):
 @pytest.fixture
 def step(monkeypatch):
     """Calls a module as a denoiser, and gives its result and the graphs that ran."""
-    mesh, ran, forward = fuser_dist.init_mesh(), [], Executable.forward
+    mesh, ran, run = fuser_dist.init_mesh(), [], Executable.__call__
 
     def noted(self, tensors):
         ran.append(self.problem.graph)
-        return forward(self, tensors)
+        return run(self, tensors)
 
     def call(module, x, *steady, starts_early=False, **options):
         ran.clear()
@@ -52,7 +52,7 @@ def step(monkeypatch):
         chosen = Options(in_parts=True, mesh=mesh, tiling=Tiling(TOKENS, True), **options)
         return calling.call(module, (x, *steady), {}, chosen, History()), ran.copy()
 
-    monkeypatch.setattr(Executable, "forward", noted)
+    monkeypatch.setattr(Executable, "__call__", noted)
     with torch.no_grad(), prediction.predicting():
         yield call, mesh
 

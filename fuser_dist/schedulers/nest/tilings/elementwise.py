@@ -41,7 +41,8 @@ def choose(space: Space, width: int, axes: tuple[int, ...], target: Target) -> T
 def _in_steps(space: Space, width: int, axes: tuple[int, ...]) -> Tiling:
     reads = [x for x in space.reads.values() if x.tensor]
     steps = 2 if width >= 4 else 4
-    are_whole = width == 8 and all(_pieces(space, x, width) == 1 for x in space.accesses)
+    widest = max(x.tensor.dtype.itemsize for x in space.accesses if x.tensor and space.is_large(x))
+    are_whole = width * widest >= 16 and all(_pieces(space, x, width) == 1 for x in space.accesses)
     is_outer_product = len(axes) == 2 and not any(map(space.is_large, reads))
     if not space.skew and (is_outer_product or (len(axes) > 2 and not are_whole)):
         axis, count = _sharing_axis(space, width, axes, steps)

@@ -59,25 +59,24 @@ class Network:
         On a GPU the current stream waits, and the caller keeps the tensors until that is over.
         """
         group = self.group(ranks, device)
+        posts: list[tuple[Any, int, torch.Tensor]] = [
+            (group.recv, *message) for message in receives.items()
+        ]
+        posts += [(group.send, *message) for message in sends.items()]
         if device.type == "cpu":
-            posts: list[tuple[Any, int, torch.Tensor]] = [
-                (group.recv, *message) for message in receives.items()
-            ]
-            posts += [(group.send, *message) for message in sends.items()]
             works = [
                 (ranks[peer], self.await_rank(ranks[peer], partial(post, [_raw(tensor)], peer, 0)))
                 for post, peer, tensor in posts
             ]
             for rank, work in works:
                 self.await_rank(rank, partial(work.wait, self._timeout))
-        elif sends or receives:
-            # This is one NCCL group of sends and receives, which leaves out the empty ones.
-            nothing = torch.empty(0, dtype=torch.uint8, device=device)
-            sent, received = (
-                [_raw(side[peer]) if peer in side else nothing for peer in range(len(ranks))]
-                for side in (sends, receives)
-            )
-            group.alltoall(received, sent, dist.AllToAllOptions()).wait()
+        elif posts:
+            # Outside one NCCL group call, two ranks that both send first would deadlock.
+            # `alltoall` would post empty messages to the other ranks, which may not be here.
+            group._start_coalescing(device)
+            for post, peer, tensor in posts:
+                post([_raw(tensor)], peer, 0)
+            group._end_coalescing(device).wait()
 
     def await_rank(self, rank: int, wait: Callable[[], Result]) -> Result:
         """Calls `wait`, which blocks on `rank` and fails if that rank is gone."""

@@ -17,6 +17,7 @@ from fuser_dist.runtime.projection import project
 from fuser_dist.runtime.tracing import Options
 from host_ir import simulate
 from host_ir.integers import evaluate
+from tests.nccl import assert_calls_match
 from tests.simulator import SimulatedKernel
 
 R, S = Replicate(), Shard
@@ -113,7 +114,7 @@ def run(function, arguments, placements=None, shape=(1,), backend=QUICKEST, key=
     for index in problem.mutated:
         tiles[index] = list(map(copy.deepcopy, tiles[index]))
     known = [[each[rank] for each in tiles] for rank in range(mesh.size)]
-    forward = simulate(compilation.forward.program, known, device)
+    forward = _simulate(compilation.forward.program, known, device, sharded.machine)
     results = zip(*forward.results, strict=True)
     outputs = [
         join(each, sharding, mesh, atomic)
@@ -131,13 +132,19 @@ def run(function, arguments, placements=None, shape=(1,), backend=QUICKEST, key=
             + [each[rank] for each in cotangents]
             for rank in range(mesh.size)
         ]
-        backward = simulate(lowered.program, given, device)
+        backward = _simulate(lowered.program, given, device, sharded.machine)
         sent.append(max(backward.bytes_sent))
         indices = [index for index, is_kept in zip(joint.gradients, kept, strict=True) if is_kept]
         for index, each in zip(indices, zip(*backward.results, strict=True), strict=True):
             gradients[id(tensors[index])] = join(each, problem.shardings[index], mesh, atomic).cpu()
     outputs = [x.cpu() for x in outputs[: problem.returned]]
     return Result(outputs, gradients, Explanation(compilation), sent)
+
+
+def _simulate(program, arguments, device, machine):
+    if program.mesh.size > 1:
+        assert_calls_match(program, "symmetric" if machine.transport == "symmetric" else "nccl")
+    return simulate(program, arguments, device)
 
 
 def _moved(tensor, device):

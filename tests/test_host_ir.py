@@ -1,13 +1,13 @@
 """The host IR on its own, with handwritten programs."""
 
 from dataclasses import replace
-from unittest.mock import Mock
 
 import pytest
 import torch
 
 from host_ir import InvalidProgram, Network, format_program, simulate, usage, verify
 from host_ir.program import Allocate, Free, Wait, When
+from tests.nccl import assert_calls_match
 from tests.programs import COLLECTIVES, arguments, handwritten
 
 
@@ -16,6 +16,7 @@ from tests.programs import COLLECTIVES, arguments, handwritten
 def test_each_collective(name, ranks):
     (program, expected), given = handwritten(name, ranks), arguments(ranks)
     verify(program)
+    assert_calls_match(program)
     simulation = simulate(program, [[each] for each in given])
     for rank, (result,) in enumerate(simulation.results):
         assert expected(given, rank) is None or torch.equal(result, expected(given, rank))
@@ -63,19 +64,6 @@ def test_a_backend_finds_no_key_of_ours_in_its_store(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     Network(torch.distributed.HashStore(), 0, 10).group((0,), torch.device("cpu"))
     assert found == [False]
-
-
-def test_an_exchange_between_gpus_waits_for_no_third_rank(monkeypatch):
-    """NCCL matches empty messages too, and a rank with nothing to exchange posts none."""
-    network, group = Network(torch.distributed.HashStore(), 0, 10), Mock()
-    monkeypatch.setattr(network, "group", lambda *_: group)
-    sent, received = torch.zeros(3), torch.zeros(5)
-    network.exchange((0, 1, 2), torch.device("cuda"), {2: sent}, {2: received})
-    names = [name for name, *_ in group.method_calls]
-    assert names == ["_start_coalescing", "recv", "send", "_end_coalescing"]
-    for post, tensor in (group.recv, received), (group.send, sent):
-        (message,), peer, _ = post.call_args.args
-        assert (peer, message.data_ptr(), message.nbytes) == (2, tensor.data_ptr(), tensor.nbytes)
 
 
 @pytest.mark.parametrize("ranks", [2, 3])

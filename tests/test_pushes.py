@@ -29,6 +29,10 @@ def test_the_update(shape, tokens, direction):
     assert sum(result.bytes_sent) == result.explanation.bytes_sent
 
 
+def test_ranks_with_empty_tiles_map_their_mailboxes_too():
+    check(update(), pairs(1, 8), [TILES] * 2, (1, 4, 2), strategy="broadcast", **SYMMETRIC)
+
+
 def test_in_generated_kernels():
     call = update(dtype=torch.float32), pairs(11, 8, dtype=torch.float32), [TILES] * 2, (1, 2, 2)
     check(*call, backend=KERNELS, strategy="all_to_all", **SYMMETRIC)

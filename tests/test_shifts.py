@@ -35,6 +35,11 @@ def test_nothing_is_gathered(name):
         assert max(result.bytes_sent) < 0.5 * x.nbytes / 6
 
 
+def test_a_rank_with_nothing_to_exchange_holds_nobody_up():
+    """NCCL matches empty messages too, so a rank must post none to one that makes no call."""
+    check(SHIFTS["roll"], [torch.randn(3, 5)], [[S(0)]], (3,))
+
+
 def test_in_generated_kernels():
     x = torch.randn(9, 7, 8, requires_grad=True)
     check(SHIFTS["pad"], [x], [[S(0), S(0)]], (2, 2), backend=KERNELS)

@@ -13,7 +13,7 @@ traps.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING
@@ -50,6 +50,12 @@ class SymmetricCommunicator(NetworkCommunicator):
     """The heaps that a user's CUDA graph may replay on, which are never given up."""
     _stream: torch.cuda.Stream | None = None
     """That of the last program that used the heap."""
+
+    def connect(self, transfers: Sequence[Transfer], device: torch.device) -> None:
+        """Groups with nothing to send map their mailboxes too: see `count_mapping`."""
+        super().connect(transfers, device)
+        for transfer in filter(_uses_mailbox, transfers):
+            _mailboxes(self.network, self.job_ranks(transfer), device)
 
     def reserve(self, nbytes: int, device: torch.device) -> None:
         """All programs share one heap, which holds nothing between their calls."""
@@ -124,11 +130,12 @@ def deliver(
 def mailbox_bytes(steps: Iterable[Step]) -> int:
     """The symmetric memory that a rank's steps need: one mailbox for each group."""
     groups = {step.members for step in steps if isinstance(step, Transfer) and _uses_mailbox(step)}
-    return MAILBOX_BYTES * sum(len(members) > 1 for members in groups)
+    return MAILBOX_BYTES * len(groups)
 
 
 def _uses_mailbox(transfer: Transfer) -> bool:
-    return isinstance(transfer.collective, SendReceive | Broadcast | Reduce)
+    is_one_piece = isinstance(transfer.collective, SendReceive | Broadcast | Reduce)
+    return is_one_piece and len(transfer.members) > 1
 
 
 @cache

@@ -107,8 +107,6 @@ class Evaluator:
         """The arguments, each copied if its memory is not as the program reads it."""
         is_known = self._fitting and self._fitting.matches(arguments)
         conformed = list(arguments)
-        if is_known and not self._padded:
-            return conformed
         if not is_known:
             self._check(arguments)
         for place in self._padded if is_known else range(len(arguments)):

@@ -57,6 +57,19 @@ def replays(monkeypatch, compilations):
     return replayed
 
 
+@pytest.fixture
+def staged(monkeypatch):
+    """The ids of the tensors that replays have copied."""
+    copied, copy = set(), replay._copy
+
+    def noting(targets, sources):
+        copied.update(map(id, sources))
+        copy(targets, sources)
+
+    monkeypatch.setattr(replay, "_copy", noting)
+    return copied
+
+
 def layers(*more):
     stack = nn.Sequential(nn.Linear(24, 40), nn.GELU(), *more, nn.Linear(40, 24), nn.LayerNorm(24))
     return stack.to(DEVICE)
@@ -104,32 +117,18 @@ def test_like_blocks_share_a_graph(replays):
 
 
 @torch.no_grad()
-def test_tensors_that_move_only_between_long_loops_are_not_staged(replays, monkeypatch):
+def test_tensors_that_move_only_between_long_loops_are_not_staged(replays, staged, monkeypatch):
     monkeypatch.setattr(replay, "_REPLAYS_TO_SETTLE", 2)
-    copied, copy = set(), replay._copy
-
-    def noting(targets, sources):
-        copied.update(map(id, sources))
-        copy(targets, sources)
-
-    monkeypatch.setattr(replay, "_copy", noting)
     module, inputs = layers(), [torch.randn(7, 24, device=DEVICE) for _ in range(4)]
     compiled = fuser_dist.compile(module)
     for x in inputs:
         for _ in range(20):
             assert_near(compiled(x), module(x))
-    assert copied.isdisjoint(map(id, inputs)) or not ON_GPU
+    assert staged.isdisjoint(map(id, inputs)) or not ON_GPU
 
 
 @torch.no_grad()
-def test_inputs_that_take_turns_get_a_graph_each(replays, monkeypatch):
-    staged, copy = set(), replay._copy
-
-    def noting(targets, sources):
-        staged.update(map(id, sources))
-        copy(targets, sources)
-
-    monkeypatch.setattr(replay, "_copy", noting)
+def test_inputs_that_take_turns_get_a_graph_each(replays, staged):
     module, inputs = layers(), [torch.randn(7, 24, device=DEVICE) for _ in range(2)]
     compiled = fuser_dist.compile(module)
     for x in inputs * 10:

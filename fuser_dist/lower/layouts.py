@@ -9,8 +9,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from fuser_dist.ir.behind import op_behind
 from fuser_dist.ir.graph import Graph, Node, Value
-from fuser_dist.ir.ops import AddProduct, Aten, AtenGradient, Concat, Contract, Rearrange, Reshape
+from fuser_dist.ir.ops import AddProduct, Aten, AtenGradient, Concat, Contract, Reshape
 from fuser_dist.ir.ops.convolution import Convolving
 from fuser_dist.ir.ops.cudnn_attention import Cudnn
 from fuser_dist.ir.ops.formats import memory_order
@@ -88,9 +89,8 @@ def _stores_whole_chunks(node: Node) -> bool:
 
 def _is_received(graph: Graph, value: Value) -> bool:
     """Whether it is a view of what a collective gave, which can arrive in any order."""
-    while (maker := graph.producers.get(value)) and isinstance(maker.op, Rearrange):
-        (value,) = maker.operands
-    return maker is not None and isinstance(maker.op, Reshard) and bool(maker.op.group)
+    op = op_behind(graph.producers, value)
+    return isinstance(op, Reshard) and bool(op.group)
 
 
 def _adds_in_place(graph: Graph, node: Node) -> Node | None:

@@ -75,10 +75,10 @@ class Access:
         if self.tensor is None or axis is None:
             return False
         stride, others = self.stride(axis), self._steps_beside(axis)
-        if self.groups and self.groups.axis == axis and width <= self.groups.size:
+        if self.groups and self.groups.axis == axis:
+            if width > self.groups.size:
+                return False
             stride, others = self.groups.stride, [*self.strides.values(), *self.indexed, self.start]
-        elif self.groups and self.groups.axis == axis:
-            return False
         size = self.tensor.dtype.itemsize
         unit = min(width * size, 16)
         return (

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 
 import torch
 
+from fuser_dist.ir.behind import Producers, unviewed
 from fuser_dist.ir.builder import Builder
 from fuser_dist.ir.graph import Node, Shape, Value
 from fuser_dist.ir.ops import Contract, Detach, Elementwise, Iota, Rearrange, Reduce
@@ -28,8 +29,6 @@ from fuser_dist.transforms.attention import (
     number_in,
     scaled,
 )
-
-Producers = Mapping[Value, Node]
 
 
 @dataclass(frozen=True)
@@ -112,8 +111,7 @@ def _draws(kept: Value, labels: Sequence[int], factor: float, producers: Produce
     if not comparison or not uniform:
         return None
     key, stream, index = uniform
-    while (node := producers.get(key)) and isinstance(node.op, Rearrange):
-        (key,) = node.operands
+    key = unviewed(producers, key)
     chance, number = number_in(comparison[1], producers), number_in(stream, producers)
     steps = _steps(index, producers)
     if steps is None or key.ndim or math.isnan(number) or not 0 <= chance < 1:

@@ -78,8 +78,9 @@ def _teams(
     hiding_latency = min(elements // width, 16)
     in_all = count * positions(space, kept, width)
     filling_gpu = power_of_two(in_all // (BUSY_THREADS * target.multiprocessors) + 1)
-    usual = min(hiding_latency, _most_steps(space, width), filling_gpu)
-    most = min(usual * 5 / 4, _most_steps(space, width))
+    limit = _most_steps(space, width)
+    usual = min(hiding_latency, limit, filling_gpu)
+    most = min(usual * 5 / 4, limit)
     # Eight neighbours read a whole cache line.
     fewest = min(8, power_of_two(count - 1) // 2)
     for threads in _TEAMS if count <= usual * MOST_THREADS else ():

@@ -6,13 +6,16 @@ one from after it. Each pass's launches and bytes are printed.
 
 import argparse
 import contextlib
+import itertools
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from unittest import mock
 
 import torch
 
-from fuser_dist.cli.benchmarks.wide.counts import Counts, count
+from fuser_dist.cli.benchmarks.wide import PROGRAMS, counts
+from fuser_dist.cli.benchmarks.wide.program import SIZES, Case
 from fuser_dist.cli.benchmarks.workloads import WORKLOADS, Workload
 from fuser_dist.cli.benchmarks.workloads.pairs import PairWorkload
 from fuser_dist.explain import Explanation
@@ -25,16 +28,16 @@ class Compiled(BaseException):
     """Ends a call before anything runs. Dynamo would wrap an `Exception`."""
 
 
-def cuda_of(workload: Workload, step: bool) -> tuple[str, Counts]:
+def compilation_of(workload: Workload, step: bool) -> Compilation:
     """Of the first graph that a call compiles, which is the repeated block of a stack."""
     module = workload.random_module().to(workload.dtype).eval()
     arguments = [source.read((), torch.device("cpu")) for source in workload.inputs()]
     for argument in arguments[: workload.differentiable]:
         argument.requires_grad_(step)
-    sources = []
+    compilations = []
 
     def record(compilation: Compilation, rank: int) -> None:
-        sources.append((format_stage(compilation, "cuda"), count(Explanation(compilation))))
+        compilations.append(compilation)
         raise Compiled
 
     with (
@@ -44,7 +47,19 @@ def cuda_of(workload: Workload, step: bool) -> tuple[str, Counts]:
         contextlib.suppress(Compiled),
     ):
         workload.compile(module)(*arguments)
-    return sources[0]
+    return compilations[0]
+
+
+def benchmarks() -> Iterator[tuple[str, Explanation]]:
+    for name, kind in WORKLOADS.items():
+        tokens = 256 if issubclass(kind, PairWorkload) else 512
+        workload = kind(tokens, min(kind.usual_channels, 4096), kind.only_dtype or torch.bfloat16)
+        for which in ("forward", "step"):
+            yield f"{name} {which}", Explanation(compilation_of(workload, step=which == "step"))
+    for program, size, step in itertools.product(PROGRAMS.values(), SIZES[1:], (False, True)):
+        if program.has_step or not step:
+            case = Case(program, size, step, torch.bfloat16)
+            yield str(case), counts.explain(case)
 
 
 def main() -> None:
@@ -52,15 +67,10 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     folder = parser.parse_args().folder
     folder.mkdir(parents=True, exist_ok=True)
-    for name, kind in WORKLOADS.items():
-        tokens = 256 if issubclass(kind, PairWorkload) else 512
-        workload = kind(tokens, min(kind.usual_channels, 4096), kind.only_dtype or torch.bfloat16)
-        for which in ("forward", "step"):
-            source, counts = cuda_of(workload, step=which == "step")
-            (folder / f"{name}_{which}.cu").write_text(source)
-            print(
-                f"{name}, {which}: {counts.launches} launches, {counts.moved:,} bytes", flush=True
-            )
+    for name, explanation in benchmarks():
+        source, counted = format_stage(explanation.compilation, "cuda"), counts.count(explanation)
+        (folder / f"{name.replace(' ', '_')}.cu").write_text(source)
+        print(f"{name}: {counted.launches} launches, {counted.moved:,} bytes", flush=True)
 
 
 if __name__ == "__main__":

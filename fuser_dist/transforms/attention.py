@@ -21,6 +21,7 @@ from fuser_dist.ir.graph import Graph, Node, Value
 from fuser_dist.ir.ops import Contract, CustomGradient, Elementwise, Full, Rearrange, Reshape
 from fuser_dist.ir.ops.attention import bias_terms, scaled_dot_product_attention
 from fuser_dist.transforms.simplify import simplify
+from fuser_dist.transforms.substitution import Counterparts
 
 Labels = tuple[int, ...]
 _WIDTH = -1
@@ -72,15 +73,14 @@ def recognize_attention(graph: Graph) -> Graph:
     if not found:
         return graph
     build = Builder()
-    values = {x: build.input(x.name, x.type) for x in graph.inputs}
+    values = Counterparts(graph, build)
     for node in graph.nodes:
         build.source = node.source
         if node in found and (attended := emit_attention(build, values, node, *found[node])):
-            results: Sequence[Value] = [attended.result_of(build, node)]
+            values[node.result] = attended.result_of(build, node)
         else:
-            results = build.repeat(node, [values[x] for x in node.operands])
-        values.update(zip(node.results, results, strict=True))
-    return simplify(build.finish(values[x] for x in graph.outputs))
+            values.repeat(node)
+    return simplify(values.finish())
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from fuser_dist.ir.dtypes import is_inexact
 from fuser_dist.ir.graph import Graph, Node, Value
 from fuser_dist.ir.ops import CustomGradient, Detach
 from fuser_dist.ir.ops.markers import Marker
+from fuser_dist.transforms.substitution import Counterparts
 
 
 @dataclass(frozen=True)
@@ -37,14 +38,14 @@ class _Reverse(Builder):
 def differentiate(graph: Graph, wanted: Collection[int]) -> Joint:
     """By the inputs at the indices `wanted`. With none, this only removes the markers."""
     build = _Reverse()
-    values = {x: build.input(x.name, x.type) for x in graph.inputs}
+    values = Counterparts(graph, build)
     active = {graph.inputs[index] for index in wanted}
     tape: list[tuple[Node, Node]] = []
     for node in graph.nodes:
-        operands = tuple(values[x] for x in node.operands)
+        operands = tuple(values.operands_of(node))
         is_marker = isinstance(node.op, Marker)
         results = operands[: len(node.results)] if is_marker else build.repeat(node, operands)
-        values.update(zip(node.results, results, strict=True))
+        values.replace(node, results)
         if not active.isdisjoint(_sources(node)):
             active.update(x for x in node.results if is_inexact(x.dtype))
             tape.append((node, Node(node.op, operands, results, node.source)))

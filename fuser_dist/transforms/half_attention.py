@@ -27,6 +27,7 @@ from fuser_dist.ir.ops import (
 )
 from fuser_dist.ir.ops.attention import Attention
 from fuser_dist.transforms.attention import number_in, scaled
+from fuser_dist.transforms.substitution import Counterparts
 
 FEWEST_LOGITS = 1 << 26
 """Fewer would not pay for the kernels that find the bounds."""
@@ -40,22 +41,22 @@ def attend_in_float16(graph: Graph, trained: Collection[int]) -> Graph:
     if trained or not any(map(_is_worthwhile, graph.nodes)):
         return graph
     build = Builder()
-    values = {x: build.input(x.name, x.type) for x in graph.inputs}
+    values = Counterparts(graph, build)
     halves: dict[Value, tuple[Value, Value]] = {}
     """Results in float16, with their factors. They are widened after their views, by the reader."""
     for node in graph.nodes:
-        build.source, operands = node.source, [values[x] for x in node.operands]
+        build.source, operands = node.source, values.operands_of(node)
         if _is_worthwhile(node) and (attended := _attended(build, node, operands)):
             halves[node.result] = attended
         elif isinstance(node.op, Rearrange | Reshape) and node.operands[0] in halves:
             half, factor = halves[node.operands[0]]
             halves[node.result] = _viewed(build, node, half), factor
         else:
-            values.update(zip(node.results, build.repeat(node, operands), strict=True))
+            values.repeat(node)
             continue
         half, factor = halves[node.result]
         values[node.result] = build.elementwise("mul", build.cast(half, torch.float32), factor)
-    return build.finish(values[x] for x in graph.outputs)
+    return values.finish()
 
 
 def _is_worthwhile(node: Node) -> bool:

@@ -24,6 +24,7 @@ from fuser_dist.transforms.attention import Finder, emit_attention
 from fuser_dist.transforms.attention_dropout import dropped_attention
 from fuser_dist.transforms.masks import Bias, Masks
 from fuser_dist.transforms.simplify import simplify
+from fuser_dist.transforms.substitution import Counterparts
 from fuser_dist.transforms.wide_heads import has_wide_heads, written_out
 
 _MOST_FUSED_TERMS = 256
@@ -40,13 +41,13 @@ def attend_online(
     `stores_logits` lets cuBLAS have wide heads."""
     build, finder = Builder(), Finder(graph)
     masks = Masks(build)
-    values = {x: build.input(x.name, x.type) for x in graph.inputs}
+    values = Counterparts(graph, build)
     active = {graph.inputs[index] for index in trained}
 
     def online(node: Node) -> Value | None:
         is_trained = node.results[0] in active
         if isinstance(node.op, Attention):
-            operands = [values[x] for x in node.operands]
+            operands = values.operands_of(node)
             if stores_logits and has_wide_heads(node):
                 return written_out(build, node.op, operands)
             by_library = _emit_for_cudnn(masks, node, operands) if by_cudnn else None
@@ -76,9 +77,8 @@ def attend_online(
         if result := online(node):
             values[node.result], is_changed = result, True
         else:
-            results = build.repeat(node, [values[x] for x in node.operands])
-            values.update(zip(node.results, results, strict=True))
-    return simplify(build.finish(values[x] for x in graph.outputs)) if is_changed else graph
+            values.repeat(node)
+    return simplify(values.finish()) if is_changed else graph
 
 
 def _emit(

@@ -9,6 +9,7 @@ import torch
 from fuser_dist.ir.builder import Builder
 from fuser_dist.ir.graph import Graph, Node, TensorType, Value
 from fuser_dist.ir.ops import Contract, Elementwise, Rearrange, Reshape
+from fuser_dist.transforms.substitution import Counterparts
 
 _CAST, _ADD = Elementwise("cast"), Elementwise("add")
 _LEAST_EXTENT = 16
@@ -19,10 +20,10 @@ def in_bfloat16(graph: Graph) -> Graph:
     """Matrix products of float32 take and give bf16. So does each sum along a residual stream,
     which starts where an input in bf16 is widened."""
     build = Builder()
-    values = {x: build.input(x.name, x.type) for x in graph.inputs}
+    values = Counterparts(graph, build)
     stream = {x for x in graph.inputs if x.dtype == torch.bfloat16}
     for node in graph.nodes:
-        operands, build.source = [values[x] for x in node.operands], node.source
+        operands, build.source = values.operands_of(node), node.source
         is_wide = node.results[0].dtype == torch.float32
         is_on_stream = not stream.isdisjoint(node.operands)
         if is_wide and _is_matrix_product(node) and operands[0].dtype == torch.float32:
@@ -30,13 +31,13 @@ def in_bfloat16(graph: Graph) -> Graph:
             type = TensorType(node.result.shape, torch.bfloat16)
             values[node.result] = build.cast(build.emit(node.op, operands, type), torch.float32)
             continue
-        values.update(zip(node.results, build.repeat(node, operands), strict=True))
+        values.repeat(node)
         if is_wide and is_on_stream and (node.op in (_CAST, _ADD) or _keeps_elements(node)):
             stream.add(node.result)
             if node.op == _ADD:
                 rounded = build.cast(values[node.result], torch.bfloat16)
                 values[node.result] = build.cast(rounded, torch.float32)
-    return build.finish(values[x] for x in graph.outputs)
+    return values.finish()
 
 
 def _is_matrix_product(node: Node) -> bool:

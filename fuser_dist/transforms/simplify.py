@@ -33,6 +33,7 @@ from fuser_dist.transforms.one_hot import summed_one_hot
 from fuser_dist.transforms.repeats import repeated_dims, without_repeats
 from fuser_dist.transforms.rewriter import DEPTH, is_exact, permutes
 from fuser_dist.transforms.slices import Slicer
+from fuser_dist.transforms.substitution import Counterparts
 
 _LONG_SUM = 64
 """From this many terms a sum of products is better as a matrix product."""
@@ -41,18 +42,25 @@ _LONG_SUM = 64
 def simplify(graph: Graph, is_sharded: bool = False) -> Graph:
     """`is_sharded` adds the rewrites that pay only on a mesh, and drops those that do not."""
     build = _Simplifier(is_sharded)
-    values = {x: build.input(x.name, x.type) for x in graph.inputs}
+    values = Counterparts(graph, build)
     outputs = set(graph.outputs)
-    build.users = {values[x]: [*graph.users[x], *[None] * (x in outputs)] for x in graph.inputs}
+
+    def inherit_users(originals: Sequence[Value]) -> None:
+        for original in originals:
+            users = build.users.setdefault(values[original], [])
+            users.extend(graph.users[original])
+            if original in outputs:
+                users.append(None)
+
+    inherit_users(graph.inputs)
     for node in graph.nodes:
-        operands = [values[x] for x in node.operands]
         build.source = node.source
-        simpler = build.simpler(node, operands)
-        results = [simpler] if simpler else build.repeat(node, operands)
-        for old, new in zip(node.results, results, strict=True):
-            values[old] = new
-            build.users.setdefault(new, []).extend([*graph.users[old], *[None] * (old in outputs)])
-    return build.finish(values[x] for x in graph.outputs)
+        if simpler := build.simpler(node, values.operands_of(node)):
+            values[node.result] = simpler
+        else:
+            values.repeat(node)
+        inherit_users(node.results)
+    return values.finish()
 
 
 class _Simplifier(Slicer, LookupMover):

@@ -22,6 +22,7 @@ from fuser_dist.ir.ops import Contract, Elementwise, Rearrange
 from fuser_dist.transforms.attention import is_float_cast
 from fuser_dist.transforms.hoisting import steady_values
 from fuser_dist.transforms.splitting import in_runs, sum_of_runs
+from fuser_dist.transforms.substitution import Counterparts
 
 _LEAST_TERMS, _LEAST_ROWS, _LEAST_COLUMNS = 128, 128, 384
 """Below these a split costs more than it saves."""
@@ -49,7 +50,7 @@ def rewrite_steady_products(graph: Graph, places: Collection[int], splits: bool)
     steady = steady_values(graph, places)
     groups = _groups([found for node in graph.nodes if (found := _product(graph, node, steady))])
     build = Builder()
-    values = {x: build.input(x.name, x.type) for x in graph.inputs}
+    values = Counterparts(graph, build)
     # A group's later weights are needed where its first product stands.
     for node in sorted(graph.nodes, key=lambda node: node.results[0] not in steady):
         if node.results[0] in values:
@@ -59,9 +60,8 @@ def rewrite_steady_products(graph: Graph, places: Collection[int], splits: bool)
             results = _joined(build, values, group, splits)
             values.update(zip((each.node.result for each in group), results, strict=True))
         else:
-            results = build.repeat(node, [values[x] for x in node.operands])
-            values.update(zip(node.results, results, strict=True))
-    return build.finish(values[x] for x in graph.outputs)
+            values.repeat(node)
+    return values.finish()
 
 
 def _product(graph: Graph, node: Node, steady: Collection[Value]) -> _Product | None:

@@ -2,10 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from fuser_dist.ir.builder import Builder
 from fuser_dist.ir.graph import Graph, Node, Value
+
+
+class Counterparts(dict[Value, Value]):
+    """For each value of a graph, the one that stands for it in the graph that a pass builds.
+
+    It starts with the inputs. The pass then either repeats each node or replaces its results.
+    """
+
+    def __init__(self, graph: Graph, build: Builder) -> None:
+        super().__init__((x, build.input(x.name, x.type)) for x in graph.inputs)
+        self._graph, self._build = graph, build
+
+    def operands_of(self, node: Node) -> list[Value]:
+        return [self[x] for x in node.operands]
+
+    def repeat(self, node: Node) -> None:
+        self.replace(node, self._build.repeat(node, self.operands_of(node)))
+
+    def replace(self, node: Node, results: Iterable[Value]) -> None:
+        self.update(zip(node.results, results, strict=True))
+
+    def finish(self) -> Graph:
+        return self._build.finish(self[x] for x in self._graph.outputs)
 
 
 def substituted(
@@ -17,9 +40,11 @@ def substituted(
     if not any(map(is_chosen, graph.nodes)):
         return graph
     build = Builder()
-    values = {x: build.input(x.name, x.type) for x in graph.inputs}
+    values = Counterparts(graph, build)
     for node in graph.nodes:
-        build.source, operands = node.source, [values[x] for x in node.operands]
-        results = emit(build, node, operands) if is_chosen(node) else build.repeat(node, operands)
-        values.update(zip(node.results, results, strict=True))
-    return build.finish(values[x] for x in graph.outputs)
+        build.source = node.source
+        if is_chosen(node):
+            values.replace(node, emit(build, node, values.operands_of(node)))
+        else:
+            values.repeat(node)
+    return values.finish()

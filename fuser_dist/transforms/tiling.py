@@ -20,6 +20,7 @@ from enum import IntEnum
 from fuser_dist.ir.builder import Builder
 from fuser_dist.ir.graph import Graph, Node, Value
 from fuser_dist.ir.ops import Contract, Iota, Place, Rearrange, Take
+from fuser_dist.transforms.substitution import Counterparts
 
 _WIDE = 1 << 14
 
@@ -46,7 +47,7 @@ def tile_long_values(
 ) -> Graph:
     """`long_dims` are each input's. The mesh has that many `axes`."""
     build = Builder()
-    values = {x: build.input(x.name, x.type) for x in graph.inputs}
+    values = Counterparts(graph, build)
     kinds = _all_kinds(graph, long_dims, tiling.least)
 
     def long_of(x: Value) -> list[int]:
@@ -62,8 +63,7 @@ def tile_long_values(
         return build.emit(Place(placement_of(dims, axes)), [values[x]], x.type, x.name)
 
     for node in graph.nodes:
-        results = build.repeat(node, [values[x] for x in node.operands])
-        values.update(zip(node.results, results, strict=True))
+        values.repeat(node)
         counts = sorted(len(long_of(x)) for x in node.operands)
         is_divided = tiling.divides and isinstance(node.op, Contract) and counts == [0, 1]
         for x in node.results:

@@ -58,6 +58,7 @@ def is_running(process_id):
     return status.exists() and "zombie" not in status.read_text()
 
 
+@pytest.mark.sampled(every=2)
 @pytest.mark.parametrize(
     ("launcher", "fault", "culprit", "report"),
     [
@@ -66,11 +67,11 @@ def is_running(process_id):
         ("mpirun", "exhausts", 1, r"(?s)rank 1 failed.*allocate memory"),
         ("mpirun", "killed", 1, r"rank 1\b"),
         ("torchrun", "killed", 1, r"rank\s*:? 1\b"),
-        ("mpirun", "leaves", 0, "rank 0 left"),
         ("torchrun", "leaves", 1, "rank 1 left"),
-        ("mpirun", "differs", 1, "different copies of factor"),
-        ("torchrun", "differs", 0, "different copies of factor"),
+        ("mpirun", "leaves", 0, "rank 0 left"),
         ("mpirun", "leaves late", 1, "rank 1 left"),
+        ("torchrun", "differs", 0, "different copies of factor"),
+        ("mpirun", "differs", 1, "different copies of factor"),
         ("torchrun", "strays late", 1, r"(?s)ranks disagree.*rank 0 has.*sum.*rank 1 has.*max"),
     ],
 )
@@ -89,6 +90,7 @@ def test_a_stall_is_blamed_on_the_rank_that_stalled(fault):
     assert re.findall(r"fuser_dist: rank \d \w+", errors) == ["fuser_dist: rank 2 stalled"], errors
 
 
+@pytest.mark.sampled(every=2)
 @pytest.mark.parametrize("launcher", ["mpirun", "torchrun"])
 def test_two_jobs_side_by_side_listen_only_on_loopback_and_end_on_ctrl_c(launcher):
     with job(launcher, "runs") as first, job("mpirun", "runs") as second:

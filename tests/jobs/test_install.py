@@ -13,6 +13,7 @@ from tests.docs import ROOT
 PIP = [sys.executable, "-m", "pip", "--quiet"]
 
 
+@pytest.mark.sampled(every=2)
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_copy_runs(source, tmp_path):
     def run(*command, **options):

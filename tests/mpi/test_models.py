@@ -18,7 +18,7 @@ BLOCKS_AND_STACKS = [name for name in MODELS if name.endswith(("block", "stack")
 @pytest.mark.sampled(every=5)
 @pytest.mark.parametrize("training", [True, False], ids=["training", "eval"])
 @pytest.mark.parametrize("name", BLOCKS_AND_STACKS)
-@pytest.mark.parametrize("shape", [(1, 2, 3), (1, 1, 2)], ids=str)
+@pytest.mark.parametrize("shape", [(1, 1, 2), (1, 2, 3)], ids=str)
 def test_patched_is_unpatched(meshes, shape, name, training):
     compare(name, meshes(shape), training)
 

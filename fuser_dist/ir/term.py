@@ -68,8 +68,8 @@ class Term:
 
     def digits(self, extents: Sequence[int]) -> list[Term]:
         """The indices of this row-major position, in a shape."""
-        if len(extents) == 1:
-            return [self]
+        if len(extents) <= 1:
+            return [self] if extents else []
         inner = math.prod(extents[1:])
         first = self.apply("floor_divide", inner)
         return [first, *(self - first * inner).digits(extents[1:])]

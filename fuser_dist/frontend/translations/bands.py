@@ -80,10 +80,7 @@ class _Elements:
     def _reshaped(
         self, position: Sequence[Term], shape: Sequence[int], other: Sequence[int]
     ) -> list[Term]:
-        offset, moved = self._zeros, list[Term]()
+        offset = self._zeros
         for index, extent in zip(position, shape, strict=True):
             offset = offset * extent + index
-        for extent in reversed(other):
-            moved.insert(0, offset.apply("remainder", extent))
-            offset = offset.apply("floor_divide", extent)
-        return moved
+        return offset.digits(other)

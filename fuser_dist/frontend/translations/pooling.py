@@ -182,8 +182,8 @@ def max_pool(
         wins = (pixel > largest) | pixel.apply("ne", pixel)
         largest, place = wins.where(pixel, largest), wins.where(own, place)
     largest, place = largest.with_gradient_of(windows.sums(x, place)), place.to(torch.int64)
-    row, column = top + place.apply("floor_divide", width), left + place.apply("remainder", width)
-    return [largest, row * x.shape[-1] + column]
+    row, column = place.digits([windows.rows.window, width])
+    return [largest, (top + row) * x.shape[-1] + left + column]
 
 
 def _max_of_lookups(call: Call, x: Term, windows: Windows) -> list[Term] | None:

@@ -40,6 +40,11 @@ def _share(g: Term, wins: Term, ties: Term) -> Term:
     return ties.where(g * 0.5, wins.where(g, 0))
 
 
+def _div_gradient(g: Term, y: Term, a: Term, b: Term) -> Sequence[Term]:
+    """One quotient serves both operands. If only `b` needs one, `g / b` might overflow alone."""
+    return g / b, -(g / b) * y if g.build.needs_gradient(a.value) else -g * (y / b)
+
+
 def _pow_gradient(g: Term, y: Term, a: Term, b: Term) -> Sequence[Term]:
     flat = a.apply("eq", 0) & (b >= 0)
     return b.apply("eq", 0).where(0, g * b * a ** (b - 1)), flat.where(0, g * y * a.apply("log"))
@@ -109,8 +114,7 @@ TABLE: dict[str, Row] = {
     "add": Row(2, torch.add, "({0} + {1})", lambda g, y, a, b: [g, g]),
     "sub": Row(2, torch.sub, "({0} - {1})", lambda g, y, a, b: [g, -g]),
     "mul": Row(2, torch.mul, "({0} * {1})", lambda g, y, a, b: [g * b, g * a]),
-    "div": Row(2, torch.div, "({0} / {1})", lambda g, y, a, b: [g / b, -g * (y / b)],
-               quick="quick_quotient({0}, {1})"),
+    "div": Row(2, torch.div, "({0} / {1})", _div_gradient, quick="quick_quotient({0}, {1})"),
     "pow": Row(2, torch.pow, "power({0}, {1})", _pow_gradient),
     "atan2": Row(2, torch.atan2, "atan2({0}, {1})", _atan2_gradient),
     "floor_divide": Row(2, torch.floor_divide, "floor_divide({0}, {1})"),

@@ -218,7 +218,7 @@ class Compilation:
     def passes(self) -> list[Lowered]:
         """Forward, and in training the backward for every output."""
         joint = self.sharded.joint
-        if not joint.gradients:
+        if not joint.has_backward:
             return [self.forward]
         return [self.forward, self.backward((True,) * len(joint.differentiable))[0]]
 

@@ -17,6 +17,9 @@ def add_and_norm(x, residual, weight):
 SUMS = {
     "both terms of a sum": add_and_norm,
     "a residual": lambda x, residual, weight: [x * weight + residual],
+    "straight through": lambda x, y, weight: [x + (x.round() - x).detach()],
+    "straight through, and not": lambda x, y, weight: [x + (y - x).detach(), x * y],
+    "straight through, and more": lambda x, y, weight: [x + (y - x).detach(), y * weight],
     "a chain": lambda x, y, weight: [((x + weight) + y).sin()],
     "nothing but sums": lambda x, y, weight: [x + y],
     "equal by chance": lambda x, y, weight: [(x * weight + y * weight).sin()],
@@ -44,7 +47,8 @@ def test_gradients_share_memory_only_where_eagers_do(name):
 
     ours, eagers = shared(C(SUMS[name])), shared(SUMS[name])
     assert ours <= eagers
-    assert ours == eagers or name not in ("both terms of a sum", "a residual", "a chain")
+    are_passed_on = "both terms of a sum", "a residual", "a chain", "straight through"
+    assert ours == eagers or name not in are_passed_on
 
 
 @pytest.mark.parametrize("name", SUMS)

@@ -53,7 +53,7 @@ def blueprint_of(compilation: Compilation) -> Blueprint:
         spread=spread_by_atomics(compilation.planned.graph, machine.mesh) if may_spread else (),
         warning=warning_of_wholes(compilation),
         forward=compilation.forward.program,
-        backward=backward_of(compilation, every_cotangent) if joint.gradients else None,
+        backward=backward_of(compilation, every_cotangent) if joint.has_backward else None,
     )
 
 

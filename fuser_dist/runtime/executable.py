@@ -159,7 +159,7 @@ class Executable:
             raise FuserError(f"every rank has {misfits.strip()}")
 
     def __call__(self, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
-        if self.blueprint.gradients:
+        if self.blueprint.backward:
             results: Sequence[torch.Tensor] = _Step.apply(self, *tensors)
             return linked(results, self._chains) if self._chains else results
         # `no_grad` would take a tenth of a small call.

@@ -25,6 +25,10 @@ class Joint:
     """More inputs with gradients, each with the place of its own among those of all the outputs
     and then of all the inputs: see `passing`."""
 
+    @property
+    def has_backward(self) -> bool:
+        return bool(self.gradients or self.passed)
+
 
 class _Reverse(Builder):
     def __init__(self) -> None:

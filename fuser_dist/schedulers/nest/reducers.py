@@ -78,10 +78,10 @@ class _Welford(Reducer):
         return [lift(0, self.type)] * 3
 
     def take(self, state: State, elements: Sequence[Expression]) -> State:
-        mean = self.build.let(
-            "mean", functools.reduce(operator.add, elements) * (1 / len(elements))
-        )
-        squares = functools.reduce(operator.add, [(x - mean) * (x - mean) for x in elements])
+        total = functools.reduce(operator.add, elements)
+        mean = self.build.let("mean", total * (1 / len(elements)))
+        deviations = [x - mean for x in elements] if len(elements) > 1 else []
+        squares = sum((x * x for x in deviations), lift(0, self.type))
         taken = [lift(len(elements), self.type), mean, self.build.let("squares", squares)]
         if self.type != torch.float32:
             return self.merge(state, taken)
@@ -96,10 +96,10 @@ class _Welford(Reducer):
 
     def _weighted(self, a: State, b: State, count: Expression, share: Expression) -> State:
         share = self.build.let("share", share)
-        shift = self.build.let("shift", b[1] - a[1])
-        # Weighted, not shifted, where a mean is infinite: the sum that it stands for is too.
-        mean = select(equal(shift - shift, 0), a[1] + shift * share, a[1] + b[1])
-        return [count, mean, a[2] + b[2] + share * a[0] * shift * shift]
+        # An infinite mean stays so, like the sum that it stands for.
+        is_finite = Formula("isfinite({0})", (a[1],), torch.bool)
+        shift = self.build.let("shift", select(is_finite, b[1] - a[1], b[1]))
+        return [count, a[1] + shift * share, a[2] + b[2] + share * a[0] * shift * shift]
 
 
 class _Softmax(Reducer):

@@ -24,6 +24,10 @@ def test_no_kernel_both_feeds_a_loop_and_waits_for_it():
     check(case.function(), case.arguments, case.placements, case.shape, strategy="ring")
 
 
+def test_a_rank_with_an_empty_tile_computes_the_same_copies():
+    fuzz(5100412, KERNELS)
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_random_graphs_in_generated_kernels(seed):
     fuzz(seed, KERNELS)

@@ -38,7 +38,7 @@ from fuser_dist.segment.order import in_order
 from fuser_dist.segment.residuals import residuals
 from fuser_dist.sharding.reshard import Reshard
 from fuser_dist.sharding.shift import Shift
-from fuser_dist.sharding.tiles import is_view, loop_of
+from fuser_dist.sharding.tiles import is_view, loop_of, sharding_of
 
 _MOST_CUTS = 24
 """How many ways to cut a refused cone are tried."""
@@ -206,7 +206,7 @@ class _Segmenter:
         made = {value for node in nodes for value in node.results}
         inputs = dict.fromkeys(x for x in group.graph.inputs + cone.inputs if x not in made)
         graph = Graph(tuple(inputs), tuple(nodes), (*group.graph.outputs, root))
-        if not (choice := self._choose(graph)).scheduler:
+        if not _keeps_copies_equal(graph) or not (choice := self._choose(graph)).scheduler:
             return False
         group.graph, group.choice = graph, choice
         self._record(group)
@@ -343,6 +343,14 @@ def _repeated(cone: Graph, cut: Sequence[Value]) -> int:
     ]
     inputs = set(before.inputs).intersection(after.inputs)
     return sum(map(effort, products)) + sum(x.type.nbytes for x in inputs)
+
+
+def _keeps_copies_equal(kernel: Graph) -> bool:
+    """Ranks whose tiles differ in shape run different code, which may round differently. So such a
+    kernel must store nothing of which those ranks hold copies."""
+    shardings = [sharding_of(x) for x in kernel.outputs]
+    uneven = {axis for x in kernel.inputs + kernel.outputs for axis in sharding_of(x).uneven_axes}
+    return all(uneven.issubset(each.axes + each.partial) for each in shardings)
 
 
 def _tiny_loops(graph: Graph) -> Shape | None:

@@ -201,6 +201,12 @@ class Sharding:
         """The axes that split a dimension."""
         return tuple(axis for tiling in self.dimensions for axis in axes_of(tiling))
 
+    @cached_property
+    def uneven_axes(self) -> tuple[Axis, ...]:
+        """Those along which the tiles may differ in shape."""
+        pieces = (piece for tiling in self.dimensions for piece in tiling)
+        return axes_of(piece for piece in pieces if piece.extent % size_of(piece.axes))
+
     @property
     def shape(self) -> Shape:
         return tuple(map(extent_of, self.dimensions))

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import partial
 
 import torch
 
 from fuser_dist.kernel.builder import KernelBuilder
-from fuser_dist.kernel.expressions import Buffer, Expression, Operand, equal, minimum, select
+from fuser_dist.kernel.expressions import Buffer, Expression, Operand, equal, select
 from fuser_dist.kernel.grid import ArrivesLast, LoadCoherent, MeetBlocks
 from fuser_dist.kernel.threads import ShuffleXor, SyncBlock
 from fuser_dist.kernel.tiles.layout import WARP
@@ -17,8 +16,6 @@ from fuser_dist.schedulers.nest.reducers import Reducer, State
 from fuser_dist.schedulers.nest.tilings.tiling import Tiling, power_of_two
 
 _FEW_WARPS = 4
-_MOST_GATHERED, _GATHERED_NUMBERS = 4, 32
-"""The blocks whose states a thread loads at a time, and the registers that it has for them."""
 
 
 class Accumulator:
@@ -190,35 +187,15 @@ class Team:
         build.do(SyncBlock())
         with build.when(proceeds[0]):
             for accumulator, memories in zip(accumulators, partials, strict=True):
-                self._gather(accumulator, memories, partial(slot, accumulator), splits)
+                accumulator.clear()
+                with (
+                    build.loop("block", splits, self.member, self._size) as block,
+                    accumulator.each_lane() as lane,
+                ):
+                    at = slot(accumulator, block, lane)
+                    accumulator.add(lane, [LoadCoherent(each.at(at)) for each in memories])
             self.merge(accumulators)
             yield
-
-    def _gather(
-        self,
-        accumulator: Accumulator,
-        memories: Sequence[Buffer],
-        slot: Callable[[Expression, Expression], Expression],
-        splits: Expression,
-    ) -> None:
-        """The members divide the blocks' states among them. Each load waits for the shared cache,
-        so those of several blocks are in flight together."""
-        build, lanes, size = self._build, accumulator.lanes, self._size
-        steps = max(_GATHERED_NUMBERS // (lanes * len(memories)), 1)
-        steps = min(steps, _MOST_GATHERED, power_of_two(-(-self._tiling.splits // size)))
-        accumulator.clear()
-        with build.loop("first", splits, self.member, size * steps) as first:
-            states = [build.registers("state", x.dtype, steps * lanes) for x in memories]
-            with build.loop("step", steps, unroll=True) as step, accumulator.each_lane() as lane:
-                at = slot(minimum(first + step * size, splits - 1), lane)
-                for state, memory in zip(states, memories, strict=True):
-                    build.assign(state[step * lanes + lane], LoadCoherent(memory.at(at)))
-            with (
-                build.loop("step", steps, unroll=True) as step,
-                build.when(first + step * size < splits),
-                accumulator.each_lane() as lane,
-            ):
-                accumulator.add(lane, [state[step * lanes + lane] for state in states])
 
 
 def _merge_lanes(accumulator: Accumulator, stride: int, end: int) -> None:

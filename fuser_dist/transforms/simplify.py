@@ -37,6 +37,8 @@ from fuser_dist.transforms.substitution import Counterparts
 
 _LONG_SUM = 64
 """From this many terms a sum of products is better as a matrix product."""
+_TINY_RESULT = 16
+"""It is not if that matrix has no more elements: cuBLAS would give it a whole tile."""
 
 
 def simplify(graph: Graph, is_sharded: bool = False) -> Graph:
@@ -169,6 +171,9 @@ class _Simplifier(Slicer, LookupMover):
         is_whole = {*left, *right} == set(range(x.ndim)) and set(summed) <= {*left} & {*right}
         is_long = math.prod(x.shape[dim] for dim in summed) >= _LONG_SUM
         if not (is_outer and is_whole and is_long and widened(a.dtype) == widened(x.dtype)):
+            return None
+        sides = {*left} ^ {*right}
+        if math.prod(x.shape[dim] for dim in sides) <= _TINY_RESULT:
             return None
         kept = [dim for dim in range(x.ndim) if dim not in summed]
         return self.contract(a, left, b, right, kept, x.dtype)

@@ -1,5 +1,9 @@
 """Loop nests in the tilings of small tensors, and in those of large ones."""
 
+import re
+from dataclasses import replace
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -92,15 +96,77 @@ def test_one_part_of_a_concatenation_is_no_index_for_another(either_tiling):
 
 @pytest.mark.parametrize("shape", [(9000, 12), (9000, 30), (3, 40000)])
 def test_a_long_variance_is_exact_far_from_zero(large_tilings, shape):
-    """One of its lines is constant, and one ends in an infinity."""
+    """One of its lines is constant, one ends in an infinity, and one starts with one."""
     dim = shape.index(max(shape))
     x = torch.randn(shape) + 1000
     x.select(1 - dim, 0).fill_(1024)
     x.select(1 - dim, 1)[-1] = torch.inf
+    x.select(1 - dim, 2)[0] = -torch.inf
 
     def standardized(x):
-        variance, mean = torch.var_mean(x, dim, keepdim=True)
+        variance, mean = x.var(dim, keepdim=True), x.mean(dim, keepdim=True)
         return variance, mean, (x - mean) / (variance + 1e-5).sqrt()
 
     variance, *_ = check(standardized, [x], tolerance=1e-4, backend=KERNELS).outputs
     assert variance.flatten()[0] == 0
+
+
+def tilings_of(function, *shapes):
+    """Each kernel's threads and blocks."""
+    return [(x.threads, x.grid[0]) for x in launchables(function, *shapes)]
+
+
+ALONG_SHORT_ROWS = {
+    "outer product": lambda x, row: (x[..., :1] * row).tanh(),
+    "scale and bias": lambda x, row: x * x[..., :1].detach() + row,
+    "repeats": lambda x, row: x[..., 0].repeat_interleave(len(row), -1),
+    "mask": lambda x, row: x * (torch.arange(len(row), device=x.device) - 2 < x[..., :1]),
+    "concatenation": lambda x, row: torch.cat([x[..., :1], x[..., :1] * row[1:]], -1).sin(),
+    "planes": lambda x, row: (x.mT.contiguous().cumsum(-1).mT * row).contiguous(),
+}
+
+
+@pytest.mark.parametrize("name", ALONG_SHORT_ROWS)
+@pytest.mark.parametrize(("length", "dtype"), [(3, BF16), (7, torch.float32), (33, BF16)], ids=str)
+def test_vectors_run_across_the_ends_of_odd_rows(either_tiling, name, length, dtype):
+    given = [torch.randn(x).to(dtype).requires_grad_() for x in ((3, 37, length), (length,))]
+    check(ALONG_SHORT_ROWS[name], given, backend=KERNELS)
+
+
+def test_points_are_stored_in_vectors():
+    (kernel,) = launchables(lambda x, scale: x * scale, (1 << 20, 3), (1 << 20, 1))
+    assert "store<1>" not in kernel.source and "store<" in kernel.source
+
+
+@pytest.mark.parametrize("length", [16, 50, 136, 1100])
+def test_an_outer_product_leaves_few_threads_idle(length):
+    rows = 1 << 18
+    (kernel,) = launchables(torch.mul, (rows, 1), (length,))
+    steps, width = map(int, re.search(r"(\d+) steps of (\d+)", kernel.source).groups())
+    assert kernel.grid[0] * kernel.threads * steps * width <= 1.15 * rows * length
+
+
+@pytest.mark.parametrize("length", [2, 3, 4, 16])
+@pytest.mark.parametrize("rows", [5, 1500])
+def test_a_thread_takes_several_short_rows(large_tilings, rows, length):
+    given = [torch.randn(x).to(BF16).requires_grad_() for x in ((rows, length), (length,))]
+    check(lambda x, w: F.normalize(x, dim=-1) * w, given, backend=KERNELS)
+    check(lambda x: (x.softmax(-1), x.cumsum(-1), x.amax(-1)), given[:1], backend=KERNELS)
+
+
+@pytest.mark.parametrize("function", [partial(torch.sum, dim=1), partial(torch.softmax, dim=1)])
+def test_long_rows_are_dealt_evenly(large_tilings, function):
+    ((threads, blocks),) = tilings_of(function, (150, 1 << 18))
+    assert threads == 256 and blocks > 3 * 132
+    x = torch.randn(5, 140_000, requires_grad=True)
+    few_multiprocessors = replace(KERNELS, target=replace(KERNELS.target, multiprocessors=4))
+    check(function, [x], backend=few_multiprocessors)
+
+
+def test_a_tiny_sum_of_products_is_no_matrix_product():
+    def mixed(x, weights):
+        return (weights[:, :, None] * x[:, None]).sum(2)
+
+    given = [torch.randn(x, requires_grad=True) for x in ((9, 4, 40), (4, 4))]
+    result = check(mixed, given, backend=KERNELS)
+    assert not any("contract" in op for kernel in result.kernels for op in kernel.ops)

@@ -11,6 +11,7 @@ import torch
 
 from fuser_dist.ir.graph import Value
 from fuser_dist.kernel.builder import KernelBuilder
+from fuser_dist.kernel.divisor import Divisor
 from fuser_dist.kernel.expressions import Buffer, Expression, Operand, convert, lift
 from fuser_dist.schedulers.scheduler import Placement, Segment
 
@@ -26,7 +27,7 @@ class Groups(NamedTuple):
 
     axis: int
     size: int
-    """A power of two."""
+    """A power of two, or odd. Vectors then start anywhere within a group."""
     stride: int
     """Within a group."""
 
@@ -76,7 +77,7 @@ class Access:
             return False
         stride, others = self.stride(axis), self._steps_beside(axis)
         if self.groups and self.groups.axis == axis:
-            if width > self.groups.size:
+            if self.groups.size % width:
                 return False
             stride, others = self.groups.stride, [*self.strides.values(), *self.indexed, self.start]
         size = self.tensor.dtype.itemsize
@@ -186,6 +187,7 @@ class Addressing:
             for x, position in self.positions.items()
         }
         self._strides: dict[Hashable, Expression] = {}
+        self._group_sizes: dict[int, Divisor] = {}
 
     def offset(
         self, access: Access, indices: Mapping[int, Operand], looked_up: Sequence[Expression] = ()
@@ -209,11 +211,21 @@ class Addressing:
         """The indices and strides whose products add up to the distance along an axis."""
         if not access.groups or access.groups.axis != axis:
             return [(index, self.stride(access, axis))]
-        _, size, stride = access.groups
+        group, within = self._in_groups(lift(index), access.groups.size)
         return [
-            (lift(index) >> (size.bit_length() - 1), self.stride(access, axis)),
-            (lift(index) & (size - 1), self._argument(access, "in a group", stride)),
+            (group, self.stride(access, axis)),
+            (within, self._argument(access, "in a group", access.groups.stride)),
         ]
+
+    def _in_groups(self, index: Expression, size: int) -> tuple[Expression, Expression]:
+        """The group, and the place within it."""
+        if size % 2 == 0:
+            return index >> (size.bit_length() - 1), index & (size - 1)
+        if index.type != torch.int32:
+            return index // size, index % size
+        if size not in self._group_sizes:
+            self._group_sizes[size] = Divisor(self._build, "group_size", size)
+        return self._group_sizes[size].divide(index)
 
     def _argument(self, access: Access, key: Hashable, stride: int) -> Expression:
         type = self._offset_type(access)

@@ -26,6 +26,9 @@ from fuser_dist.schedulers.nest.sums import ColumnSums
 from fuser_dist.schedulers.nest.tilings.tiling import Tiling, row_groups
 from fuser_dist.schedulers.nest.values import Position, Values
 
+Held = dict[Use, Buffer] | None
+"""A row's inputs, if they stay in registers for all of its passes."""
+
 
 def emit(name: str, space: Space, tiling: Tiling) -> Schedule:
     return _Nest(name, space, tiling).schedule()
@@ -51,7 +54,7 @@ class _Nest:
         self._known: dict[Use, Buffer] = {}
         """What the passes so far have computed once for the row."""
         self._runs_backwards = False
-        self._groups = row_groups(space, tiling)
+        self._groups = -(-row_groups(space, tiling) // tiling.turns)
         self._sums = ColumnSums(build, space, tiling, self._indexer) if tiling.shares else None
 
     def schedule(self) -> Schedule:
@@ -74,11 +77,9 @@ class _Nest:
         build, tiling, indexer = self._build, self._tiling, self._indexer
         group = convert(group, indexer.type)
         if not tiling.staged:
-            position = build.let("position", group * tiling.outer_threads + self._team.number)
-            count = indexer.count(tiling.outer, self._vectors)
-            exists = build.let("exists", position < count)
-            nearest = build.let("nearest", minimum(position, count - 1))
-            self._passes({**batch, **indexer.indices(nearest, tiling.outer, self._vectors)}, exists)
+            turns = [self._row(group * tiling.turns + turn, batch) for turn in range(tiling.turns)]
+            for outer, exists, held in turns:
+                self._passes(outer, exists, held)
             return
         across, (along,) = tiling.outer[-1], tiling.inner
         corner = {**batch, **indexer.indices(group, tiling.outer, Vectors(across, tiling.rows))}
@@ -89,20 +90,37 @@ class _Nest:
         with build.loop("first_row", tiling.rows, 0, tiling.outer_threads) as first:
             row = build.let("row", corner[across] + first + self._team.number)
             nearest = build.let("nearest", minimum(row, indexer.extents[across] - 1))
-            self._passes(corner | {across: nearest}, row < indexer.extents[across])
+            outer, exists = corner | {across: nearest}, row < indexer.extents[across]
+            self._passes(outer, exists, self._held(outer, exists))
         stage.drain()
 
-    def _passes(self, outer: Indices, exists: Expression) -> None:
+    def _row(self, group: Expression, batch: Indices) -> tuple[Indices, Expression, Held]:
+        """A team's position among a group's: its indices, whether it exists, and its inputs."""
+        build, tiling, indexer = self._build, self._tiling, self._indexer
+        position = build.let("position", group * tiling.outer_threads + self._team.number)
+        count = indexer.count(tiling.outer, self._vectors)
+        exists = build.let("exists", position < count)
+        nearest = build.let("nearest", minimum(position, count - 1))
+        outer = {**batch, **indexer.indices(nearest, tiling.outer, self._vectors)}
+        return outer, exists, self._held(outer, exists)
+
+    def _held(self, outer: Indices, exists: Expression) -> Held:
+        domain = self._domain
+        if not self._tiling.is_held:
+            return None
+        reductions = *domain.reductions, *domain.column_sums
+        roots = [
+            *self._values.roots([x for x in domain.graph.outputs if domain.is_per_element(x)]),
+            *(domain.use(node.operands[0]) for node in reductions),
+        ]
+        return self._load(roots, outer, exists, self._split)
+
+    def _passes(self, outer: Indices, exists: Expression, held: Held) -> None:
         domain, values, tiling = self._domain, self._values, self._tiling
         outputs = [x for x in domain.graph.outputs if domain.is_per_element(x)]
         sums = {node: domain.levels[node.operands[0]] for node in domain.column_sums}
-        held = None
-        if tiling.is_held:
-            roots = [
-                *self._values.roots(outputs),
-                *(domain.use(node.operands[0]) for node in (*domain.reductions, *sums)),
-            ]
-            held = self._load(roots, outer, exists, self._split)
+        self._known = {}
+        values.totals.clear()
         lanes = tiling.width if self._space.along in tiling.outer else 1
         with ExitStack() as later:
             for level in sorted(
@@ -142,7 +160,7 @@ class _Nest:
         sums: Sequence[Node],
         outer: Indices,
         exists: Expression,
-        held: dict[Use, Buffer] | None,
+        held: Held,
     ) -> None:
         build, tiling = self._build, self._tiling
         reduced = [self._domain.use(each.reducer.node.operands[0]) for each in accumulators]

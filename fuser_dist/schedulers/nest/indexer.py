@@ -181,6 +181,9 @@ class Indexer(Addressing):
             self._build.loop("i", vectors.width, unroll=True) as lane,
             self._build.when(self.exists(at, vectors, lane)),
         ):
+            if access.groups and access.groups.size % 2:
+                yield lane, self.offset(access, vectors.shifted(at, lane)) - self.offset(access, at)
+                return
             terms = self._terms(access, vectors.axis, lane)
             yield lane, reduce(operator.add, (convert(n, step.type) * step for n, step in terms))
 

@@ -240,7 +240,7 @@ def space_of(domain: Domain, segment: Segment) -> Space:
         else:
             writes[output] = access(output, range(output.ndim), use.indices)
     space = _merged(Space(domain, segment, dict(enumerate(domain.extents)), reads, writes))
-    return _grouped(space) if domain.reindexes else space
+    return _grouped(space) if _needs_groups(space) else space
 
 
 def _range(index: Index, start: int, stop: int) -> Range:
@@ -268,17 +268,34 @@ def _merged(space: Space) -> Space:
     return replace(space, extents=extents, reads=reads, writes=writes)
 
 
-def _grouped(space: Space) -> Space:
-    """Joins a last axis that is too short for a vector to the one before it, as for the pairs of
-    `stack([-x[1::2], x[::2]], -1)`. What does not lie so is then read an element at a time."""
+def _needs_groups(space: Space) -> bool:
+    """Whether the last axis is too short or too odd for vectors, which could run across its end."""
     if len(space.extents) < 2:
-        return space
+        return False
+    *_, outer, inner = space.extents
+    size, reads = space.extents[inner], [each for each in space.reads.values() if each.tensor]
+    whole = [*space.writes.values(), *(each for each in reads if each.indexed)]
+    if not space.domain.are_alike(outer, inner) or not can_merge(whole, outer, inner, size):
+        return False
+    if size in (2, 4):
+        only_enlarges = bool(reads) and all(inner not in each.axes for each in reads)
+        return space.domain.reindexes or (only_enlarges and not space.reduced)
+    if size % 2 == 0 or size >= _SHORTEST_SKEWED or space.reduced or space.along != inner:
+        return False
+    if space.across is not None or any(each.indexed for each in space.accesses):
+        return False
+    if not all(x.grouped(outer, inner, size).is_vector(inner, 4) for x in space.writes.values()):
+        return False
+    # A warp reads a large tensor's own rows better if each thread takes one element.
+    by_rows = [x for x in reads if space.is_large(x) and (x.stride(inner) == 1 or size in WINDOWS)]
+    return can_merge(by_rows, outer, inner, size)
+
+
+def _grouped(space: Space) -> Space:
+    """Joins the last axis to the one before it, as for the pairs of `stack([-x[1::2], x[::2]], -1)`
+    or the three coordinates of points. What does not lie so is then read an element at a time."""
     *_, outer, inner = space.extents
     size = space.extents[inner]
-    whole = [*space.writes.values(), *(each for each in space.reads.values() if each.indexed)]
-    is_alike = space.domain.are_alike(outer, inner)
-    if size not in (2, 4) or not is_alike or not can_merge(whole, outer, inner, size):
-        return space
     extents = {axis: n for axis, n in space.extents.items() if axis != outer}
     extents[inner] *= space.extents[outer]
     reads = {use: access.grouped(outer, inner, size) for use, access in space.reads.items()}

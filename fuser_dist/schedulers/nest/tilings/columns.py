@@ -127,6 +127,10 @@ def _for_long_columns(space: Space, wide: Tiling, target: Target) -> Tiling:
     if is_cooperative and wide.width < 8:
         # Only two such blocks are resident, which leaves registers for more loads.
         shared = replace(shared, steps=2 * shared.steps)
+    if is_cooperative and row_groups(space, shared) <= 2:
+        # Every block merges the sums of all, so with this many, half as many large ones win.
+        large = replace(shared, inner_threads=2 * shared.inner_threads)
+        return split(space, large, target, blocks=1)
     return split(space, shared, target)
 
 

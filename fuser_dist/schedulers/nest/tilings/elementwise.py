@@ -16,6 +16,7 @@ from fuser_dist.schedulers.nest.tilings.tiling import (
     THREADS,
     Tiling,
     dealt,
+    positions,
     power_of_two,
     waves,
     work,
@@ -46,15 +47,21 @@ def _in_steps(space: Space, width: int, axes: tuple[int, ...]) -> Tiling:
     is_outer_product = len(axes) == 2 and not any(map(space.is_large, reads))
     if not space.skew and (is_outer_product or (len(axes) > 2 and not are_whole)):
         axis, count = _sharing_axis(space, width, axes, steps)
-        extent = space.extents[axis]
-        if count and 8 * (-extent % count) <= extent + 1:
-            others = tuple(each for each in axes if each != axis)
+        others = tuple(each for each in axes if each != axis)
+        fills_blocks = _fills(positions(space, others, width), FEWEST_THREADS)
+        if count and fills_blocks and _fills(space.extents[axis], count):
             return dealt(space, Tiling(width, others, (axis,), FEWEST_THREADS, 1, count))
-    # So many loads keep memory busy without a second step.
+    # So many loads keep memory busy without a second step, unless some must wait for indices.
     is_busy = are_whole and (len(reads) > 2 or sum(map(space.is_large, reads)) > 1)
+    is_busy &= not any(x.indexed for x in space.accesses)
     if (is_busy and work(space) < HEAVY_ELEMENT) or any(x.ranges for x in reads):
         steps //= 2
     return dealt(space, Tiling(width, (), axes, 1, FEWEST_THREADS, steps))
+
+
+def _fills(count: int, size: int) -> bool:
+    """Whether pieces of a size cover so many positions with few to spare."""
+    return 8 * (-count % size) <= count + 1
 
 
 def _sharing_axis(space: Space, width: int, axes: tuple[int, ...], usual: int) -> tuple[int, int]:

@@ -55,17 +55,20 @@ def looped(space: Space, tiling: Tiling, is_lean: bool = False) -> Tiling:
     return replace(tiling, steps=max(steps, 1), is_held=False)
 
 
-def split(space: Space, tiling: Tiling, target: Target) -> Tiling:
-    """Where there are too few rows to fill the GPU, several blocks share each."""
+def split(space: Space, tiling: Tiling, target: Target, blocks: int | None = None) -> Tiling:
+    """Where there are too few rows to fill the GPU, several blocks share each. `blocks` is the
+    most for each multiprocessor, if the usual number will not do."""
     # Blocks that wait for each other must all be resident: two of them fit on a multiprocessor.
     cooperative = passes(space) > 1
     # Nor does a second wave of blocks pay, so no more are made than any register count admits.
-    room = target.multiprocessors * (2 if cooperative else _RESIDENT_THREADS // tiling.threads)
+    blocks = blocks or (2 if cooperative else _RESIDENT_THREADS // tiling.threads)
+    room = target.multiprocessors * blocks
     most, count = room // row_groups(space, tiling), positions(space, tiling.inner, tiling.width)
     # With so few positions, not even a step for each block fills the GPU.
     shared = replace(tiling, steps=1) if count // tiling.inner_threads <= most else tiling
     splits = min(most, count // (2 * shared.span))
     if splits < 2 or space.domain.scans:
         return tiling
-    resident = 2 if cooperative else None
-    return replace(shared, splits=splits, is_cooperative=cooperative, resident=resident)
+    if not cooperative:
+        return replace(shared, splits=splits)
+    return replace(shared, splits=splits, is_cooperative=True, resident=blocks)

@@ -41,6 +41,11 @@ _IDLE_THREAD = 16
 """Bytes. With no more for each thread, small blocks end faster than a GPU can start them."""
 _NARROWING = 0.15
 """What half a vector costs, as a share of idle steps."""
+_FEW_WAVES, _MANY_WAVES = 4, 8
+_BYTES_OF_TURNS = 48
+"""The most that a thread loads for all of its short rows."""
+_EVEN = 0.85
+"""The share of their waves that blocks must fill."""
 
 
 def choose(
@@ -61,11 +66,31 @@ def choose(
     teams = max((THREADS if is_idle else FEWEST_THREADS) // threads, 1)
     tiling = Tiling(width, kept, reduced, teams, threads, steps)
     if steps <= _most_steps(space, width):
-        return tiling
+        return replace(tiling, turns=_turns(space, tiling, target))
     tiling = looped(space, tiling, is_lean=bool(space.skew))
     if space.skew and row_groups(space, tiling) >= 4 * target.multiprocessors:
         return replace(tiling, inner_threads=min(threads, THREADS), steps=1)
-    return split(space, tiling, target)
+    return _balanced(space, tiling, target)
+
+
+def _turns(space: Space, tiling: Tiling, target: Target) -> int:
+    """Rows as short as a point's coordinates would leave too few bytes in flight."""
+    if tiling.inner_threads > 2 or space.domain.summed or waves(space, target) < _FEW_WAVES:
+        return 1
+    row_bytes = tiling.steps * step_bytes(space, tiling.width)
+    return next((turns for turns in (4, 2) if turns * row_bytes <= _BYTES_OF_TURNS), 1)
+
+
+def _balanced(space: Space, tiling: Tiling, target: Target) -> Tiling:
+    """With a large block or two for each of a few hundred rows, such as an image's channels, some
+    multiprocessors would have twice the work of others. Smaller blocks even that out."""
+    large = split(space, tiling, target)
+    blocks, wave = row_groups(space, large) * large.splits, 2 * target.multiprocessors
+    is_even = blocks >= _EVEN * wave * math.ceil(blocks / wave) or blocks > _FEW_WAVES * wave
+    if is_even or waves(space, target) < _MANY_WAVES or space.skew or space.domain.scans:
+        return large
+    small = replace(tiling, inner_threads=THREADS)
+    return split(space, small, target, blocks=4 if passes(space) > 1 else 16)
 
 
 def _teams(
@@ -83,6 +108,8 @@ def _teams(
     most = min(usual * 5 / 4, limit)
     # Eight neighbours read a whole cache line.
     fewest = min(8, power_of_two(count - 1) // 2)
+    if count == 2 and width >= 4 and passes(space) > 1:
+        fewest = 2  # One thread would store half of a sector at a time.
     for threads in _TEAMS if count <= usual * MOST_THREADS else ():
         steps = -(-count // threads)
         if threads >= fewest and steps <= most:

@@ -46,6 +46,8 @@ class Tiling:
     """How many blocks must fit on a multiprocessor, if they wait for each other."""
     shares: int = 0
     """Among how many blocks the rows of the column sums are dealt, if there are any."""
+    turns: int = 1
+    """How many short rows a team has. It loads them all before it reduces one."""
 
     @property
     def threads(self) -> int:

@@ -39,9 +39,10 @@ real numbers. Casts from and to `float8_e4m3fn` and `float8_e5m2` fuse, though n
 that multiplies by a weight.
 
 Average pooling is translated where its windows cover the image once, `adaptive_max_pool2d` for a
-whole image, and `upsample_nearest2d` by powers of two. With no mesh, so is pooling with windows of
-up to 3 x 3, and for contiguous images max pooling of up to 49 pixels, `F.unfold`, linear and
-bilinear interpolation, and pads that reflect or replicate.
+whole image, and `upsample_nearest2d` by whole factors. With no mesh, so is pooling with windows of
+up to 3 x 3, and for contiguous images max pooling of up to 49 pixels, `F.unfold`, nearest, linear
+and bilinear interpolation, and pads that reflect or replicate. ATen keeps a nearest interpolation
+in which its rounding picks another pixel than exact arithmetic would.
 
 | Kind | Ops |
 |---|---|
@@ -73,6 +74,8 @@ A kernel that multiplies by a weight takes no reshape, slice or concatenation.
 
 Rows of an odd length move in vectors from 512 elements on, if all the tensors that run along them
 have the same strides. A norm's weight does not, so such a norm moves an element at a time.
+In elementwise work, vectors run across the ends of shorter ones, such as a point's coordinates,
+unless the work looks something up or a large operand has gaps between its rows.
 
 `fuser-dist bench --wide --count` prints the launches and bytes of the programs of the wide
 benchmark, and needs no GPU.

@@ -16,7 +16,7 @@ from fuser_dist.explain.dump import kernels
 from fuser_dist.ir.ops import Accumulate, Contract
 from fuser_dist.transforms import skewing, sparse_sums
 from fuser_dist.transforms.crowding import CROWD
-from tests.ranks import ATEN, KERNELS, S, check, compile_for, run
+from tests.ranks import ATEN, DEVICE, KERNELS, S, check, compile_for, run
 
 pytestmark = pytest.mark.usefixtures("large_tilings")
 
@@ -315,6 +315,35 @@ def twice_rotated(x, angles):
     cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
     x = F.softmax(x * cos + rotated(x, 4) * sin, -2)
     return x * cos + rotated(x, 4) * sin
+
+
+@pytest.mark.parametrize("factor", [2, 4])
+@pytest.mark.parametrize("width", [8, 7])
+def test_an_image_is_enlarged_in_whole_vectors(factor, width):
+    x = torch.randn(2, 3, 5, width, dtype=BF16, requires_grad=True)
+    result = check(partial(F.interpolate, scale_factor=factor), [x], backend=KERNELS)
+    forward, *_ = kernels(result.explanation.compilation)
+    assert "store<8>" in forward.source or width % 2
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [{"scale_factor": factor} for factor in (3, (5, 1), 7, 41, 1.5, 1.05, 2.04, 0.5)]
+    + [{"size": size} for size in ((7, 13), (2, 3), (4, 26), (82, 94), (1, 1))],
+    ids=str,
+)
+def test_nearest_pixels_are_atens(options, dtype):
+    x = torch.randn(1, 2, 4, 14, dtype=dtype)
+    (resized,) = run(partial(F.interpolate, **options), [x], backend=KERNELS).outputs
+    assert torch.equal(resized, F.interpolate(x.to(DEVICE), **options).cpu())
+
+
+@pytest.mark.parametrize("size", [(12, 21), (7, 13)])
+def test_nearest_pixels_fuse_with_what_follows(size):
+    given = [torch.randn(x, requires_grad=True) for x in ((2, 3, 4, 7), (2, 3, *size))]
+    result = check(lambda x, y: F.interpolate(x, size) + y, given, backend=KERNELS)
+    assert len(result.explanation.passes[0].kernels) == 1
 
 
 def kernels_with(op, explanation):

@@ -50,18 +50,3 @@ def channel_shuffle(call: Call, x: Term, groups: int) -> Value | None:
     if x.ndim != 4:
         return None
     return _shuffled(call, x, (groups, x.shape[1] // groups, *x.shape[2:]), (1, 0, 2, 3))
-
-
-@translates("upsample_nearest2d.default")
-def upsample_nearest(call: Call, x: Term, _: Sequence[int], *scales: float | None) -> Value | None:
-    """By powers of two. ATen finds the source pixel in float32, which only they keep exact."""
-    *batch, height, width = x.shape
-    down, across = call.shape[-2] // height, call.shape[-1] // width
-    if call.shape[-2:] != (down * height, across * width):
-        return None
-    factors = zip((down, across), scales, strict=True)
-    if any(factor.bit_count() != 1 or scale not in (None, factor) for factor, scale in factors):
-        return None
-    build = call.build
-    copies = build.unsqueeze(x.value, [x.ndim - 1, x.ndim + 1])
-    return build.reshape(build.broadcast(copies, (*batch, height, down, width, across)), call.shape)

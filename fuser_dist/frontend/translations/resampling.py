@@ -8,11 +8,13 @@ are.
 from __future__ import annotations
 
 import itertools
+import math
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 
+import numpy
 import torch
 
 from fuser_dist.frontend.call import Call
@@ -101,6 +103,34 @@ class _Unmirroring:
 
 translates("reflection_pad1d reflection_pad2d reflection_pad3d")(partial(_pad, True))
 translates("replication_pad1d replication_pad2d replication_pad3d")(partial(_pad, False))
+
+
+@translates("upsample_nearest2d.default")
+def resize(call: Call, x: Term, size: Sequence[int], *scales: float | None) -> Term | Value | None:
+    """Each pixel is a copy of the nearest. By whole factors, that is a broadcast."""
+    sides = list(zip(x.shape[-2:], size, strict=True))
+    if not all(_is_nearest_exact(*side, scale) for side, scale in zip(sides, scales, strict=True)):
+        return None
+    if all(new % old == 0 for old, new in sides):
+        build, split = call.build, [n for old, new in sides for n in (old, new // old)]
+        copies = build.unsqueeze(x.value, [x.ndim - 1, x.ndim + 1])
+        return build.reshape(build.broadcast(copies, (*x.shape[:-2], *split)), call.shape)
+    if not has_whole_planes(call) or max(map(math.prod, sides)) >= 2**31:
+        return None
+    sources = {
+        dim: (_positions(call, dim) * old).apply("floor_divide", new)
+        for dim, (old, new) in zip((-2, -1), sides, strict=True)
+    }
+    return pixels_at(x, sources)
+
+
+def _is_nearest_exact(old: int, new: int, scale: float | None) -> bool:
+    """Whether ATen, which computes in floats, finds the same source pixels as integers do."""
+    step, positions = 1 / scale if scale and scale > 0 else old / new, numpy.arange(new)
+    in_float = positions.astype(numpy.float32) * numpy.float32(step)
+    in_double = (positions * step).astype(numpy.float32)
+    exact = positions * old // new
+    return all(numpy.array_equal(each.astype(int), exact) for each in (in_float, in_double))
 
 
 @translates("upsample_linear1d.default upsample_bilinear2d.default")

@@ -23,7 +23,8 @@ def test_patched_is_unpatched(meshes, shape, name, training):
     compare(name, meshes(shape), training)
 
 
-@pytest.mark.parametrize("training", [True, False], ids=["training", "eval"])
+@pytest.mark.sampled(every=2)
+@pytest.mark.parametrize("training", [False, True], ids=["eval", "training"])
 def test_templates(meshes, training):
     compare("openfold3 templates", meshes((2, 1)), training)
 

@@ -18,9 +18,8 @@ SHARDED = {
 }
 
 
-@pytest.mark.sampled(every=2)
 @pytest.mark.parametrize("name", ["bert", "gpt2"])
-def test_outputs_and_gradients(meshes, name):
+def test_outputs_and_gradients(slow, meshes, name):
     mesh = meshes((2,))
     # The ranks that sit this test out need not import transformers.
     from tests.models.pretrained import assert_same, expected_of, load, step

@@ -96,24 +96,27 @@ def test_one_part_of_a_concatenation_is_no_index_for_another(either_tiling):
 
 @pytest.mark.parametrize("shape", [(9000, 12), (9000, 30), (3, 40000)])
 def test_a_long_variance_is_exact_far_from_zero(large_tilings, shape):
-    """One of its lines is constant, one ends in an infinity, and one starts with one."""
+    """One of its lines is constant, and one ends in an infinity."""
     dim = shape.index(max(shape))
     x = torch.randn(shape) + 1000
     x.select(1 - dim, 0).fill_(1024)
     x.select(1 - dim, 1)[-1] = torch.inf
-    x.select(1 - dim, 2)[0] = -torch.inf
 
     def standardized(x):
-        variance, mean = x.var(dim, keepdim=True), x.mean(dim, keepdim=True)
+        variance, mean = torch.var_mean(x, dim, keepdim=True)
         return variance, mean, (x - mean) / (variance + 1e-5).sqrt()
 
     variance, *_ = check(standardized, [x], tolerance=1e-4, backend=KERNELS).outputs
     assert variance.flatten()[0] == 0
 
 
-def tilings_of(function, *shapes):
-    """Each kernel's threads and blocks."""
-    return [(x.threads, x.grid[0]) for x in launchables(function, *shapes)]
+@pytest.mark.parametrize("shape", [(9000, 12), (9000, 30), (3, 40000)])
+def test_a_long_mean_that_starts_infinite_stays_so(large_tilings, shape):
+    """Torch's own `var_mean` would give NaN for it, and its `mean` does not."""
+    dim = shape.index(max(shape))
+    x = torch.randn(shape) + 1000
+    x.select(1 - dim, 0)[0] = -torch.inf
+    check(lambda x: (x.var(dim), x.mean(dim)), [x], tolerance=1e-4, backend=KERNELS)
 
 
 ALONG_SHORT_ROWS = {
@@ -156,8 +159,8 @@ def test_a_thread_takes_several_short_rows(large_tilings, rows, length):
 
 @pytest.mark.parametrize("function", [partial(torch.sum, dim=1), partial(torch.softmax, dim=1)])
 def test_long_rows_are_dealt_evenly(large_tilings, function):
-    ((threads, blocks),) = tilings_of(function, (150, 1 << 18))
-    assert threads == 256 and blocks > 3 * 132
+    (kernel,) = launchables(function, (150, 1 << 18))
+    assert kernel.threads == 256 and kernel.grid[0] > 3 * 132
     x = torch.randn(5, 140_000, requires_grad=True)
     few_multiprocessors = replace(KERNELS, target=replace(KERNELS.target, multiprocessors=4))
     check(function, [x], backend=few_multiprocessors)

@@ -187,7 +187,7 @@ class Addressing:
             for x, position in self.positions.items()
         }
         self._strides: dict[Hashable, Expression] = {}
-        self._group_sizes: dict[int, Divisor] = {}
+        self._divisors: dict[Hashable, Divisor] = {}
 
     def offset(
         self, access: Access, indices: Mapping[int, Operand], looked_up: Sequence[Expression] = ()
@@ -223,9 +223,13 @@ class Addressing:
             return index >> (size.bit_length() - 1), index & (size - 1)
         if index.type != torch.int32:
             return index // size, index % size
-        if size not in self._group_sizes:
-            self._group_sizes[size] = Divisor(self._build, "group_size", size)
-        return self._group_sizes[size].divide(index)
+        return self._divisor("group_size", size, size).divide(index)
+
+    def _divisor(self, name: str, key: Hashable, number: int) -> Divisor:
+        """One set of launch arguments for each name and key."""
+        if (name, key) not in self._divisors:
+            self._divisors[name, key] = Divisor(self._build, name, number)
+        return self._divisors[name, key]
 
     def _argument(self, access: Access, key: Hashable, stride: int) -> Expression:
         type = self._offset_type(access)

@@ -170,7 +170,7 @@ def runs_on_rings(step: Reshard) -> bool:
     parts = step.source if step.kind is Kind.ALL_GATHER else step.target
     pieces = (piece for tiling in parts.dimensions for piece in tiling)
     cut = (piece for piece in pieces if set(piece.axes) & set(step.group))
-    return all(piece.extent % size_of(piece.axes) == 0 for piece in cut)
+    return all(piece.is_even for piece in cut)
 
 
 def elements(sharding: Sharding) -> int:

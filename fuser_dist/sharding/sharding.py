@@ -81,6 +81,10 @@ class Piece:
     def longest(self) -> int:
         return -(-self.extent // size_of(self.axes))
 
+    @property
+    def is_even(self) -> bool:
+        return self.extent % size_of(self.axes) == 0
+
     @cached_property
     def span(self) -> Span:
         start: Int = 0
@@ -205,7 +209,7 @@ class Sharding:
     def uneven_axes(self) -> tuple[Axis, ...]:
         """Those along which the tiles may differ in shape."""
         pieces = (piece for tiling in self.dimensions for piece in tiling)
-        return axes_of(piece for piece in pieces if piece.extent % size_of(piece.axes))
+        return axes_of(piece for piece in pieces if not piece.is_even)
 
     @property
     def shape(self) -> Shape:

@@ -124,9 +124,14 @@ def resize(call: Call, x: Term, size: Sequence[int], *scales: float | None) -> T
     return pixels_at(x, sources)
 
 
+def _source_step(old: int, new: int, scale: float | None) -> float:
+    """How far a resized side's neighbouring pixels lie apart in the source."""
+    return 1 / scale if scale and scale > 0 else old / new
+
+
 def _is_nearest_exact(old: int, new: int, scale: float | None) -> bool:
     """Whether ATen, which computes in floats, finds the same source pixels as integers do."""
-    step, positions = 1 / scale if scale and scale > 0 else old / new, numpy.arange(new)
+    step, positions = _source_step(old, new, scale), numpy.arange(new)
     in_float = positions.astype(numpy.float32) * numpy.float32(step)
     in_double = (positions * step).astype(numpy.float32)
     exact = positions * old // new
@@ -147,7 +152,7 @@ def interpolate(
         if align_corners:
             source = own * ((extent - 1) / max(count - 1, 1))
         else:
-            step = 1 / scale if scale and scale > 0 else extent / count
+            step = _source_step(extent, count, scale)
             source = ((own + 0.5) * step - 0.5).apply("maximum", 0)
         # A new dimension of two runs over each pixel's neighbours on this side.
         first, is_second = source.apply("floor"), call.term(build.iota((2, 1)))

@@ -13,7 +13,6 @@ import torch
 
 from fuser_dist.ir.graph import Node
 from fuser_dist.kernel.builder import KernelBuilder
-from fuser_dist.kernel.divisor import Divisor
 from fuser_dist.kernel.expressions import (
     Buffer,
     Expression,
@@ -63,7 +62,6 @@ class Indexer(Addressing):
             x: sum(n * stride for n, stride in zip(x.shape, placements[x].strides, strict=True))
             for x in self.tensors
         }
-        self._divisors: dict[tuple[int, int], Divisor] = {}
         self._scalars: dict[tuple[Node, str], Expression] = {}
 
     def scalar(
@@ -278,9 +276,7 @@ class Indexer(Addressing):
             count = self._positions(axis, vectors)
             return self._build.let("rest", position // count), position % count
         key = axis, vectors.width if axis == vectors.axis else 1
-        if key not in self._divisors:
-            self._divisors[key] = Divisor(self._build, "positions", self._space.positions(*key))
-        return self._divisors[key].divide(position)
+        return self._divisor("positions", key, self._space.positions(*key)).divide(position)
 
     def _stride_name(self, access: Access) -> str:
         return f"{access.tensor.name if access.tensor else 'iota'}_stride"

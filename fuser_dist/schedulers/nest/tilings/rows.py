@@ -42,10 +42,11 @@ _IDLE_THREAD = 16
 _NARROWING = 0.15
 """What half a vector costs, as a share of idle steps."""
 _FEW_WAVES, _MANY_WAVES = 4, 8
+"""Of elements: see `waves`."""
 _BYTES_OF_TURNS = 48
 """The most that a thread loads for all of its short rows."""
-_EVEN = 0.85
-"""The share of their waves that blocks must fill."""
+_EVEN, _MANY_ROUNDS = 0.85, 4
+"""Blocks are dealt evenly if they fill this share of their rounds, or take more rounds than so."""
 
 
 def choose(
@@ -85,8 +86,8 @@ def _balanced(space: Space, tiling: Tiling, target: Target) -> Tiling:
     """With a large block or two for each of a few hundred rows, such as an image's channels, some
     multiprocessors would have twice the work of others. Smaller blocks even that out."""
     large = split(space, tiling, target)
-    blocks, wave = row_groups(space, large) * large.splits, 2 * target.multiprocessors
-    is_even = blocks >= _EVEN * wave * math.ceil(blocks / wave) or blocks > _FEW_WAVES * wave
+    rounds = row_groups(space, large) * large.splits / (2 * target.multiprocessors)
+    is_even = rounds >= _EVEN * math.ceil(rounds) or rounds > _MANY_ROUNDS
     if is_even or waves(space, target) < _MANY_WAVES or space.skew or space.domain.scans:
         return large
     small = replace(tiling, inner_threads=THREADS)
